@@ -1,0 +1,1 @@
+"""What launchers say about a process through its environment."""

@@ -1,0 +1,1 @@
+"""Groups and their collectives, over shared memory within a host and MPI between hosts."""

@@ -1,0 +1,126 @@
+"""send and receive between two members of a group."""
+
+from collections import deque
+from collections.abc import Collection, Hashable
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from rolemaker.collectives import payload, tuning
+from rolemaker.collectives.movement import unreadable
+from rolemaker.collectives.payload import Unusable, check_rank
+from rolemaker.collectives.rounds import Rounds
+from rolemaker.control import reports, waiting
+from rolemaker.control.state import Wait
+from rolemaker.errors import ConfigError, MismatchError
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Request
+
+
+def _wait(
+    rounds: Rounds, call: str, timeout: float | None, peers: Collection[int], address: Hashable
+) -> Wait:
+    wait = Wait(rounds.channel, call, rounds.time_limit(timeout))
+    wait.peers, wait.address = peers, address
+    return wait
+
+
+class SendRequest:
+    """A message on its way, as ``Group.isend`` returns it."""
+
+    def __init__(
+        self, rounds: Rounds, dest: int, requests: "list[Request]", receipt: Hashable
+    ) -> None:
+        self._rounds = rounds
+        self._dest = dest
+        self._requests = requests
+        self._receipt = receipt  # where the receiver says that it has taken a large message
+
+    def test(self) -> bool:
+        """Whether the message is out of this process's hands. Never waits."""
+        mailbox = self._rounds.link.mailbox
+        mailbox.pump()
+        if self._receipt and mailbox.take(self._receipt, (self._dest,)):
+            self._receipt = None
+        return not self._receipt and all(map(mailbox.is_done, self._requests))
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait until ``test()`` holds. After a timeout the message is still on its way."""
+        if self._receipt or self._requests:
+            self._rounds.check_usable("send", needs_everyone=False)
+            link = self._rounds.link
+            wait = _wait(self._rounds, "send", timeout, (self._dest,), self._receipt)
+            if self._receipt:
+                link.next_letter(wait, self._receipt, wait.peers)
+            self._receipt = wait.address = None
+            link.finish(wait, self._requests)
+            self._requests = []
+
+
+class Messages:
+    """One member's messages on one group."""
+
+    def __init__(self, rounds: Rounds) -> None:
+        self._rounds = rounds
+        self._members = rounds.channel.members
+        self._indexes = {rank: index for index, rank in enumerate(self._members)}
+        self._unwaited: deque[SendRequest] = deque()
+
+    def _address(self, tag: object) -> Hashable:
+        if not isinstance(tag, int | str | Integral):
+            raise ConfigError(f"tag is {tag!r}. Give a whole number or a string.")
+        return self._rounds.channel.key, "message", tag if isinstance(tag, str) else int(tag)
+
+    def send(self, x: Any, dest: int, tag: int | str, is_waited: bool) -> SendRequest:
+        rounds = self._rounds
+        link, channel, mailbox = rounds.link, rounds.channel, rounds.link.mailbox
+        rounds.check_usable("send", needs_everyone=False)
+        peer, address = self._members[check_rank("dest", dest, rounds.size)], self._address(tag)
+        try:
+            spec, data = payload.pack(x)
+        except Unusable as error:
+            raise MismatchError(f"{channel.name}.send was given {error}.") from None
+        if departure := link.peers.left(channel).get(peer):
+            waiting.sleep_until(departure.takes_effect)
+            raise reports.departed(link.roster, Wait(channel, "send", 0), {peer: departure})
+        if data.size <= tuning.LETTER_BYTES or peer == link.rank:
+            return SendRequest(
+                rounds, peer, mailbox.post(peer, address, (spec, data.tobytes())), None
+            )
+        # A copy, since a send that timed out is still delivered, and x may have changed by then.
+        body, body_tag = data if spec[0] == payload.OBJECT else data.copy(), mailbox.new_tag()
+        requests = mailbox.send_body(body, peer, body_tag)
+        requests += mailbox.post(peer, address, (spec, body_tag))
+        request = SendRequest(rounds, peer, requests, (channel.key, "taken", body_tag))
+        if not is_waited:  # nobody may ever wait for it, so collect its receipt later
+            with mailbox.lock:
+                while self._unwaited and self._unwaited[0].test():
+                    self._unwaited.popleft()
+                self._unwaited.append(request)
+        return request
+
+    def receive(self, source: int | None, tag: int | str, timeout: float | None) -> tuple[Any, int]:
+        """The next value from ``source`` (None: anyone), and its sender's rank in the group."""
+        rounds, link = self._rounds, self._rounds.link
+        call = "recv_any" if source is None else "recv"
+        rounds.check_usable(call, needs_everyone=False)
+        address, peers = self._address(tag), self._indexes.keys()
+        senders = peers if source is None else (self._members[source],)
+        wait = _wait(rounds, call, timeout, senders, address)
+        peer, (spec, content) = link.next_letter(wait, address, senders)
+        try:
+            if isinstance(content, int):
+                room, body_tag = payload.allocate(spec), content
+                content = room, link.mailbox.receive_body(payload.as_bytes(room), peer, body_tag)
+                link.mailbox.post(peer, (rounds.channel.key, "taken", body_tag), None)
+            if not isinstance(content, bytes):
+                wait.peers, wait.address = (peer,), None
+                link.finish(wait, content[1])
+                content = content[0]
+        except BaseException:
+            link.mailbox.put_back(address, peer, (spec, content))  # the next receive resumes it
+            raise
+        try:
+            return payload.unpack(spec, content), self._indexes[peer]
+        except Exception as error:
+            raise unreadable(wait, link.roster.name(peer), error) from error

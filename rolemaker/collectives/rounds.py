@@ -1,0 +1,229 @@
+"""The frame of every collective: entering it, agreeing on it, and leaving it."""
+
+import copy
+import functools
+import hashlib
+import pickle
+import threading
+import time
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from rolemaker.collectives.mesh import Mesh
+from rolemaker.collectives.payload import Unusable
+from rolemaker.collectives.transport import Route, Transport
+from rolemaker.control import reports, waiting
+from rolemaker.control.link import Link
+from rolemaker.control.peers import FAILURE_GRACE
+from rolemaker.control.state import Channel, Wait
+from rolemaker.errors import ConfigError, MismatchError, PeerError, RoleMakerError, StallError
+from rolemaker.settings import seconds
+
+DIGEST_BYTES = 16
+_INLINE, _FOLLOWS = b"\0", b"\1"
+
+
+class Signature(NamedTuple):
+    """What the members of a call must agree on. Only the digest travels, unless they differ."""
+
+    digest: bytes
+    call: str
+    parts: tuple[str, ...]
+    fault: type[Exception] | None = None  # this member cannot take part
+    untyped: Any = None  # for a list of numbers: (all but the dtype, the dtype that it guessed)
+
+
+@functools.lru_cache(maxsize=1024)
+def signature(call: str, *parts: str) -> Signature:
+    digest = hashlib.blake2b(ascii((call, parts)).encode(), digest_size=DIGEST_BYTES).digest()
+    return Signature(digest, call, parts)
+
+
+class Promote(Exception):
+    """Lists of numbers differ only in their guessed dtype: try again with ``args[0]``."""
+
+
+# Raised only when no round is under way, so the group is as usable as before.
+_HARMLESS = (MismatchError, ConfigError, Promote, FloatingPointError, Warning)
+
+
+class Rounds:
+    """One member's collectives on one group: ``with rounds.call(name, timeout) as wait``."""
+
+    transport: Transport
+
+    def __init__(self, link: Link, channel: Channel) -> None:
+        self.link = link
+        self.channel = channel
+        self.size, self.rank = len(channel.members), channel.members.index(link.rank)
+        self.is_open = False
+        self.is_closed = False
+        self._in_use = threading.Lock()
+        self._wait: Wait
+
+    def time_limit(self, timeout: float | None) -> float:
+        return self.link.settings.timeout if timeout is None else seconds(timeout)
+
+    def check_usable(self, call: str, needs_everyone: bool = True) -> None:
+        head = f"{self.channel.name}.{call} is refused"
+        if self.link.refusal or self.is_closed:
+            reason = self.link.refusal or "the group is closed. Make the call before close()"
+            raise RoleMakerError(f"{head}: {reason}.")
+        breakdown = self.channel.breakdown
+        if breakdown and (needs_everyone or isinstance(breakdown.error, StallError)):
+            waiting.sleep_until(breakdown.takes_effect)
+            error = copy.copy(breakdown.error)
+            error.args = (f"{head}, since the group has failed: {error}",)
+            raise error
+
+    def open(self, call: str, timeout: float | None) -> None:
+        """Set up the data paths and the user's communicator, unless done. A collective."""
+        self.check_usable(call)
+        if not self.is_open:
+            with self._begin(call, self.time_limit(timeout)) as wait:
+                self.transport = Transport(self.link, self.channel, wait)
+                self.is_open = True
+
+    def close(self) -> None:
+        """Free the shared memory and the communicator. Waits for nobody."""
+        self.is_closed = True
+        if self.is_open:
+            self.is_open = False
+            self.transport.close()
+            del self.transport, self._wait
+
+    def call(self, call: str, timeout: float | None) -> "Rounds":
+        link = self.link
+        limit = link.settings.timeout if timeout is None else seconds(timeout)
+        if self.is_open and not (link.refusal or self.channel.breakdown):
+            return self._begin(call, limit)
+        started = time.monotonic()
+        self.open(call, limit)
+        self._begin(call, limit)._wait.started = started
+        return self
+
+    def _begin(self, call: str, limit: float) -> "Rounds":
+        channel = self.channel
+        if not self._in_use.acquire(False):
+            raise RoleMakerError(
+                f"{channel.name}.{call} was called while another thread is in a collective on that "
+                "group. Give each thread its own group, with split()."
+            )
+        channel.entered = number = channel.entered + 1
+        self._wait = Wait(channel, call, limit, number)
+        return self
+
+    def __enter__(self) -> Wait:
+        return self._wait
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        wait, link = self._wait, self.link
+        try:
+            if error is None or isinstance(error, _HARMLESS):
+                self.channel.finished = wait.number
+            elif isinstance(error, StallError | PeerError):
+                link.peers.abandon(wait, copy.copy(error))
+            else:
+                report = reports.interrupted(link.roster, wait, link.rank, error)
+                link.peers.abandon(wait, report, FAILURE_GRACE)
+        finally:
+            self._in_use.release()
+
+    def agree(self, wait: Wait, signature: Signature, data: bytes = b"") -> list[bytes]:
+        """The arrival round. Returns each member's record: the digest, then its ``data``."""
+        digest = signature.digest
+        records = self.transport.arrive(wait, digest + data)
+        for record in records:
+            if not record.startswith(digest):
+                self._disagree(wait, signature)
+        return records
+
+    def gather_bytes(self, wait: Wait, signature: Signature, data: bytes) -> list[bytes]:
+        """Agree, and get every member's bytes, however many."""
+        is_inline = len(data) <= self.transport.inline_bytes
+        note = _INLINE + data if is_inline else _FOLLOWS + len(data).to_bytes(8, "little")
+        records = self.agree(wait, signature, note)
+        gathered = [record[DIGEST_BYTES + 1 :] for record in records]
+        routes = []
+        for source, record in enumerate(records):
+            if record[DIGEST_BYTES]:
+                length = int.from_bytes(gathered[source], "little")
+                room = data if source == self.rank else bytearray(length)
+                gathered[source] = room  # type: ignore[assignment]
+                routes.append(Route(source, None, length, np.frombuffer(room, np.uint8)))
+        if routes:
+            self.transport.move(wait, routes)
+        return gathered
+
+    def gather_objects(self, wait: Wait, signature: Signature, item: object) -> list[Any]:
+        data = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+        return list(map(pickle.loads, self.gather_bytes(wait, signature, data)))
+
+    def reject(self, call: str, timeout: float | None, cause: Exception) -> NoReturn:
+        """Take part in a call with unusable arguments, so that every member raises."""
+        is_ours = isinstance(cause, Unusable | ConfigError)
+        reason = str(cause) if is_ours else f"a payload that raised {cause!r}"
+        fault = ConfigError if isinstance(cause, ConfigError) else MismatchError
+        own = signature("rejected")._replace(call=call, parts=(reason,), fault=fault)
+        try:
+            with self.call(call, timeout) as wait:
+                self.transport.arrive(wait, own.digest)
+                self._disagree(wait, own)
+        except RoleMakerError as error:
+            raise error from (None if is_ours else cause)
+
+    def _disagree(self, wait: Wait, own: Signature) -> NoReturn:
+        """Every member saw the digests differ, so every member is here."""
+        everyone: list[Signature] = self.gather_objects(wait, signature("disagree"), own)
+        if all(each.untyped for each in everyone):
+            shapes, dtypes = zip(*(each.untyped for each in everyone), strict=True)
+            if len(set(shapes)) == 1 and len(set(dtypes)) > 1:
+                raise Promote(np.result_type(*dtypes))
+        if own.fault is ConfigError and all(each == own for each in everyone):
+            raise ConfigError(own.parts[0])
+        raise self.mismatch(wait, _differences(everyone), *_wording(everyone))
+
+    def mismatch(self, wait: Wait, facts: Sequence[str], problem: str, fix: str) -> MismatchError:
+        """The error for ``facts``, one for each member."""
+        rows = self.link.roster.table(dict(zip(self.channel.members, facts, strict=True)))
+        return MismatchError(f"{self.channel.name}: {problem} {wait.position}\n{rows}\n{fix}")
+
+
+def _wording(everyone: Sequence[Signature]) -> tuple[str, str]:
+    calls = sorted({each.call for each in everyone})
+    if len(calls) > 1:
+        return "members are in different calls", "Every member must make the same calls in order."
+    if any(each.fault for each in everyone):
+        return f"unusable argument to {calls[0]}", "Correct that argument and call again."
+    fix = "Every member must pass the same dtype, shape, op and root."
+    return f"members disagree in {calls[0]}", fix
+
+
+def _differences(everyone: Sequence[Signature]) -> list[str]:
+    """Each member's call, and of its parts the first in which any two differ."""
+    sound = [each.parts for each in everyone if not each.fault]
+    columns = enumerate(zip(*sound, strict=False))
+    at = next((at for at, column in columns if len(set(column)) > 1), 0)
+    shows_call = len({each.call for each in everyone}) > 1
+    facts = []
+    for each in everyone:
+        part = f"UNUSABLE: {each.parts[0]}" if each.fault else "".join(each.parts[at : at + 1])
+        facts.append(f"{each.call} {part}" if shows_call else part or "fine")
+    return facts
+
+
+def gather_at_start(link: Link, item: object) -> list[Any]:
+    """All-gather over a link that has no groups yet."""
+    channel = link.peers.channel("start")
+    channel.name, channel.members = "job", tuple(range(link.size))
+    rounds = Rounds(link, channel)
+    with rounds._begin("connect", link.settings.join_timeout) as wait:
+        return Mesh(link, channel.key, channel.members).all_gather(wait, item)

@@ -1,0 +1,49 @@
+"""Dividing things up: a group by colour, and a sequence among members."""
+
+import pickle
+from collections.abc import Hashable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from rolemaker.collectives import payload
+from rolemaker.collectives.rounds import Rounds, signature
+from rolemaker.errors import ConfigError
+
+
+def same_color(rounds: Rounds, timeout: float | None, color: Hashable, key: Any) -> list[int]:
+    """The ranks that chose this member's colour, in their new order. A collective."""
+    try:
+        key = rounds.rank if key is None else key
+        if not isinstance(key, Real) or key != key:
+            raise payload.Unusable(f"the key {key!r}; pass a number")
+        if pickle.loads(pickle.dumps(color)) not in {color}:
+            raise payload.Unusable(f"the colour {color!r}, which equals no copy of itself")
+    except Exception as error:
+        rounds.reject("split", timeout, error)
+    with rounds.call("split", timeout) as wait:
+        choices = rounds.gather_objects(wait, signature("split"), (color, key))
+    if color is None:
+        return []
+    ranks = [rank for rank, (theirs, _) in enumerate(choices) if theirs in {color}]
+    return sorted(ranks, key=lambda rank: choices[rank][1])
+
+
+def shard(items: Any, remainder: str, size: int, rank: int) -> Any:
+    if not hasattr(items, "__getitem__") or isinstance(items, dict):
+        raise ConfigError(
+            f"shard was given a {type(items).__name__}. Pass a sequence whose order is the same "
+            "on every member, such as sorted(items)."
+        )
+    length = len(items)
+    totals = {"spread": length, "drop": length - length % size, "pad": length + -length % size}
+    if remainder not in totals:
+        raise ConfigError(f"remainder is {remainder!r}. Use 'spread', 'drop' or 'pad'.")
+    start, stop = payload.share_bounds(totals[remainder], size, rank)
+    if stop <= length:
+        return items[start:stop]
+    indexes = [index % length for index in range(start, stop)]
+    if isinstance(items, np.ndarray) or payload.is_tensor(items):
+        return items[indexes]
+    return [items[index] for index in indexes]

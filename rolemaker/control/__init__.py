@@ -1,0 +1,1 @@
+"""Waiting, messages between processes, who is where, and how a job ends."""

@@ -1,0 +1,41 @@
+"""A word of shared memory that sleepers block on."""
+
+import ctypes
+import functools
+import mmap
+from collections.abc import Callable
+
+_SYS_FUTEX, _FUTEX_WAIT, _FUTEX_WAKE = 202, 0, 1
+_EVERYONE = 2**31 - 1
+
+
+@functools.cache
+def _syscall() -> Callable[..., int]:
+    return ctypes.CDLL(None).syscall
+
+
+class Doorbell:
+    """Odd while someone sleeps, so ringing costs a system call only then.
+
+    The word is not updated atomically. A ring that is lost costs one nap, never a result.
+    """
+
+    def __init__(self, memory: mmap.mmap, offset: int) -> None:
+        self._word = ctypes.c_uint32.from_buffer(memory, offset)
+
+    def arm(self) -> int:
+        """Ask to be woken. Look at the awaited state once more before sleeping."""
+        self._word.value = ticket = self._word.value | 1
+        return ticket
+
+    def sleep(self, ticket: int, seconds: float) -> bool:
+        """Sleep for less than a second, or until a ring or a signal. True if it rang."""
+        limit = (ctypes.c_long * 2)(0, int(seconds * 1e9))
+        _syscall()(_SYS_FUTEX, ctypes.byref(self._word), _FUTEX_WAIT, ticket, limit)
+        return self._word.value != ticket
+
+    def ring(self) -> None:
+        value = self._word.value
+        if value & 1:
+            self._word.value = value + 1
+            _syscall()(_SYS_FUTEX, ctypes.byref(self._word), _FUTEX_WAKE, _EVERYONE)

@@ -1,0 +1,176 @@
+"""How a process leaves its jobs: at exit, on an uncaught exception, or in a forked child."""
+
+import atexit
+import contextlib
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from rolemaker.control import waiting
+from rolemaker.control.link import Link
+from rolemaker.errors import RoleMakerError
+from rolemaker.mpi import runtime
+from rolemaker.settings import Settings
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+STALL_GRACE = 3.0  # for the absentees of a timed-out collective to leave by themselves
+CLAIM_TIME = 0.25  # to hear of ranks that fail at the same moment
+FORWARD_TIME = 0.2  # for the launcher to forward what was printed before it kills everyone
+SILENT_TIME = 3.0  # for the rank that shows the error to end the job
+
+_links: list[Link] = []
+_is_installed = False
+
+
+def open_link(settings: Settings, comm: "Intracomm", key: int) -> Link:
+    """Make a link that will be ended properly, and free those that everyone has closed."""
+    _install()
+    for old in [link for link in _links if link.refusal]:
+        old.retire()
+        if old.is_drained():
+            old.free()
+            _links.remove(old)
+    _links.append(Link(settings, comm, key))
+    return _links[-1]
+
+
+def lone_comm(settings: Settings) -> "Intracomm":
+    """A communicator for a process that has so far done without MPI."""
+    runtime.start(settings.join_timeout)
+    _install()
+    from mpi4py import MPI
+
+    return MPI.COMM_SELF.Dup()
+
+
+def _install() -> None:
+    global _is_installed
+    if _is_installed:
+        return
+    _is_installed = True
+    from mpi4py import MPI
+
+    atexit.register(_at_exit)
+    os.register_at_fork(after_in_child=_disown)
+    # MPI runs this first if the program calls Finalize itself.
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _leave_all()), None)
+    if MPI.COMM_WORLD.size > 1:
+        sys.excepthook = _ending_the_job(sys.excepthook)
+        with contextlib.suppress(AttributeError, ValueError, OSError):
+            # An abort would lose whatever other ranks still hold in their buffers.
+            sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+
+
+def _disown() -> None:
+    for link in _links:
+        link.refusal = "this is a forked child of a rank. Make the call in the parent"
+    _links.clear()
+    runtime.disown()
+
+
+def _at_exit() -> None:
+    if runtime.is_running():
+        _leave_all()
+        runtime.finalize()
+
+
+def _leave_all() -> None:
+    """Announce the exit, then sleep until all have left: Finalize would spin or hang."""
+    _flush()
+    for link in _links:
+        link.leave("has ended")
+        link.retire()
+    deadline = time.monotonic() + STALL_GRACE
+
+    def check() -> None:
+        for link in _links:
+            absent = link.peers.absentees - link.peers.departures.keys() - {link.rank}
+            if absent and time.monotonic() > deadline:
+                if min(link.peers.gone, default=link.size) < link.rank:
+                    time.sleep(SILENT_TIME)  # the lowest rank that has ended speaks
+                _say(
+                    f"rolemaker: ending the job, since {link.roster.name(*absent)} missed a "
+                    "collective's deadline and did not leave."
+                )
+                _abort(1)
+
+    try:
+        waiting.wait_until(
+            lambda: all([link.is_drained() for link in _links]),  # noqa: C419 (each must be driven)
+            check,
+            _links[-1].mailbox.bells.get(_links[-1].rank) if _links else None,
+        )
+    except KeyboardInterrupt:
+        _abort(130)
+    while _links:
+        _links.pop().free()
+
+
+_Hook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
+
+
+def _ending_the_job(show: _Hook) -> _Hook:
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if not runtime.is_running():
+            show(kind, error, trace)
+            return
+        try:
+            _flush()
+            link = next((link for link in reversed(_links) if not link.is_retired), None)
+            if link:
+                _await_turn(link, error)
+                _say(f"rolemaker: {link.roster.name(link.rank)} failed, so the job ends:")
+            show(kind, error, trace)
+        finally:
+            _abort(130 if isinstance(error, KeyboardInterrupt) else 1)
+
+    return hook
+
+
+def _await_turn(link: Link, error: BaseException) -> None:
+    """Of the ranks that fail alike, return on one. The rest expect to be ended by it."""
+    peers = link.peers
+    # Errors of this library on several ranks are views of one event, and second to any other.
+    is_ours = isinstance(error, RoleMakerError)
+    summary = "" if is_ours else traceback.format_exception_only(error)[-1][:200]
+    link.mailbox.pump()
+    is_late = any(is_ours or other == summary for other in peers.failures.values())
+    if not is_late:
+        peers.tell(peers.others - peers.gone, "failure", summary)
+        _pump_for(link, CLAIM_TIME)
+    with link.mailbox.lock:
+        is_second = any(
+            rank < link.rank if other == summary else is_ours
+            for rank, other in peers.failures.items()
+        )
+    if is_late or is_second:
+        _pump_for(link, SILENT_TIME)
+
+
+def _pump_for(link: Link, seconds: float) -> None:
+    until = time.monotonic() + seconds
+    waiting.wait_until(lambda: time.monotonic() > until, link.mailbox.pump)
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, ValueError, OSError):
+            stream.flush()
+
+
+def _abort(status: int) -> None:
+    try:
+        _flush()
+        time.sleep(FORWARD_TIME)
+    finally:
+        runtime.abort(status)

@@ -1,0 +1,34 @@
+"""Finding where the user's threads are."""
+
+import os
+import sys
+import threading
+from types import FrameType
+
+OWN_THREAD_PREFIX = "rolemaker-"
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+
+def user_threads() -> dict[int, FrameType]:
+    """The current frame of each thread that could still run the user's code."""
+    frames = sys._current_frames()
+    for thread in threading.enumerate():
+        # A main thread that has ended only waits for the others.
+        if thread.name.startswith(OWN_THREAD_PREFIX) or not thread.is_alive():
+            frames.pop(thread.ident or 0, None)
+    return frames
+
+
+def user_line(frame: FrameType | None) -> str:
+    """``job.py:12``: the innermost line outside libraries, or else outside rolemaker."""
+    fallback = ""
+    while frame:
+        path = frame.f_code.co_filename
+        if not path.startswith(_PACKAGE):
+            line = f"{os.path.basename(path)}:{frame.f_lineno}"
+            if not path.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in path:
+                return line
+            fallback = fallback or line
+        frame = frame.f_back
+    return fallback

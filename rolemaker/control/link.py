@@ -1,0 +1,168 @@
+"""The connection between the processes of one role maker, from joining to freeing."""
+
+import functools
+import os
+import socket
+import threading
+import time
+from collections.abc import Collection, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rolemaker.control import frames, shared_memory, waiting
+from rolemaker.control.doorbell import Doorbell
+from rolemaker.control.peers import Peers
+from rolemaker.control.state import Wait
+from rolemaker.control.watch import Watch, join_timed_out
+from rolemaker.layout import Place
+from rolemaker.mpi import runtime
+from rolemaker.roster import Roster
+from rolemaker.settings import Settings
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm, Request
+
+TICK = 0.1  # how soon a process that computes or sleeps answers its peers
+BUSY_TICK = 0.005  # while its sends are pending
+_CACHE_LINE = 64
+
+
+class _Facts(NamedTuple):
+    place: Place
+    host_name: str
+    cores: set[int]
+    allows_shared_memory: bool
+
+
+class Link:
+    """The library's own communicators, and a thread that answers for this process."""
+
+    def __init__(self, settings: Settings, comm: "Intracomm | None" = None, key: int = 0) -> None:
+        """Join all processes of ``comm``, ranked by ``key``; with none, stand alone without MPI."""
+        self.settings = settings
+        self.refusal: str | None = None  # why the groups can no longer be used
+        self.is_retired = False
+        self._parent: Intracomm | None = None
+        self._mail: Intracomm | None = None
+        self._stopping = threading.Event()
+        self._monitor: threading.Thread | None = None
+        facts = [_Facts(Place(), socket.gethostname(), set(), False)]
+        bells: dict[int, Doorbell] = {}
+        if comm is not None:
+            facts, bells = self._join(comm, key)
+        self.peers = Peers(self._mail, bells)
+        self.mailbox = self.peers.mailbox
+        self.rank, self.size = self.peers.rank, len(facts)
+        self.places = [fact.place for fact in facts]
+        self.roster = Roster([fact.host_name for fact in facts])
+        self.has_shared_memory = all(fact.allows_shared_memory for fact in facts)
+        local = [fact for fact in facts if fact.place.host == self.places[self.rank].host]
+        self.cores = max(1, len(set().union(*(fact.cores for fact in local))))
+        spins = waiting.SPINS if len(local) <= self.cores else 0
+        self.watch = Watch(self.peers, self.roster, settings.warn_after, spins)
+        if self.size > 1:
+            self._start_monitor()
+
+    def _join(self, comm: "Intracomm", key: int) -> tuple[list[_Facts], dict[int, Doorbell]]:
+        from mpi4py import MPI
+
+        limit = self.settings.join_timeout
+        deadline = time.monotonic() + limit
+
+        def check() -> None:
+            if time.monotonic() > deadline:
+                raise join_timed_out(limit)
+
+        self._parent, request = comm.Idup()
+        waiting.wait_until(request.Test, check, awake=waiting.AWAKE_IN_TRANSFER)
+        self._parent.Set_errhandler(MPI.ERRORS_RETURN)
+        # Everyone has come, so the calls below, which cannot be given a deadline, are brief.
+        with runtime.watchdog(limit):
+            mail = self._mail = MPI.Intracomm(self._parent.Split(0, key))
+            node = mail.Split_type(MPI.COMM_TYPE_SHARED)
+            neighbours = node.allgather(mail.rank)
+            memory = None
+            if all(node.allgather(self.settings.transport != "mpi")):
+                size = _CACHE_LINE * node.size
+                memory = shared_memory.share(size, 0, node.rank == 0, node.allgather)
+            node.Free()
+            place = Place(neighbours[0], MPI.COMM_WORLD.Get_attr(MPI.APPNUM) or 0)
+            cores = os.sched_getaffinity(0) if memory else set()
+            facts = mail.allgather(_Facts(place, socket.gethostname(), cores, memory is not None))
+        runtime.unlink_mpich_files()
+        if memory is None:
+            return facts, {}
+        return facts, {r: Doorbell(memory, _CACHE_LINE * at) for at, r in enumerate(neighbours)}
+
+    def new_comm(self, members: Sequence[int], tag: int) -> "Intracomm | None":
+        """A communicator for the user. It spins with no deadline, so all must have arrived."""
+        if not (self._parent and self._mail):
+            return None
+        everyone = self._mail.Get_group()
+        chosen = everyone.Incl(members)
+        try:
+            return self._parent.Create_group(chosen, tag)
+        finally:
+            chosen.Free()
+            everyone.Free()
+
+    def next_letter(
+        self, wait: Wait, address: Hashable, sources: Collection[int]
+    ) -> tuple[int, Any]:
+        """Wait for a letter from any of ``sources``, and return its sender and content."""
+        mailbox = self.mailbox
+
+        def has_come() -> bool:
+            mailbox.pump()
+            return mailbox.find(address, sources) is not None
+
+        while (letter := mailbox.take(address, sources)) is None:
+            # Letters from other hosts ring no bell.
+            nap = None if mailbox.bells.keys() >= set(sources) else waiting.NAP_WITHOUT_BELL
+            self.watch.wait(wait, has_come, mailbox.bells.get(self.rank), longest_nap=nap)
+        return letter
+
+    def finish(self, wait: Wait, requests: "Sequence[Request]") -> None:
+        """Wait for transfers whose other ends have been started."""
+        for request in requests:
+            is_done = functools.partial(self.mailbox.is_done, request)
+            if not is_done():
+                self.watch.wait(wait, is_done, awake=waiting.AWAKE_IN_TRANSFER)
+
+    def _start_monitor(self) -> None:
+        from mpi4py import MPI
+
+        if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+            name = frames.OWN_THREAD_PREFIX + "monitor"
+            self._monitor = threading.Thread(target=self._answer_peers, name=name, daemon=True)
+            self._monitor.start()
+
+    def _answer_peers(self) -> None:
+        while not self._stopping.wait(TICK if self.mailbox.is_idle() else BUSY_TICK):
+            self.mailbox.pump()
+            self.peers.idle_time()
+
+    def leave(self, how: str, is_failing: bool = False) -> None:
+        """Tell the others not to wait for this process. Waits for nobody."""
+        if self.refusal is None:
+            self.refusal = "its role maker is closed. Make the call before close()"
+            self.peers.leave(None, how, is_failing)
+            self.mailbox.discard_from_now()
+
+    def retire(self) -> None:
+        """Send the last letter. Until then a process that has left can still report a failure."""
+        if not self.is_retired:
+            self.is_retired = True
+            self.peers.tell(self.peers.others, "gone")
+
+    def is_drained(self) -> bool:
+        """Whether nothing more can arrive, so that no stray message outlives the communicator."""
+        self.mailbox.pump()
+        return self.is_retired and self.peers.gone == self.peers.others and self.mailbox.is_idle()
+
+    def free(self) -> None:
+        self._stopping.set()
+        if self._monitor:
+            self._monitor.join()
+        for comm in (self._mail, self._parent):
+            if comm:
+                comm.Free()

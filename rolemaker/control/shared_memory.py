@@ -1,0 +1,62 @@
+"""Memory that the processes of a host share, and that no crash leaves behind."""
+
+import contextlib
+import mmap
+import os
+import platform
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+# Progress counters rely on x86's ordering of stores, and doorbells on Linux's futex.
+IS_SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
+
+
+class _Offer(NamedTuple):
+    path: str
+    name: str  # what the path must resolve to: a peer may be in another pid namespace
+
+
+def share(
+    size: int, leader: int, is_leader: bool, all_gather: Callable[[Any], Sequence[Any]]
+) -> mmap.mmap | None:
+    """Map ``size`` zeroed bytes of this host's leader, or give every process None.
+
+    A collective over the processes of ``all_gather``, where ``leader`` is an index.
+    """
+    for create in (_create_anonymous, _create_file):
+        with contextlib.ExitStack() as until_mapped:
+            offer = memory = None
+            if is_leader and IS_SUPPORTED:
+                with contextlib.suppress(OSError, AttributeError):  # some builds lack memfd
+                    offer = create(f"rolemaker-{os.urandom(8).hex()}", size, until_mapped)
+            offer = all_gather(offer)[leader]
+            if offer is not None:
+                with contextlib.suppress(OSError):
+                    memory = _map(offer, size)
+            if all(all_gather(memory is not None)):
+                return memory
+    return None
+
+
+def _create_anonymous(name: str, size: int, cleanup: contextlib.ExitStack) -> _Offer:
+    descriptor = os.memfd_create(name)
+    cleanup.callback(os.close, descriptor)
+    os.posix_fallocate(descriptor, 0, size)  # fail now, not with SIGBUS at the first touch
+    return _Offer(f"/proc/{os.getpid()}/fd/{descriptor}", name)
+
+
+def _create_file(name: str, size: int, cleanup: contextlib.ExitStack) -> _Offer:
+    path = f"/dev/shm/{name}"
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    cleanup.callback(os.unlink, path)
+    cleanup.callback(os.close, descriptor)
+    os.posix_fallocate(descriptor, 0, size)
+    return _Offer(path, name)
+
+
+def _map(offer: _Offer, size: int) -> mmap.mmap | None:
+    if offer.name not in os.path.realpath(offer.path):
+        return None
+    with open(offer.path, "r+b", buffering=0) as file:
+        return mmap.mmap(file.fileno(), size)

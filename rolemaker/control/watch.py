@@ -1,0 +1,143 @@
+"""Making each wait end in a result or a report."""
+
+import copy
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from rolemaker.control import deadlock, frames, reports, waiting
+from rolemaker.control.doorbell import Doorbell
+from rolemaker.control.peers import Peers
+from rolemaker.control.state import Status, Wait
+from rolemaker.errors import StallError
+from rolemaker.roster import Roster
+
+ROLL_CALL_PATIENCE = 0.6  # a StallError is due within a second of the deadline
+LOOK_PATIENCE = 1.0
+FIRST_LOOK = 1.5
+SECOND_LOOK = 0.3
+LOOK_INTERVAL = 4.0  # a look asks everyone, so jobs past 64 ranks look less often
+WARN_MARGIN = 2.0  # longer than a look, so two waiters cannot both think it is their turn
+
+
+class Watch:
+    """Runs the waits of one process, checking for deadlines, departures and deadlock."""
+
+    def __init__(self, peers: Peers, roster: Roster, warn_after: float, spins: int) -> None:
+        self._peers = peers
+        self._roster = roster
+        self._warn_after = warn_after
+        self.spins = spins
+
+    def wait(
+        self,
+        wait: Wait,
+        ready: Callable[[], object],
+        bell: Doorbell | None = None,
+        awake: float = waiting.AWAKE,
+        longest_nap: float | None = None,
+    ) -> None:
+        """Return once ``ready()`` is true, or raise an error that says why it will not be."""
+        try:
+            waiting.wait_until(
+                ready, lambda: self._check(wait), bell, self.spins, awake, longest_nap
+            )
+        finally:
+            if wait.line:
+                self._peers.waits.pop(threading.get_ident(), None)
+
+    def _check(self, wait: Wait) -> None:
+        peers = self._peers
+        wait.line = wait.line or frames.user_line(sys._getframe()) or "?"
+        with peers.mailbox.lock:
+            peers.waits[threading.get_ident()] = wait
+            peers.mailbox.pump()
+            now = time.monotonic()
+            if wait.address and peers.is_answered(wait):
+                return
+            if wait.verdict:
+                raise wait.verdict
+            breakdown = wait.channel.breakdown
+            if breakdown and breakdown.number <= wait.number:
+                if now >= breakdown.takes_effect:
+                    raise copy.copy(breakdown.error)
+            elif departures := peers.ruinous_departures(wait):
+                if now >= max(departure.takes_effect for departure in departures.values()):
+                    raise reports.departed(self._roster, wait, departures)
+            elif now >= wait.started + wait.timeout:
+                self._time_out(wait)
+            elif now >= (wait.next_look or wait.started + min(FIRST_LOOK, self._warn_after)):
+                self._look_around(wait)
+
+    def _time_out(self, wait: Wait) -> None:
+        """Ask who is here, and name the rest. The call may still succeed meanwhile."""
+        peers = self._peers
+        if not wait.number:
+            senders = set(wait.peers) - peers.left(wait.channel).keys() - {peers.rank}
+            raise reports.message_timed_out(self._roster, wait, senders or wait.peers)
+        if wait.roll_call is None:
+            wait.roll_call = peers.ask(wait.channel.members, ROLL_CALL_PATIENCE)
+        if wait.roll_call.is_over:
+            missing = self._missing(wait, wait.roll_call.answers)
+            if missing or time.monotonic() >= wait.roll_call.closes:
+                raise reports.timed_out(self._roster, wait, missing, wait.roll_call.answers)
+
+    def _missing(self, wait: Wait, look: Mapping[int, Status]) -> set[int]:
+        missing = set(reports.absentees(self._peers.describe(wait), look))
+        return missing.difference(wait.arrived() if wait.arrived else (), [self._peers.rank])
+
+    def _look_around(self, wait: Wait) -> None:
+        peers = self._peers
+        if wait.look is None:
+            wait.look = peers.ask({peers.rank, *peers.others}, LOOK_PATIENCE)
+        if not wait.look.is_over:
+            return
+        look, wait.look = wait.look.answers, None
+        now = time.monotonic()
+        wait.next_look = now + LOOK_INTERVAL * max(1, len(peers.others) / 64)
+        last_look, wait.last_look = wait.last_look, None
+        if peers.rank in deadlock.stuck(look):
+            stuck = deadlock.stuck_in_both(last_look or {}, look)
+            if peers.rank in stuck:
+                self._declare_deadlock(stuck, look)
+            else:
+                wait.last_look, wait.next_look = look, now + SECOND_LOOK
+        elif now < wait.started + self._warn_after:
+            wait.next_look = min(wait.next_look, wait.started + self._warn_after)
+        elif not wait.has_warned:
+            self._warn_if_due(wait, look)
+
+    def _declare_deadlock(self, stuck: set[int], look: Mapping[int, Status]) -> None:
+        report = reports.deadlock(self._roster, stuck, look)
+        for rank in stuck:
+            missing = {
+                wait.started: [p for p in reports.absentees(wait, look) if p != rank] or [rank]
+                for wait in look[rank].waits
+            }
+            self._peers.tell([rank], "deadlock", report, missing)
+
+    def _warn_if_due(self, wait: Wait, look: Mapping[int, Status]) -> None:
+        """Of the processes that wait for the same thing, the lowest rank speaks, once."""
+        own = self._peers.describe(wait)
+        for rank, status in look.items():
+            for other in status.waits:
+                is_due = other.waited >= self._warn_after - WARN_MARGIN
+                is_before = rank < self._peers.rank and is_due
+                if other.subject == own.subject and (other.has_warned or is_before):
+                    return
+        missing = self._missing(wait, look)
+        idle = [rank not in look or look[rank].idle >= self._warn_after for rank in missing]
+        # A collective needs all of its absentees; a receive needs only one.
+        if missing and (any(idle) if wait.number else all(idle)):
+            wait.has_warned = True
+            message = reports.long_wait(self._roster, own, missing, look)
+            logging.getLogger("rolemaker").warning("%s", message)
+
+
+def join_timed_out(seconds: float) -> StallError:
+    return StallError(
+        f"Not every process of the communicator connected within {seconds:g} s. Each must make "
+        "the same role maker and connect it. If some are only slow, raise join_timeout."
+    )

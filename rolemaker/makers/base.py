@@ -1,0 +1,315 @@
+"""The base of all role makers: its life, its queries and its groups."""
+
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from rolemaker.collectives.group import Group
+from rolemaker.control.link import Link
+from rolemaker.endpoint import Endpoint
+from rolemaker.errors import ConfigError, RoleMakerError
+from rolemaker.makers import joining, startup
+from rolemaker.makers.paddle_forms import PaddleForms
+from rolemaker.plan import Plan, Role, role_name
+from rolemaker.settings import Settings, variable
+from rolemaker.text import is_count, plural
+
+_Self = TypeVar("_Self", bound="RoleMakerBase")
+GroupSpec = Group | str | int | Sequence[str | int]
+
+
+class RoleMakerBase(PaddleForms, ABC):
+    """Gives a process its role and its groups. A subclass implements ``assign``.
+
+    ``timeout`` is the default deadline of every wait, in seconds (none unless set).
+    ``join_timeout`` limits connecting (300). A wait longer than ``warn_after`` (60) logs who has
+    not come. ``transport="mpi"`` turns shared memory off.
+    """
+
+    _connects_when_generated = False
+
+    def __init__(
+        self,
+        *,
+        timeout: float | None = None,
+        join_timeout: float | None = None,
+        transport: str = "auto",
+        warn_after: float | None = None,
+    ) -> None:
+        self._settings = Settings.read(timeout, join_timeout, transport, warn_after)
+        self._assignment: tuple[Plan, int] | None = None
+        self._link: Link | None = None
+        self._groups: dict[str, Group] = {}
+        self._is_connected = False
+        self._is_closed = False
+        self._life = threading.RLock()
+
+    @abstractmethod
+    def assign(self) -> tuple[Plan, int]:
+        """The job's plan, and this process's rank in it."""
+
+    # Life
+
+    def generate_role(self) -> None:
+        """Work out the roles, unless done. Any query does this on demand."""
+        self._generated()
+
+    def connect(self) -> None:
+        """Meet the other processes, unless done. Every process of the job must connect."""
+        with self._life:
+            plan, rank = self._generated()
+            if self._is_connected:
+                return
+            self._check_not_closed()
+            try:
+                link = self._link = self._link or self._open_link(plan, rank)
+                link.roster.plan = plan = startup.settle(link, plan, rank)
+                self._assignment, self._is_connected = (plan, rank), True
+                for group in (self.world, self.group(self.role), self.node):
+                    group._open("connect", self._settings.join_timeout)
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        """Leave the job and free the groups. Waits for nobody, and leaves MPI running."""
+        self._is_closed = True
+        if self._link:
+            self._link.leave(*_manner_of_leaving(sys.exc_info()[1]))
+        for group in self._groups.values():
+            group._release(with_splits=True)
+
+    def __enter__(self: _Self) -> _Self:
+        self.connect()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _generated(self) -> tuple[Plan, int]:
+        if self._assignment is None:
+            with self._life:
+                if self._assignment is None:
+                    self._assignment = _checked(type(self).__name__, self.assign())
+                    if self._connects_when_generated:
+                        self.connect()
+        return self._assignment
+
+    def _open_link(self, plan: Plan, rank: int) -> Link:
+        return joining.link_for(self._settings, plan, rank)
+
+    def _connected_link(self) -> Link:
+        self.connect()
+        assert self._link
+        return self._link
+
+    def _check_not_closed(self) -> None:
+        if self._is_closed:
+            raise RoleMakerError("This role maker is closed. Make a new one to connect again.")
+
+    # Values
+
+    @property
+    def plan(self) -> Plan:
+        """Every process's role and endpoint."""
+        return self._generated()[0]
+
+    @property
+    def rank(self) -> int:
+        """This process's index in the whole job."""
+        return self._generated()[1]
+
+    @property
+    def size(self) -> int:
+        """The number of processes in the job."""
+        return self.plan.size
+
+    @property
+    def role(self) -> str:
+        """This process's role, such as "worker"."""
+        return self.plan.roles[self.rank]
+
+    @property
+    def role_rank(self) -> int:
+        """This process's index within its role."""
+        return self.plan.role_rank(self.rank)
+
+    @property
+    def local_rank(self) -> int:
+        """This process's index among those of all roles on its host."""
+        return self.node.rank
+
+    @property
+    def restart_count(self) -> int:
+        """How many times the launcher has restarted the job."""
+        count = variable("ROLEMAKER_RESTART_COUNT") or variable("TORCHELASTIC_RESTART_COUNT") or ""
+        return int(count) if is_count(count) else 0
+
+    # Queries
+
+    def is_worker(self) -> bool:
+        """Whether this process is a worker."""
+        return self.role == Role.WORKER
+
+    def is_server(self) -> bool:
+        """Whether this process is a server."""
+        return self.role == Role.SERVER
+
+    def is_xpu(self) -> bool:
+        """Whether this process is an XPU (Paddle's heterogeneous worker)."""
+        return self.role == Role.XPU
+
+    def is_first_worker(self) -> bool:
+        """Whether this process is worker 0."""
+        return self.is_worker() and self.role_rank == 0
+
+    def is_first_xpu(self) -> bool:
+        """Whether this process is XPU 0."""
+        return self.is_xpu() and self.role_rank == 0
+
+    def worker_num(self) -> int:
+        """The number of workers."""
+        return len(self.plan.ranks(Role.WORKER))
+
+    def server_num(self) -> int:
+        """The number of servers."""
+        return len(self.plan.ranks(Role.SERVER))
+
+    def xpu_num(self) -> int:
+        """The number of XPUs."""
+        return len(self.plan.ranks(Role.XPU))
+
+    def role_id(self) -> int:
+        """``role_rank``. As in Paddle, so are ``worker_index()`` and ``server_index()``."""
+        return self.role_rank
+
+    worker_index = server_index = role_id
+
+    def get_trainer_endpoints(self) -> list[str]:
+        """The workers' endpoints. Those that no input states are chosen when connecting."""
+        return self._endpoints_of(Role.WORKER)
+
+    def get_pserver_endpoints(self) -> list[str]:
+        """The servers' endpoints. Those that no input states are chosen when connecting."""
+        return self._endpoints_of(Role.SERVER)
+
+    def get_local_endpoint(self) -> str:
+        """This process's ``host:port``, free for a server of the user's own."""
+        endpoint = self.plan.endpoints[self.rank]
+        if endpoint is None:
+            raise ConfigError(
+                f"No endpoint was given for {self.role} {self.role_rank}. Call connect() on every "
+                "process first, which chooses one."
+            )
+        return endpoint
+
+    def get_local_ip(self) -> str:
+        """The host part of this process's endpoint."""
+        endpoint = self.plan.endpoints[self.rank]
+        return Endpoint.parse(endpoint).host if endpoint else joining.address_for(self.plan)
+
+    def to_string(self) -> str:
+        """This process's role and index, and the job's endpoints, on one line."""
+        return (
+            f"role: {self.role}, current_id: {self.role_rank}, worker_endpoints: "
+            f"{self.get_trainer_endpoints()}, server_endpoints: {self.get_pserver_endpoints()}"
+        )
+
+    def __repr__(self) -> str:
+        if self._assignment is None:
+            return f"<{type(self).__name__}, not generated>"
+        return f"<{type(self).__name__}: {self.role} {self.role_rank} of {self.plan.summary()}>"
+
+    def _endpoints_of(self, role: str) -> list[str]:
+        plan = self.plan
+        return list(filter(None, (plan.endpoints[rank] for rank in plan.ranks(role))))
+
+    # Groups
+
+    @property
+    def world(self) -> Group:
+        """Every process, by rank."""
+        return self._groups.get("world") or self._new_group("world", "world", range(self.size))
+
+    @property
+    def workers(self) -> Group:
+        """The workers, by index."""
+        return self._groups.get("role:worker") or self.group(Role.WORKER)
+
+    @property
+    def servers(self) -> Group:
+        """The servers, by index."""
+        return self._groups.get("role:server") or self.group(Role.SERVER)
+
+    @property
+    def node(self) -> Group:
+        """The processes of all roles on this host."""
+        if group := self._groups.get("node"):
+            return group
+        places = self._connected_link().places
+        members = [at for at, place in enumerate(places) if place.host == places[self.rank].host]
+        return self._new_group("node", "node", members)
+
+    def group(self, *roles: str | int) -> Group:
+        """The processes of the given roles, ordered by argument, then index.
+
+        "all", "world" and "node" name those groups. The usual roles may be empty.
+        """
+        if len(roles) == 1 and roles[0] in ("all", "world", "node"):
+            return self.node if roles[0] == "node" else self.world
+        names = list(dict.fromkeys(map(role_name, roles)))
+        key = "role:" + "+".join(names)
+        if group := self._groups.get(key):
+            return group
+        known = {*self.plan.counts, Role.WORKER, Role.SERVER, Role.XPU}
+        if not names or not known.issuperset(names):
+            raise ConfigError(
+                f"No group has the roles {names}: the job has {self.plan.summary()}. "
+                "Name some of those roles, or 'all'."
+            )
+        members = [rank for name in names for rank in self.plan.ranks(name)]
+        return self._new_group("+".join(map(plural, names)), key, members)
+
+    def _new_group(self, name: str, key: str, members: Sequence[int]) -> Group:
+        group = Group(name, key, members, self.plan, self.rank, self._connected_link)
+        return self._groups.setdefault(key, group)
+
+    def _chosen(self, group: GroupSpec) -> Group:
+        if isinstance(group, Group):
+            return group
+        return self.group(group) if isinstance(group, str | int) else self.group(*group)
+
+    def barrier(self, group: GroupSpec = "all", timeout: float | None = None) -> None:
+        """``Group.barrier`` over a role, a list of roles, or "all"."""
+        self._chosen(group).barrier(timeout)
+
+    def all_reduce(
+        self, x: Any, op: str = "sum", group: GroupSpec = "all", timeout: float | None = None
+    ) -> Any:
+        """``Group.all_reduce`` over a role, a list of roles, or "all"."""
+        return self._chosen(group).all_reduce(x, op, timeout=timeout)
+
+    def all_gather(self, x: Any, group: GroupSpec = "all", timeout: float | None = None) -> Any:
+        """``Group.all_gather`` over a role, a list of roles, or "all"."""
+        return self._chosen(group).all_gather(x, timeout=timeout)
+
+
+def _checked(maker: str, assignment: Any) -> tuple[Plan, int]:
+    match assignment:
+        case (Plan() as plan, rank) if rank in range(plan.size):
+            return plan, int(rank)
+    raise ConfigError(
+        f"{maker}.assign() gave {assignment!r:.200}. Return (Plan(roles), rank), with a rank "
+        "from 0 to len(roles) - 1."
+    )
+
+
+def _manner_of_leaving(error: BaseException | None) -> tuple[str, bool]:
+    """How peers should describe this departure, and whether a traceback may follow."""
+    if error is None:
+        return "has closed its role maker", False
+    if isinstance(error, SystemExit):
+        return f"has left by sys.exit({error.code!r:.80})", False
+    return f"has left because of {type(error).__name__}", True

@@ -1,0 +1,87 @@
+"""What processes check and tell each other as they connect."""
+
+import contextlib
+import hashlib
+from collections.abc import Sequence
+
+from rolemaker import network
+from rolemaker.collectives.rounds import gather_at_start
+from rolemaker.control.link import Link
+from rolemaker.endpoint import Endpoint
+from rolemaker.errors import ConfigError
+from rolemaker.layout import Layout, LayoutSpec
+from rolemaker.plan import Plan
+from rolemaker.text import listed
+
+
+def fingerprint(plan: Plan) -> str:
+    """Equal for plans that mean the same, and short for any size."""
+    endpoints = [text and str(Endpoint.parse(text).canonical()) for text in plan.endpoints]
+    return hashlib.blake2b(ascii((plan.roles, endpoints)).encode(), digest_size=8).hexdigest()
+
+
+def require_same(link: Link, meaning: str, shown: str, what: str, fix: str) -> None:
+    """Raise on every process, showing who has what, unless ``meaning`` is the same on all."""
+    meanings, facts = zip(*gather_at_start(link, (meaning, shown)), strict=True)
+    if len(set(meanings)) > 1:
+        if len(set(facts)) == 1:
+            facts = tuple(f"{shown} (variant {meanings.index(each)})" for each in meanings)
+        rows = link.roster.table(dict(enumerate(facts)))
+        raise ConfigError(f"The processes disagree on {what}:\n{rows}\n{fix}")
+
+
+def plan_from_layout(link: Link, spec: LayoutSpec) -> Plan:
+    """Apply a layout. It is parsed only now, so that a bad one fails every process."""
+    plan, shown = None, repr(spec)
+    try:
+        layout = Layout.parse(spec)
+        shown = layout.text
+        plan = layout.plan(link.places)
+    except ConfigError as error:
+        problem = error
+    meaning = fingerprint(plan) if plan else str(problem)
+    shown += f": {plan.summary() if plan else problem}"
+    require_same(link, meaning, shown, "the layout", "Pass the same layout on every process.")
+    if plan is None:
+        raise problem
+    return plan
+
+
+def settle(link: Link, plan: Plan, rank: int) -> Plan:
+    """Check that all have this plan and distinct ranks in it, and fill in missing endpoints."""
+    stated = listed(filter(None, plan.endpoints))
+    shown = plan.summary() + (f" at {stated}" if stated else "")
+    require_same(link, fingerprint(plan), shown, "the roles", "Give all the same counts and lists.")
+    if plan.size != link.size:
+        raise ConfigError(
+            f"The roles are {plan.summary()}, but the launcher started {link.size} processes. "
+            f"Start {plan.size}, or change the roles."
+        )
+    with contextlib.ExitStack() as held:
+        endpoint = plan.endpoints[rank] or _free_endpoint(link, plan, held)
+        claims, endpoints = zip(*gather_at_start(link, (rank, endpoint)), strict=True)
+    _check_claims(link, plan, claims)
+    return Plan(plan.roles, endpoints)
+
+
+def _free_endpoint(link: Link, plan: Plan, held: contextlib.ExitStack) -> str:
+    is_spread = len({place.host for place in link.places}) > 1
+    address = network.own_address(shared_with_other_hosts=is_spread)
+    stated = {Endpoint.parse(text).port for text in plan.endpoints if text}
+    while True:
+        port = held.enter_context(network.hold_port(address)).getsockname()[1]
+        if port not in stated:
+            return str(Endpoint(address, port))
+
+
+def _check_claims(link: Link, plan: Plan, claims: Sequence[int]) -> None:
+    if list(claims) != list(range(plan.size)):
+        facts = {
+            rank: f"says it is {plan.roles[claim]} {plan.role_rank(claim)}"
+            for rank, claim in enumerate(claims)
+            if claims.count(claim) > 1
+        }
+        raise ConfigError(
+            f"Several processes claim one place:\n{link.roster.table(facts)}\n"
+            "Give each process its own id within its role."
+        )

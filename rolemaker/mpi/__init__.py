@@ -1,0 +1,1 @@
+"""Starting and ending MPI. Nothing here loads mpi4py until it is called."""

@@ -1,0 +1,43 @@
+"""Finding the ``mpirun`` that belongs to this Python's MPI, and an environment to run it in."""
+
+import os
+import shutil
+import sys
+from collections.abc import Mapping
+
+from rolemaker.errors import ConfigError
+from rolemaker.settings import variable
+
+# What an outer launcher says about this process, as opposed to the user's settings.
+_IDENTITY_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL", "HYDI_", "ROLEMAKER_RANK")
+
+# Open MPI refuses root, and more ranks than cores, unless told. Other launchers ignore these.
+_PERMISSIONS = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+
+
+def find_mpirun(env: Mapping[str, str] = os.environ) -> str:
+    """``$ROLEMAKER_MPIRUN``, else the one beside this Python (from a wheel), else PATH's."""
+    if chosen := variable("ROLEMAKER_MPIRUN", env):
+        if path := shutil.which(chosen):
+            return path
+        raise ConfigError(f"ROLEMAKER_MPIRUN is {chosen!r}, which is no program. Give its path.")
+    folders = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", "")])
+    path = shutil.which("mpirun", path=folders) or shutil.which("mpiexec", path=folders)
+    if path is None:
+        raise ConfigError("No mpirun was found. Run 'pip install mpich', or load an MPI module.")
+    return path
+
+
+def environment(base: Mapping[str, str]) -> dict[str, str]:
+    """``base``, made fit for starting a new MPI job."""
+    kept = {
+        name: value
+        for name, value in base.items()
+        if not name.startswith(_IDENTITY_PREFIXES) or name.startswith("PMIX_MCA_")
+    }
+    return _PERMISSIONS | kept

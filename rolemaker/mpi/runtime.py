@@ -1,0 +1,148 @@
+"""The life of the MPI library in this process."""
+
+import contextlib
+import ctypes
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rolemaker.cluster import mpirun
+from rolemaker.errors import ConfigError
+from rolemaker.mpi import lineage
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_is_ours = False  # rolemaker, not the caller, started MPI
+_is_inherited = False  # this is a forked child, whose copy of MPI belongs to its parent
+
+
+def is_running() -> bool:
+    """Whether this process has a live MPI. Loads nothing."""
+    mpi = None if _is_inherited else sys.modules.get("mpi4py.MPI")
+    return mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
+
+
+def running_size() -> int:
+    """The size of the world, or 0 if MPI is not running."""
+    return sys.modules["mpi4py.MPI"].COMM_WORLD.size if is_running() else 0
+
+
+def disown() -> None:
+    """In a forked child: never touch MPI again."""
+    global _is_inherited
+    _is_inherited = True
+
+
+def belongs_to_parent() -> bool:
+    """Whether this process is a rank's child, which must not pass for that rank."""
+    return _is_inherited or lineage.is_child_of_rank()
+
+
+def load() -> None:
+    """Load the MPI library without starting it."""
+    if "mpi4py.MPI" in sys.modules:
+        return
+    try:
+        import mpi4py
+
+        # mpi4py would also finalise in a forked child, and after a rank has failed.
+        mpi4py.rc(initialize=False, finalize=False)
+        from mpi4py import MPI  # noqa: F401
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ConfigError(
+            f"This needs an MPI library, and mpi4py found none ({reason}). "
+            "Run 'pip install mpich', or load your cluster's MPI module."
+        ) from None
+
+
+def library() -> str:
+    """The loaded library's name and version."""
+    from mpi4py import MPI
+
+    name, version = MPI.get_vendor()
+    return f"{name} {'.'.join(map(str, version))}"
+
+
+def start(join_timeout: float) -> "Intracomm":
+    """Start MPI unless the caller has, and return the world."""
+    global _is_ours
+    if belongs_to_parent():
+        raise ConfigError("A rank's child process cannot use MPI. Do this in the rank itself.")
+    load()
+    from mpi4py import MPI
+
+    if MPI.Is_finalized():
+        raise ConfigError("MPI has been finalised and cannot restart. Remove the MPI.Finalize().")
+    if not MPI.Is_initialized():
+        with watchdog(join_timeout):
+            # MPI.Init_thread holds the GIL, which would keep the watchdog from barking.
+            provided = ctypes.byref(ctypes.c_int())
+            ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, provided)
+        _is_ours = True
+        for comm in (MPI.COMM_SELF, MPI.COMM_WORLD):
+            comm.Set_errhandler(MPI.ERRORS_RETURN)
+    lineage.mark_as_rank()
+    _check_size(MPI.COMM_WORLD.size)
+    return MPI.COMM_WORLD
+
+
+def _check_size(size: int) -> None:
+    stated = mpirun.stated_sizes(os.environ)
+    if stated and size not in stated.values():
+        name, expected = next(iter(stated.items()))
+        raise ConfigError(
+            f"The launcher started {expected} processes ({name}={expected}), but MPI's world has "
+            f"size {size}. mpi4py loaded {library()}, which does not match that launcher. Use "
+            "the mpirun that came with this library, or point MPI4PY_LIBMPI at the launcher's."
+        )
+
+
+@contextlib.contextmanager
+def watchdog(join_timeout: float) -> Iterator[None]:
+    """End the process if MPI calls that cannot be interrupted outlast the time to join."""
+
+    def bark() -> None:
+        print(
+            f"rolemaker: not every process joined within {join_timeout:g} s, and MPI cannot tell "
+            "which. Check that each one starts and reaches rolemaker.init(), or raise "
+            "join_timeout.",
+            file=sys.stderr,
+            flush=True,
+        )
+        unlink_mpich_files()
+        os._exit(1)
+
+    timer = threading.Timer(join_timeout, bark)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
+
+
+def unlink_mpich_files() -> None:
+    """Unlink MPICH's files that this process has mapped; it leaks them when a job aborts."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for path in set(re.findall(rb"/dev/shm/mpich_\w+$", maps.read(), re.MULTILINE)):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+def finalize() -> None:
+    """End MPI if rolemaker started it."""
+    if _is_ours and is_running():
+        sys.modules["mpi4py.MPI"].Finalize()
+
+
+def abort(status: int) -> None:
+    """End every process of the job."""
+    if is_running():
+        sys.modules["mpi4py.MPI"].COMM_WORLD.Abort(status)
+    os._exit(status)

@@ -1,0 +1,43 @@
+"""The ranks' side of ``run``."""
+
+import os
+import pickle
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import cloudpickle
+
+from rolemaker.errors import LaunchError
+from rolemaker.makers.auto import init
+
+
+def main(folder: Path) -> None:
+    who = "a rank that had not connected"
+    try:
+        sys.path[:], task = pickle.loads((folder / "task").read_bytes())
+        fn, layout, transport = pickle.loads(task)
+        job = init(layout, transport=transport)
+        who = f"{job.role} {job.role_rank} (rank {job.rank})"
+        _write(folder / f"{job.rank}.result", cloudpickle.dumps(fn(job)))
+    except BaseException as error:
+        moment, trace = time.time(), traceback.format_exc()
+        try:
+            is_exit = isinstance(error, SystemExit | KeyboardInterrupt)  # would end the test run
+            data = cloudpickle.dumps(LaunchError(f"{who} ended by {error!r}") if is_exit else error)
+        except Exception:
+            data = b""
+        _write(folder / f"{os.getpid()}.failure", pickle.dumps((moment, who, trace, data)))
+        raise
+
+
+def _write(path: Path, data: bytes) -> None:
+    """Whole or not at all: the job may be ended at any moment."""
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(data)
+    draft.rename(path)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,38 @@
+import namespaces
+import pytest
+from support import IN_CI, is_mpich, need
+
+from rolemaker.mpi import launcher
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The in-world tests run only under mpirun; jobs/test_world.py starts them."""
+    if collection_path.name == "world" and not config.getoption("--with-mpi"):
+        return True
+    return None
+
+
+def pytest_generate_tests(metafunc):
+    if "path" in metafunc.fixturenames:
+        paths = ["shm", "mpi", *["cliques"] * is_mpich(), *["tcp"] * IN_CI]
+        metafunc.parametrize("path", paths, indirect=True)
+
+
+@pytest.fixture(scope="session")
+def hosts():
+    need(namespaces.are_possible(), "root and iproute2, for network namespaces")
+    with namespaces.make_hosts(3) as made:
+        yield made
+
+
+@pytest.fixture
+def path(request, tmp_path_factory):
+    """The variables that put a job on each data path in turn."""
+    if request.param == "tcp":
+        folder = tmp_path_factory.mktemp("launcher")
+        return request.getfixturevalue("hosts").mpirun_env(folder, launcher.find_mpirun())
+    return {
+        "shm": {},
+        "mpi": {"ROLEMAKER_TRANSPORT": "mpi"},
+        "cliques": {"MPIR_CVAR_NUM_CLIQUES": "2"},
+    }[request.param]

@@ -1,0 +1,97 @@
+import errno
+import importlib.util
+import os
+import sys
+
+import namespaces
+import numpy as np
+import psutil
+import pytest
+from support import execute, need, succeeded, write_script
+
+import rolemaker
+from rolemaker.mpi import launcher
+from rolemaker.testing import run
+
+
+@pytest.mark.parametrize(
+    ("broken", "expected"), [("memfd_create", "shm"), ("posix_fallocate", "mpi"), ("mmap", "mpi")]
+)
+def test_fallbacks_give_the_same_result(broken, expected):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "simulated")
+
+    def body(job):
+        if broken != "mmap":
+            setattr(os, broken, refuse)
+        elif job.rank == 2:  # one member alone cannot map it
+            rolemaker.control.shared_memory._map = refuse
+        groups = [job.world.split(0), rolemaker.init().world]
+        assert not [name for name in os.listdir("/dev/shm") if name.startswith("rolemaker")]
+        return [(g.transport, g.all_reduce(np.ones(10**6)).sum()) for g in groups]
+
+    assert run(body, 3) == [[(expected, 3e6)] * 2] * 3
+
+
+def test_a_full_dev_shm(tmp_path):
+    need(namespaces.are_possible(), "root, for a mount namespace")
+    script = write_script(
+        tmp_path,
+        """
+        import contextlib
+        import numpy as np
+        from mpi4py import MPI
+        MPI.COMM_WORLD.barrier()
+        with contextlib.suppress(OSError), open("/dev/shm/filler", "ab") as file:
+            file.write(bytes(100 << 20))
+        if MPI.COMM_WORLD.rank == 0:
+            os.truncate("/dev/shm/filler", os.path.getsize("/dev/shm/filler") - (2 << 20))
+        print(rolemaker.init().all_reduce(np.ones(10**7)).sum())
+        """,
+    )
+    small = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && "$@"', "-"]
+    outcome = execute([*small, launcher.find_mpirun(), "-n", 2, sys.executable, script])
+    assert succeeded(outcome).count("20000000.0") == 2
+
+
+@pytest.mark.parametrize("transport", ["auto", "mpi"])
+def test_more_than_2_gib_in_one_call(transport):
+    need(psutil.virtual_memory().available > 12 << 30, "12 GiB of free memory")
+
+    def body(job):
+        x = np.ones(2**31 + 5, np.uint8)
+        x[-1] = 7 + job.rank
+        job.world.all_reduce(x, out=x)
+        assert (x[:-1].min(), x[:-1].max(), x[-1]) == (2, 2, 15)
+        shared = sum(m.size for m in psutil.Process().memory_maps() if "rolemaker-" in m.path)
+        assert shared < 32 << 20
+        x[-2:] = job.rank
+        job.world.broadcast(x, root=1, out=x)
+        return x[-3:].tolist()
+
+    assert run(body, 2, transport=transport, timeout=200) == [[2, 1, 1]] * 2
+
+
+def test_torch_tensors():
+    need(importlib.util.find_spec("torch"), "torch")
+
+    def body(job):
+        import torch
+
+        world = job.world
+        for length in (2, 5000):
+            for dtype in (torch.float32, torch.bfloat16):
+                x = torch.full((length,), 1.5, dtype=dtype, requires_grad=True)
+                for total in (world.all_reduce(x), world.all_reduce_many([x, x])[1]):
+                    assert total.dtype == dtype
+                    assert torch.equal(total, x.detach() * 2)
+                assert all(t.dtype == dtype and torch.equal(t, x) for t in world.all_gather(x))
+                assert world.all_reduce(x, out=x) is x
+                assert x.tolist() == [3.0] * length
+                out = torch.zeros(length, dtype=dtype)
+                assert world.broadcast(x, out=out).tolist() == [3.0] * length
+        with pytest.raises(rolemaker.MismatchError, match=r"on meta; move it with \.cpu"):
+            world.all_reduce(torch.ones(2, device="meta" if job.rank else "cpu"))
+        return world.all_reduce(torch.tensor(2), "mean").item()
+
+    assert run(body, 2, timeout=120) == [2.0, 2.0]

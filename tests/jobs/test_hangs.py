@@ -1,0 +1,257 @@
+"""Every wait ends in a result or a report. Promptness is measured in benchmarks/drill.py."""
+
+import ctypes
+import re
+import threading
+import time
+
+import numpy as np
+import pytest
+from support import caught, mpirun, write_script
+
+from rolemaker import PeerError, StallError
+from rolemaker.testing import run
+
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).sleep(seconds)
+
+
+def test_a_deadline_names_exactly_the_absentees(path):
+    def body(job):
+        world, spare = job.world, job.world.split(0)
+        if job.rank == 1:
+            spare.recv(0)
+        elif job.rank == 3:
+            hold_the_gil(4)
+        first = caught(world.all_reduce, np.ones(10**5), timeout=1)
+        if job.rank == 0:
+            spare.send(None, 1)
+        return first, caught(world.barrier), caught(world.send, 1, 0), spare.all_reduce(1)
+
+    for first, later, message, total in run(body, 5, env=path):
+        assert (type(first), first.missing, total) == (StallError, [1, 3], 5)
+        assert "world.all_reduce (call 2 on this group) timed out after 1 s" in str(first)
+        assert re.search(
+            r"worker 1 \(rank 1, host \S+\) +waiting in world\[0\].recv at", str(first)
+        )
+        assert re.search(r"worker 3 \(rank 3, host \S+\) +no answer", str(first))
+        assert "world.barrier is refused" in str(later)
+        assert "world.send is refused" in str(message)
+
+
+@pytest.mark.parametrize("is_caught", [True, False])
+@pytest.mark.parametrize("culprit", [0, 3])
+def test_a_stopped_rank_is_named_and_the_job_ends(tmp_path, path, is_caught, culprit):
+    script = write_script(
+        tmp_path,
+        f"""
+        import signal
+        with rolemaker.init() as job:
+            if job.rank == {culprit}:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            try:
+                job.world.barrier()
+            except {"rolemaker.StallError" if is_caught else "KeyError"} as error:
+                print(error.missing)
+        """,
+    )
+    outcome = mpirun(4, script, env=path | {"ROLEMAKER_TIMEOUT": "1"})
+    assert outcome.status != 0
+    assert outcome.stdout.count(f"[{culprit}]") == 3 * is_caught
+    assert outcome.stderr.count(f"worker {culprit} (rank {culprit}, host") == 1
+
+
+def test_a_latecomer_never_gets_a_wrong_result(path):
+    def body(job):
+        calls = ["all_reduce", "all_gather", "broadcast"]
+        cases = [(job.world.split(0), call, n) for call in calls for n in (1, 10**6)]
+        job.world.barrier()
+        if job.rank == 2:
+            hold_the_gil(6)  # so it enters each call without having heard that it was given up
+        outcomes = []
+        for group, call, length in cases:
+            x = np.ones(length)
+            try:
+                result = getattr(group, call)(x, timeout=5 if job.rank == 2 else 0.05)
+                outcomes.append(bool(np.all(np.equal(result, 3 if call == "all_reduce" else 1))))
+            except StallError as error:
+                outcomes.append(error.missing == [2])
+            x[:] = 99
+        job.world.barrier()
+        return outcomes
+
+    assert run(body, 3, env=path) == [[True] * 6] * 3
+
+
+@pytest.mark.parametrize("leaving", ["sys.exit(7)", "pass"])
+def test_waiting_for_a_rank_that_ends(tmp_path, path, leaving):
+    source = f"""
+    job = rolemaker.init("symmetric")
+    if job.rank == 3:
+        time.sleep(0.3)
+        {leaving}
+    else:
+        time.sleep(job.rank * 0.3)
+        job.world.barrier()
+    """
+    outcome = mpirun(4, write_script(tmp_path, source), env=path)
+    assert outcome.status != 0
+    assert outcome.stderr.count("rolemaker.PeerError: world.barrier") == 1
+    assert re.search(r"worker 1 \(rank 3, host \S+\) +has ended", outcome.stderr)
+
+
+def test_departure_ends_only_the_waits_that_need_it(path):
+    def body(job):
+        world, closing = job.world, job.world.split(0)
+        if job.is_server():
+            world.isend("last words", 1)
+            world.isend(np.ones(10**6), 1)
+            return job.close()
+        if job.rank == 1:
+            time.sleep(0.5)
+            assert (world.recv(0), world.recv(0).sum()) == ("last words", 10**6)
+        errors = [caught(world.recv, 0), caught(world.barrier), caught(world.send, 1, 0)]
+        assert [(type(error), error.missing) for error in errors] == [(PeerError, [0])] * 3
+        assert job.workers.all_reduce(1) == 2
+        if job.rank == 2:
+            time.sleep(0.5)
+            closing.send("still here", 1)
+            closing.close()
+            return world.recv(1)
+        assert closing.recv_any() == ("still here", 2)
+        error = caught(closing.recv_any)
+        world.send("done", 2)
+        return error.missing, "has closed the group" in str(error)
+
+    assert run(body, 3, "server:1,worker:*", env=path) == [None, ([0, 2], True), "done"]
+
+
+def test_a_rank_that_nobody_needs_may_end_early(tmp_path, path):
+    source = """
+    job = rolemaker.init("server:1,worker:*")
+    if job.is_server():
+        sys.exit(7)
+    time.sleep(4)
+    print(job.workers.all_reduce(111))
+    """
+    outcome = mpirun(3, write_script(tmp_path, source), env=path)
+    assert (outcome.status, outcome.stdout.count("222")) == (7, 2)
+
+
+def test_groups_entered_in_different_orders_are_a_deadlock(tmp_path, path):
+    source = """
+    job = rolemaker.init("server:1,worker:*")
+    if job.is_first_worker():
+        job.workers.barrier()
+    job.world.barrier()
+    """
+    outcome = mpirun(5, write_script(tmp_path, source), env=path)
+    assert outcome.status != 0
+    assert outcome.stderr.count("rolemaker.StallError: deadlock") == 1
+    assert re.search(r"worker 0 .* workers.barrier at job.py:6, for workers 1-3", outcome.stderr)
+    assert re.search(r"and workers 1-3 .* world.barrier at job.py:7, for worker 0", outcome.stderr)
+
+
+def test_messages_that_face_each_other_are_a_deadlock(path):
+    def body(job):
+        world, partner = job.world, job.rank ^ 1
+        if job.rank == 4:  # a bystander that is not waiting
+            while caught(world.recv, 0, timeout=0.1):
+                pass
+            return None
+        if job.rank < 2:
+            error = caught(world.recv, partner)
+        else:
+            error = caught(world.send, np.ones(10**5), partner)
+        if job.rank == 0:
+            world.send(None, 4)
+        job.workers.barrier()
+        return type(error), error.missing, "deadlock" in str(error)
+
+    expected = [(StallError, [rank ^ 1], True) for rank in range(4)]
+    assert run(body, 5, "worker:4,server:1", env=path) == [*expected, None]
+
+
+def test_slow_but_correct_programs_are_never_called_deadlocked(path):
+    """Each pair looks stuck for several looks, and each in another way."""
+    pause = 7
+
+    def body(job):
+        pair = job.world.split(job.rank // 2)
+        case, other = job.rank // 2, 1 - pair.rank
+        if pair.rank == 0:
+            pair.send(pair.recv(other), other)
+            return True
+        if case == 0:  # another thread will send
+            threading.Timer(pause, pair.send, (1, other)).start()
+        elif case == 1:  # a timed wait will end
+            assert caught(pair.recv, other, timeout=pause)
+            pair.send(1, other)
+        elif case == 2:  # it waits for a third that does not answer
+            pair.send(job.world.recv(7), other)
+        else:
+            hold_the_gil(pause)
+            job.world.send(1, 5)
+            pair.send(1, other)
+        return pair.recv(other) == 1
+
+    assert run(body, 8, env=path) == [True] * 8
+
+
+def test_constant_looking_finds_no_deadlock_in_a_busy_ring(path):
+    def body(job):
+        from rolemaker.control import watch
+
+        watch.FIRST_LOOK = watch.SECOND_LOOK = watch.LOOK_INTERVAL = 0.0
+        world, half = job.world, job.world.split(job.rank % 2)
+        for lap in range(150):
+            token = np.full(20_000 if lap % 2 else 1, lap)
+            if job.rank == 0:
+                world.send(token, 1)
+            token = world.recv_any()[0]
+            if job.rank:
+                world.send(token, (job.rank + 1) % job.size)
+            time.sleep(0.002 * (lap % job.size == job.rank))
+            (half if lap % 3 else world).barrier()
+        return int(token[0]), next(job._link.peers._inquiry_serials) > 20
+
+    assert run(body, 6, env=path, timeout=200) == [(149, True)] * 6
+
+
+def test_a_long_wait_is_logged_once_and_only_while_nothing_moves(tmp_path, path):
+    script = write_script(
+        tmp_path,
+        """
+        job = rolemaker.init("server:3,worker:*", warn_after=2)
+        if job.is_worker():
+            for _ in range(60):
+                time.sleep(0.1)
+                job.workers.barrier()
+        job.world.barrier()
+        if job.rank == 4:
+            time.sleep(9)
+        job.world.barrier()
+        """,
+    )
+    outcome = mpirun(5, script, env=path)
+    assert outcome.status == 0
+    head, absentee, _ = outcome.stderr.splitlines()
+    assert "world.barrier at job.py:12 has waited" in head
+    assert re.fullmatch(r" +worker 1 \(rank 4, host \S+\) +last seen at job.py:11", absentee)
+
+
+def test_a_test_that_fails_on_one_rank_ends_pytest(tmp_path, path):
+    source = """
+    def test_one():
+        job = rolemaker.init()
+        assert job.rank != 1, "the real failure"
+        job.world.barrier()
+
+    def test_two():
+        rolemaker.init().world.barrier()
+    """
+    script = write_script(tmp_path, source, "test_inner.py")
+    outcome = mpirun(3, "-m", "pytest", "-q", "-p", "no:cacheprovider", script, env=path)
+    assert outcome.status != 0
+    assert "AssertionError: the real failure" in outcome.stdout

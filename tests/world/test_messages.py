@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from rolemaker import ConfigError, MismatchError, StallError
+
+
+def neighbours(world):
+    return (world.rank + 1) % world.size, (world.rank - 1) % world.size
+
+
+def test_messages_keep_their_order_within_a_tag(world):
+    after, before = neighbours(world)
+    sizes = [1, 3_000_000, 0, 8192, 8193, 2]
+    for size in sizes:
+        x = np.full(size, world.rank)
+        world.isend(x, after, tag=1)
+        x[:] = -1
+    world.isend({"last": "é" * 100_000}, after, tag="other")
+    assert world.recv(before, "other") == {"last": "é" * 100_000}
+    for size in sizes:
+        assert_array_equal(world.recv(before, 1), np.full(size, before), strict=True)
+
+
+def test_recv_any_gives_the_source(world):
+    if world.rank:
+        world.send(np.full(50_000, world.rank), 0)
+    else:
+        received = [world.recv_any() for _ in range(world.size - 1)]
+        assert sorted(source for _, source in received) == list(range(1, world.size))
+        assert all((x == source).all() for x, source in received)
+    world.barrier()
+
+
+def test_a_receive_that_times_out_loses_nothing(world):
+    after, before = neighbours(world)
+    with pytest.raises(StallError) as info:
+        world.recv(before, timeout=0.01)
+    assert info.value.missing == [before]
+    world.barrier()
+    world.isend(np.arange(4_000_000), after)
+    while True:
+        try:
+            assert_array_equal(world.recv(before, timeout=0), np.arange(4_000_000))
+            break
+        except StallError:
+            continue
+    world.barrier()
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_send_that_timed_out_is_delivered_as_it_was(world):
+    if world.rank == 0:
+        x = np.ones(1_000_000)
+        with pytest.raises(StallError):
+            world.send(x, 1, timeout=0.01)
+        x[:] = 0
+    world.barrier()
+    if world.rank == 1:
+        assert world.recv(0).all()
+
+
+def test_bad_arguments_raise_in_the_caller_only(world):
+    with pytest.raises(ConfigError, match=f"from 0 to {world.size - 1}"):
+        world.send(1, world.size)
+    with pytest.raises(ConfigError, match="source is None"):
+        world.recv(None)
+    with pytest.raises(MismatchError, match="cannot be pickled"):
+        world.send(lambda: 1, 0)
