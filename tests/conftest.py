@@ -14,7 +14,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_generate_tests(metafunc):
     if "path" in metafunc.fixturenames:
-        paths = ["shm", "mpi", *["cliques"] * is_mpich(), *["tcp"] * IN_CI]
+        paths = ["shm", "plain", *["cliques"] * is_mpich(), *["tcp"] * IN_CI]
         metafunc.parametrize("path", paths, indirect=True)
 
 
@@ -33,6 +33,6 @@ def path(request, tmp_path_factory):
         return request.getfixturevalue("hosts").mpirun_env(folder, launcher.find_mpirun())
     return {
         "shm": {},
-        "mpi": {"ROLEMAKER_TRANSPORT": "mpi"},
+        "plain": {"ROLEMAKER_TRANSPORT": "mpi"},
         "cliques": {"MPIR_CVAR_NUM_CLIQUES": "2"},
     }[request.param]

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -54,6 +55,10 @@ def succeeded(outcome):
     return outcome.stdout
 
 
+def assert_quiet(outcome):
+    assert succeeded(outcome) + outcome.stderr == "", outcome.stdout + outcome.stderr
+
+
 def caught(call, *arguments, **keywords):
     """What a call raised on a rank, to be checked back in the test."""
     try:
@@ -61,3 +66,15 @@ def caught(call, *arguments, **keywords):
     except Exception as error:
         return error
     return None
+
+
+# A line for a script: it records the files in /dev/shm that its process has mapped.
+NOTE_MAPPED_FILES = (
+    "open(f'{__file__}.{os.getpid()}.maps', 'w').write(open('/proc/self/maps').read())"
+)
+
+
+def files_left_by(script):
+    maps = [path.read_text() for path in script.parent.glob(f"{script.name}.*.maps")]
+    assert maps
+    return set(filter(os.path.exists, re.findall(r"/dev/shm/\S+", "".join(maps))))

@@ -36,7 +36,11 @@ def open_link(settings: Settings, comm: "Intracomm", key: int) -> Link:
         if old.is_drained():
             old.free()
             _links.remove(old)
-    _links.append(Link(settings, comm, key))
+    with contextlib.ExitStack() as stack:
+        for old in _links:
+            if not old.refusal and old.spans(comm):
+                stack.enter_context(old.peers.connecting_anew())
+        _links.append(Link(settings, comm, key))
     return _links[-1]
 
 

@@ -105,6 +105,12 @@ class Link:
             chosen.Free()
             everyone.Free()
 
+    def spans(self, comm: "Intracomm") -> bool:
+        """Whether ``comm`` has exactly this link's processes."""
+        from mpi4py import MPI
+
+        return self._mail is not None and self._mail.Compare(comm) != MPI.UNEQUAL
+
     def next_letter(
         self, wait: Wait, address: Hashable, sources: Collection[int]
     ) -> tuple[int, Any]:
@@ -163,6 +169,7 @@ class Link:
         self._stopping.set()
         if self._monitor:
             self._monitor.join()
+        self.mailbox.bells = {}  # unmaps them now, not at the next garbage collection
         for comm in (self._mail, self._parent):
             if comm:
                 comm.Free()

@@ -1,11 +1,13 @@
 """The notices that processes exchange: where they are, what broke, and who has left."""
 
+import contextlib
 import itertools
 import math
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from rolemaker.control import frames
@@ -105,7 +107,6 @@ class Peers:
         peers = wait.channel.members if wait.number else wait.peers
         may_end_alone = (
             wait.timeout < math.inf
-            or wait.verdict is not None
             or bool(self.ruinous_departures(wait))
             or (wait.channel.breakdown is not None if wait.number else self.is_answered(wait))
             or not (wait.number or wait.address)
@@ -121,6 +122,23 @@ class Peers:
             has_warned=wait.has_warned,
             line=wait.line,
         )
+
+    @contextlib.contextmanager
+    def connecting_anew(self) -> Iterator[None]:
+        """Show peers that this thread waits for all of them in another role maker's connect.
+
+        Those that wait for it here then report a deadlock, as when one rank skips to the next test.
+        """
+        channel = self.channel("connect")
+        channel.name, channel.members = "maker", (self.rank, *self.others)
+        channel.entered += 1
+        wait = Wait(channel, "connect", math.inf, channel.entered)
+        wait.line = frames.user_line(sys._getframe(2))
+        self.waits[threading.get_ident()] = wait
+        try:
+            yield
+        finally:
+            del self.waits[threading.get_ident()]
 
     def is_answered(self, wait: Wait) -> bool:
         return self.mailbox.find(wait.address, wait.peers) is not None

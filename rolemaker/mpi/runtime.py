@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import re
+import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -115,7 +116,7 @@ def watchdog(join_timeout: float) -> Iterator[None]:
             flush=True,
         )
         unlink_mpich_files()
-        os._exit(1)
+        os.kill(os.getpid(), signal.SIGKILL)  # Hydra ignores a mere exit before MPI has started
 
     timer = threading.Timer(join_timeout, bark)
     timer.daemon = True

@@ -27,7 +27,10 @@ def test_fallbacks_give_the_same_result(broken, expected):
         elif job.rank == 2:  # one member alone cannot map it
             rolemaker.control.shared_memory._map = refuse
         groups = [job.world.split(0), rolemaker.init().world]
-        assert not [name for name in os.listdir("/dev/shm") if name.startswith("rolemaker")]
+        with open("/proc/self/maps") as maps:
+            assert all(
+                "(deleted)" in line for line in maps if "/rolemaker-" in line and "rw-s" in line
+            )
         return [(g.transport, g.all_reduce(np.ones(10**6)).sum()) for g in groups]
 
     assert run(body, 3) == [[(expected, 3e6)] * 2] * 3
@@ -54,7 +57,7 @@ def test_a_full_dev_shm(tmp_path):
     assert succeeded(outcome).count("20000000.0") == 2
 
 
-@pytest.mark.parametrize("transport", ["auto", "mpi"])
+@pytest.mark.parametrize("transport", ["auto", "mpi"], ids=["shm", "plain"])
 def test_more_than_2_gib_in_one_call(transport):
     need(psutil.virtual_memory().available > 12 << 30, "12 GiB of free memory")
 

@@ -1,32 +1,32 @@
 """An uncaught exception, or a signal, ends the whole job."""
 
-import os
 
 import pytest
-from support import mpirun, write_script
+from support import NOTE_MAPPED_FILES, files_left_by, mpirun, write_script
 
 
 @pytest.mark.parametrize(
     "opening", ["job = rolemaker.init(L)\nif True:", "with rolemaker.init(L) as job:"]
 )
 def test_an_exception_ends_the_job_and_is_shown_once(tmp_path, path, opening):
-    before = set(os.listdir("/dev/shm"))
     source = f"""
 L = "symmetric"
 print("before init")
 {opening}
     print("after init")
+    {NOTE_MAPPED_FILES}
     job.world.barrier()
     if job.rank == 3:
         raise KeyError("the cause")
     time.sleep(600) if job.rank == 0 else job.world.barrier()
 """
-    outcome = mpirun(4, write_script(tmp_path, source), env=path)
+    script = write_script(tmp_path, source)
+    outcome = mpirun(4, script, env=path)
     assert outcome.status != 0
     assert outcome.stdout.count("before init") == outcome.stdout.count("after init") == 4
     assert outcome.stderr.count("Traceback") == outcome.stderr.count("KeyError: 'the cause'") == 1
     assert "worker 1 (rank 3, host" in outcome.stderr
-    assert set(os.listdir("/dev/shm")) <= before
+    assert not files_left_by(script)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,19 @@
 """Roles, and the life of MPI."""
 
-import os
 import random
 import socket
 import sys
 
 import pytest
-from support import execute, mpirun, succeeded, write_script
+from support import (
+    NOTE_MAPPED_FILES,
+    assert_quiet,
+    execute,
+    files_left_by,
+    mpirun,
+    succeeded,
+    write_script,
+)
 
 import rolemaker
 from rolemaker.mpi import launcher
@@ -14,18 +21,18 @@ from rolemaker.testing import run
 
 
 def test_a_clean_run_prints_nothing_and_leaves_no_file(tmp_path, path):
-    before = set(os.listdir("/dev/shm"))
     script = write_script(
         tmp_path,
-        """
+        f"""
         import numpy as np
         job = rolemaker.init("symmetric")
         job.world.all_reduce(np.ones(10**6))
         job.world.isend(np.ones(10**6), 0)  # never received
+        {NOTE_MAPPED_FILES}
         """,
     )
-    assert mpirun(4, script, env=path)[:3] == (0, "", "")
-    assert set(os.listdir("/dev/shm")) <= before
+    assert_quiet(mpirun(4, script, env=path))
+    assert not files_left_by(script)
 
 
 def test_64_ranks():
@@ -144,7 +151,7 @@ def test_makers_and_groups_in_a_loop_leak_nothing(tmp_path):
         MPI.Finalize()
         """,
     )
-    assert mpirun(2, script, timeout=200)[:3] == (0, "", "")
+    assert_quiet(mpirun(2, script, timeout=200))
 
 
 def test_children_of_a_rank_are_not_ranks(tmp_path):
@@ -179,7 +186,7 @@ def test_children_of_a_rank_are_not_ranks(tmp_path):
         assert job.world.all_reduce(1) == 2
         """,
     )
-    assert mpirun(2, script)[:3] == (0, "", "")
+    assert_quiet(mpirun(2, script))
 
 
 def test_user_defined_makers_have_collectives_under_mpirun():
@@ -235,10 +242,10 @@ def test_a_script_written_for_paddle(tmp_path):
         assert MPI.COMM_WORLD.allreduce(1) == 4
         """,
     )
-    assert mpirun(4, script)[:3] == (0, "", "")
+    assert_quiet(mpirun(4, script))
 
 
 def test_mpi_without_thread_support(tmp_path):
     source = "from mpi4py import MPI\nassert rolemaker.init().all_reduce([1] * 9999)[0] == 2"
     env = {"MPI4PY_RC_THREAD_LEVEL": "single"}
-    assert mpirun(2, write_script(tmp_path, source), env=env)[:3] == (0, "", "")
+    assert_quiet(mpirun(2, write_script(tmp_path, source), env=env))

@@ -13,7 +13,7 @@ def run_world_tests(n, env):
 
 
 def test_five_ranks_on_each_path(path, request):
-    expected = {"shm": "shm", "mpi": "mpi"}.get(request.node.callspec.id, "shm+mpi")
+    expected = {"shm": "shm", "plain": "mpi"}.get(request.node.callspec.id, "shm+mpi")
     run_world_tests(5, path | {"EXPECTED_TRANSPORT": expected})
 
 
