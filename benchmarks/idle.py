@@ -11,11 +11,11 @@ def measure(job):
     waits = {
         "barrier": (world.barrier, world.barrier),
         "recv": (lambda: world.recv(0), lambda: world.send(0, 1)),
-        "mpi4py Barrier": (world.comm.Barrier, world.comm.Barrier),
+        "mpi4py Barrier": (lambda: world.comm.Barrier(), lambda: world.comm.Barrier()),
     }
     for name, (wait, release) in waits.items():
         shares, delays = [], []
-        for pause in (5, *[0.3] * 9):
+        for pause in (5, *[0.3] * 5):
             world.barrier()
             start, used = time.monotonic(), time.process_time()
             if job.rank == 0:

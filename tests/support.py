@@ -31,7 +31,7 @@ def is_mpich():
 
 def execute(command, env=None, timeout=60):
     """Run a command that must end by itself and leave no process."""
-    variables = launcher.environment(os.environ) | (env or {})
+    variables = launcher.environment(os.environ) | {"PYTHONUNBUFFERED": ""} | (env or {})
     outcome = run_to_end(list(map(str, command)), variables, timeout)
     assert outcome.status is not None, f"hung:\n{outcome.stdout}\n{outcome.stderr}"
     assert outcome.leftovers == 0

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from rolemaker.collectives import movement, payload, reductions, subsets, transport
+from rolemaker.collectives import fusion, movement, payload, reductions, subsets, transport
 from rolemaker.collectives.messages import Messages, SendRequest
 from rolemaker.collectives.rounds import Rounds, signature
 from rolemaker.control import ending
@@ -91,6 +91,7 @@ class Group:
             rounds.open("comm", None)
         if rounds.transport.comm is None:
             rounds.transport.comm = ending.lone_comm(rounds.link.settings)
+        rounds.link.watch.drives_users_mpi = True
         return rounds.transport.comm
 
     def rank_of(self, role: str | int, index: int = 0) -> int:
@@ -123,14 +124,14 @@ class Group:
         receives the result and fixes its dtype; it may be ``x``.
         """
         rounds = self._rounds or self._join("all_reduce")
-        return reductions.reduce(rounds, "all_reduce", timeout, x, op, out, weight)
+        return reductions.all_reduce(rounds, timeout, x, op, out, weight)
 
     def all_reduce_many(
         self, xs: Any, op: str = "sum", out: Any = None, timeout: float | None = None
     ) -> Any:
         """``all_reduce`` each array of a list or dict, in few rounds. ``out`` may be ``xs``."""
         rounds = self._rounds or self._join("all_reduce_many")
-        return reductions.reduce_many(rounds, timeout, xs, op, out)
+        return fusion.reduce_many(rounds, timeout, xs, op, out)
 
     def reduce(
         self, x: Any, op: str = "sum", root: int = 0, out: Any = None, timeout: float | None = None

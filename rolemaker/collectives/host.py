@@ -5,11 +5,11 @@ word has one writer. Slots and blocks come in pairs that alternate, and each use
 for everyone, so nobody overwrites what another may still read.
 """
 
-import functools
 import mmap
+import os
 import pickle
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,12 @@ from rolemaker.control.mailbox import Bytes
 from rolemaker.control.state import Wait
 from rolemaker.control.watch import Watch
 
-_LINE = 64  # a cache line: counters that share one would slow each other
-_WORD = 8
+_LINE = 64  # a cache line. Each member has one for its words, so that none slows another.
+_WORDS_IN_LINE = _LINE // 8
+# A member's line starts with its counter. These words follow, each as a pair that alternates.
+_DIGEST, _LENGTH = 1, 3
+# The first line holds the bell (odd when armed), then the step at which a result was last shared.
+_SHARED_AT = 1
 
 
 class Read(NamedTuple):
@@ -32,17 +36,19 @@ class Read(NamedTuple):
     into: Bytes
 
 
-def _slot_bytes(group_size: int) -> int:
-    record = tuning.inline_bytes(group_size) + tuning.RECORD_OVERHEAD
-    return -(-(_WORD + record) // _LINE) * _LINE
+class Block(NamedTuple):
+    """A typed view of a block, and this member's visits to its lanes."""
+
+    whole: Array
+    visits: list[tuple[slice, Array, int]]  # the lane, its view, the predecessor's steps before it
 
 
 class Host:
     """One member's view of the segment. A member alone on its host gets private memory."""
 
     @staticmethod
-    def segment_bytes(count: int, group_size: int) -> int:
-        return 2 * tuning.BLOCK_BYTES + _LINE * (count + 1) + 2 * count * _slot_bytes(group_size)
+    def segment_bytes(count: int, slot_bytes: int) -> int:
+        return (count + 1) * (_LINE + 2 * slot_bytes) + 2 * tuning.BLOCK_BYTES
 
     def __init__(
         self,
@@ -50,85 +56,137 @@ class Host:
         memory: mmap.mmap,
         ranks: Sequence[int],
         index: int,
-        group_size: int,
+        slot_bytes: int,
         cores: int,
     ) -> None:
         self.count = count = len(ranks)
         self.index = index
+        self.side = 0  # which of each pair of slots the next arrival uses
+        self.is_crowded = watch.is_crowded
         self._watch = watch
         self._memory = memory
         self._ranks = ranks
         self._most_lanes = min(count, cores)
+        self._bell = Doorbell(memory, 0)
         self._words = memoryview(memory).cast("q")
-        self._blocks = np.frombuffer(memory, np.uint8, 2 * tuning.BLOCK_BYTES).reshape(2, -1)
-        start = 2 * tuning.BLOCK_BYTES
-        self._bell = Doorbell(memory, start)
-        self._counters = [(start + _LINE * (1 + at)) // _WORD for at in range(count)]
-        self._own_counter = self._counters[index]
-        start += _LINE * (count + 1)
-        size = _slot_bytes(group_size)
-        offsets = [start + size * at for at in range(2 * count)]
-        slots = [(offset // _WORD, offset + _WORD) for offset in offsets]  # length word, data
-        self._slots, self._other_slots = slots[:count], slots[count:]
+        self._counters = [_WORDS_IN_LINE * (1 + at) for at in range(count)]
+        self._own = self._counters[index]
+        self._tries = range(tuning.QUICK_YIELDS if self.is_crowded else tuning.QUICK_SPINS)
+        start, everything = _LINE * (count + 1), np.frombuffer(memory, np.uint8)
+        self._slots = everything[start : -2 * tuning.BLOCK_BYTES].reshape(2, count + 1, -1)
+        self._blocks = list(everything[-2 * tuning.BLOCK_BYTES :].reshape(2, -1))
+        offsets = [start + slot_bytes * at for at in range(2 * (count + 1))]
+        self._records = [
+            [
+                (counter + _LENGTH + side, offsets[side * (count + 1) + at])
+                for at, counter in enumerate(self._counters)
+            ]
+            for side in (0, 1)
+        ]
         self._step = self._awaited = self._turn = 0
 
-    def arrive(self, wait: Wait, record: bytes) -> list[bytes]:
-        """Show one small record, and get every member's."""
-        words, memory = self._words, self._memory
-        slots = self._slots
-        self._slots, self._other_slots = self._other_slots, slots
-        length, start = slots[self.index]
-        words[length] = len(record)
-        memory[start : start + len(record)] = record
-        self._meet(wait)
-        return [memory[start : start + words[length]] for length, start in slots]
+    def sign(self, wait: Wait, digest: int) -> bool:
+        """The arrival round, after filling the own slot. True if all have the same digest."""
+        words, own, at = self._words, self._own, _DIGEST + self.side
+        self.side ^= 1
+        words[own + at] = digest
+        words[own] = self._step = step = self._step + 1
+        is_agreed = True
+        for counter in self._counters:
+            if words[counter] < step:
+                self._await(wait, counter, step)
+            if words[counter + at] != digest:
+                is_agreed = False
+        if words[0] & 1:
+            self._bell.ring()  # only now, or each arrival would wake every sleeper
+        return is_agreed
 
-    def from_leader(self, wait: Wait, records: list[bytes]) -> list[bytes]:
-        """Give every member the first member's records."""
+    def arrive(self, wait: Wait, digest: int, data: bytes) -> list[bytes] | None:
+        """Show a slot's worth of bytes and get every member's, or None if the digests differ."""
+        words, memory, records = self._words, self._memory, self._records[self.side]
+        length, start = records[self.index]
+        words[length] = len(data)
+        memory[start : start + len(data)] = data
+        if self.sign(wait, digest):
+            return [memory[start : start + words[length]] for length, start in records]
+        return None
+
+    def slots(self, dtype: np.dtype, size: int) -> list[Array]:
+        """For each side, one row for each member and a last one for a shared result."""
+        return list(self._slots[:, :, : size * dtype.itemsize].view(dtype))
+
+    def is_result_shared(self) -> bool:
+        return self._words[_SHARED_AT + self.side] == self._step
+
+    def mark_result_shared(self) -> None:
+        """Several members may share at once, since they write the same bytes."""
+        self._words[_SHARED_AT + self.side] = self._step
+
+    def from_leader(self, wait: Wait, item: Any) -> Any:
+        """Give every member the first member's item."""
         block = self._next_block()
         if self.index == 0:
-            data = pickle.dumps(records)
+            data = pickle.dumps(item)
             block.data[: len(data)] = data
         self._meet(wait)
-        return records if self.index == 0 else pickle.loads(block.data)
+        return item if self.index == 0 else pickle.loads(block.data)
+
+    def blocks(self, dtype: np.dtype, size: int) -> list[Block]:
+        """Both blocks, cut for ``size`` elements.
+
+        Lanes start at evenly spaced members and pass once round the ring.
+        """
+        count, index = self.count, self.index
+        lanes = max(1, min(self._most_lanes, size * dtype.itemsize // tuning.LANE_BYTES))
+
+        def position(member: int, lane: int) -> int:
+            return (member - lane * count // lanes) % count
+
+        def order(member: int) -> list[int]:
+            return sorted(range(lanes), key=lambda lane: position(member, lane))
+
+        before = order(index - 1)
+        visits = [
+            (
+                slice(size * lane // lanes, size * (lane + 1) // lanes),
+                position(index, lane) and before.index(lane) + 1,
+            )
+            for lane in order(index)
+        ]
+        views = [block[: size * dtype.itemsize].view(dtype) for block in self._blocks]
+        return [Block(view, [(cut, view[cut], steps) for cut, steps in visits]) for view in views]
 
     def reduce(
         self,
         wait: Wait,
-        source: Array,
+        part: Array,
         combine: np.ufunc,
-        dtype: np.dtype,
-        across_hosts: Callable[[Array], None] | None,
-        deliver: Callable[[Array, int], None],
-    ) -> None:
-        """Combine flat arrays block by block, and ``deliver`` each block with its offset.
+        blocks: Sequence[Block],
+        across_hosts: Callable[[Wait, Array, np.ufunc], None] | None,
+    ) -> Array:
+        """Combine one block's worth. The result is valid until the next call.
 
         Each member adds its input straight into the block. The order is fixed, so the bits are.
         """
-        before = self._counters[self.index - 1]
-        length = tuning.BLOCK_BYTES // dtype.itemsize
-        for offset in range(0, source.size, length):
-            part = source[offset : offset + length]
-            block = self._next_block()[: part.size * dtype.itemsize].view(dtype)
-            lanes = max(1, min(self._most_lanes, block.nbytes // tuning.LANE_BYTES))
-            base = self._step
-            for lane, steps_before in _lane_order(self.count, lanes, self.index):
-                cut = slice(part.size * lane // lanes, part.size * (lane + 1) // lanes)
-                target = block[cut]
-                if steps_before:
-                    self._await(wait, [before], base + steps_before)
-                    combine(target, part[cut], out=target, dtype=dtype, casting="unsafe")
-                else:
-                    target[...] = part[cut]
-                self._step += 1
-                self._words[self._own_counter] = self._step
+        self._turn ^= 1
+        whole, visits = blocks[self._turn]
+        words, before, base = self._words, self._counters[self.index - 1], self._step
+        for cut, lane, steps_before in visits:
+            if not steps_before:
+                lane[...] = part[cut]
+            else:
+                if words[before] < base + steps_before:
+                    self._await(wait, before, base + steps_before)
+                combine(lane, part[cut], out=lane, dtype=lane.dtype, casting="unsafe")
+            words[self._own] = self._step = self._step + 1
+            if words[0] & 1:
                 self._bell.ring()
-            self._await(wait, self._counters, self._step)
-            if across_hosts:
-                if self.index == 0:
-                    across_hosts(block)
-                self._meet(wait)
-            deliver(block, offset)
+        self._await_all(wait)
+        if across_hosts:
+            if self.index == 0:
+                across_hosts(wait, whole, combine)
+            self._meet(wait)
+        return whole
 
     def move(
         self, wait: Wait, lengths: Sequence[int], stream: Sequence[Bytes], reads: Sequence[Read]
@@ -155,39 +213,34 @@ class Host:
 
     def _next_block(self) -> Bytes:
         self._turn ^= 1
-        return self._blocks[self._turn]  # type: ignore[no-any-return]
+        return self._blocks[self._turn]
 
     def _meet(self, wait: Wait) -> None:
         """Take a step, and wait until everyone has."""
-        self._words[self._own_counter] = self._step = step = self._step + 1
-        self._await(wait, self._counters, step)
-        self._bell.ring()  # only now, or each arrival would wake every sleeper
+        self._words[self._own] = self._step = self._step + 1
+        self._await_all(wait)
+        self._bell.ring()
 
-    def _await(self, wait: Wait, counters: Sequence[int], step: int) -> None:
-        words = self._words
-        for counter in counters:
+    def _await_all(self, wait: Wait) -> None:
+        words, step = self._words, self._step
+        for counter in self._counters:
             if words[counter] < step:
-                self._awaited, wait.arrived = step, self._arrived
-                self._watch.wait(wait, lambda: words[counter] >= step, self._bell)  # noqa: B023
+                self._await(wait, counter, step)
+
+    def _await(self, wait: Wait, counter: int, step: int) -> None:
+        # Most waits end within these tries, for less than entering the waiting loop costs.
+        words, is_crowded = self._words, self.is_crowded
+        for _ in self._tries:
+            if is_crowded:
+                os.sched_yield()
+            if words[counter] >= step:
+                return
+        self._await_at_length(wait, counter, step)
+
+    def _await_at_length(self, wait: Wait, counter: int, step: int) -> None:
+        self._awaited, wait.arrived = step, self._arrived
+        self._watch.wait(wait, lambda: self._words[counter] >= step, self._bell)
 
     def _arrived(self) -> list[int]:
         counters = zip(self._ranks, self._counters, strict=True)
         return [rank for rank, counter in counters if self._words[counter] >= self._awaited]
-
-
-@functools.cache
-def _lane_order(count: int, lanes: int, index: int) -> list[tuple[int, int]]:
-    """The lanes in the order that a member visits them, each with the number of steps that the
-    member before it must have taken (0 where this member starts the lane).
-
-    Lanes start at evenly spaced members and pass once round the ring.
-    """
-
-    def position(member: int, lane: int) -> int:
-        return (member - lane * count // lanes) % count
-
-    def order(member: int) -> list[int]:
-        return sorted(range(lanes), key=lambda lane: position(member, lane))
-
-    before = order(index - 1)
-    return [(lane, position(index, lane) and before.index(lane) + 1) for lane in order(index)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rolemaker.collectives import payload
+from rolemaker.collectives import payload, tuning
 from rolemaker.collectives.payload import BFLOAT16, Array, Spec, Unusable, check_rank
 from rolemaker.collectives.rounds import Rounds, Signature, signature
 from rolemaker.collectives.transport import Route
@@ -148,7 +148,8 @@ def _exchange_into(
 ) -> None:
     """Fill ``target`` with one array of spec ``wanted`` from each of ``sources``."""
     with rounds.call(agreed.call, timeout) as wait:
-        is_direct = rounds.transport.may_fill_out and target.flags.c_contiguous
+        # An MPI request that is given up would go on writing into the user's array.
+        is_direct = rounds.transport.is_on_one_host and target.flags.c_contiguous
         whole = target if is_direct else np.empty(target.shape, target.dtype)
         rooms = dict(zip(sources, whole.reshape(len(sources), -1), strict=True))
         if pieces and np.may_share_memory(pieces[0][2], whole):
@@ -171,10 +172,10 @@ def _carry(
     room_for: Callable[[int, Spec], Array],
 ) -> list[tuple[int, Spec, Array | bytes]]:
     """Announce the pieces, small ones with their bytes, then move the rest."""
-    is_inline = sum(data.size for _, _, data in pieces) <= rounds.transport.inline_bytes // 2
+    is_inline = sum(data.size for _, _, data in pieces) <= tuning.MANIFEST_BYTES
     listing = [(d, spec, data.tobytes() if is_inline else data.size) for d, spec, data in pieces]
     manifests: list[Manifest] = list(
-        map(pickle.loads, rounds.gather_bytes(wait, agreed, pickle.dumps((wanted, listing))))
+        map(pickle.loads, rounds.gather_pickles(wait, agreed, pickle.dumps((wanted, listing))))
     )
     if any(needs for needs, _ in manifests):
         _check_outs(rounds, wait, manifests)

@@ -5,13 +5,13 @@ import functools
 import hashlib
 import pickle
 import threading
-import time
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from rolemaker.collectives import tuning
 from rolemaker.collectives.mesh import Mesh
 from rolemaker.collectives.payload import Unusable
 from rolemaker.collectives.transport import Route, Transport
@@ -22,14 +22,13 @@ from rolemaker.control.state import Channel, Wait
 from rolemaker.errors import ConfigError, MismatchError, PeerError, RoleMakerError, StallError
 from rolemaker.settings import seconds
 
-DIGEST_BYTES = 16
 _INLINE, _FOLLOWS = b"\0", b"\1"
 
 
 class Signature(NamedTuple):
     """What the members of a call must agree on. Only the digest travels, unless they differ."""
 
-    digest: bytes
+    digest: int
     call: str
     parts: tuple[str, ...]
     fault: type[Exception] | None = None  # this member cannot take part
@@ -38,8 +37,8 @@ class Signature(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def signature(call: str, *parts: str) -> Signature:
-    digest = hashlib.blake2b(ascii((call, parts)).encode(), digest_size=DIGEST_BYTES).digest()
-    return Signature(digest, call, parts)
+    digest = hashlib.blake2b(ascii((call, parts)).encode(), digest_size=8).digest()
+    return Signature(int.from_bytes(digest, "little", signed=True), call, parts)
 
 
 class Promote(Exception):
@@ -61,6 +60,7 @@ class Rounds:
         self.size, self.rank = len(channel.members), channel.members.index(link.rank)
         self.is_open = False
         self.is_closed = False
+        self.remembered: dict[object, Any] = {}  # what was worked out for earlier calls
         self._in_use = threading.Lock()
         self._wait: Wait
 
@@ -83,7 +83,7 @@ class Rounds:
         """Set up the data paths and the user's communicator, unless done. A collective."""
         self.check_usable(call)
         if not self.is_open:
-            with self._begin(call, self.time_limit(timeout)) as wait:
+            with self.call(call, timeout, is_opening=True) as wait:
                 self.transport = Transport(self.link, self.channel, wait)
                 self.is_open = True
 
@@ -93,20 +93,19 @@ class Rounds:
         if self.is_open:
             self.is_open = False
             self.transport.close()
+            self.remembered.clear()
             del self.transport, self._wait
 
-    def call(self, call: str, timeout: float | None) -> "Rounds":
-        link = self.link
-        limit = link.settings.timeout if timeout is None else seconds(timeout)
-        if self.is_open and not (link.refusal or self.channel.breakdown):
-            return self._begin(call, limit)
-        started = time.monotonic()
-        self.open(call, limit)
-        self._begin(call, limit)._wait.started = started
-        return self
+    def remember(self, key: object, value: Any) -> None:
+        if len(self.remembered) >= tuning.REMEMBERED_CALLS:
+            self.remembered.clear()
+        self.remembered[key] = value
 
-    def _begin(self, call: str, limit: float) -> "Rounds":
-        channel = self.channel
+    def call(self, call: str, timeout: float | None, is_opening: bool = False) -> "Rounds":
+        link, channel = self.link, self.channel
+        limit = link.settings.timeout if timeout is None else seconds(timeout)
+        if not (self.is_open or is_opening) or link.refusal or channel.breakdown:
+            self.open(call, limit)
         if not self._in_use.acquire(False):
             raise RoleMakerError(
                 f"{channel.name}.{call} was called while another thread is in a collective on that "
@@ -125,47 +124,48 @@ class Rounds:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        wait, link = self._wait, self.link
         try:
             if error is None or isinstance(error, _HARMLESS):
-                self.channel.finished = wait.number
+                self.channel.finished = self._wait.number
             elif isinstance(error, StallError | PeerError):
-                link.peers.abandon(wait, copy.copy(error))
+                self.link.peers.abandon(self._wait, copy.copy(error))
             else:
-                report = reports.interrupted(link.roster, wait, link.rank, error)
-                link.peers.abandon(wait, report, FAILURE_GRACE)
+                report = reports.interrupted(self.link.roster, self._wait, self.link.rank, error)
+                self.link.peers.abandon(self._wait, report, FAILURE_GRACE)
         finally:
             self._in_use.release()
 
-    def agree(self, wait: Wait, signature: Signature, data: bytes = b"") -> list[bytes]:
-        """The arrival round. Returns each member's record: the digest, then its ``data``."""
-        digest = signature.digest
-        records = self.transport.arrive(wait, digest + data)
-        for record in records:
-            if not record.startswith(digest):
-                self._disagree(wait, signature)
-        return records
+    def agree(self, wait: Wait, signature: Signature) -> None:
+        """The arrival round, with no payload."""
+        transport = self.transport
+        if not (
+            transport.host.sign(wait, signature.digest)
+            if transport.is_on_one_host
+            else transport.arrive(wait, signature.digest, b"")
+        ):
+            self.disagree(wait, signature)
 
-    def gather_bytes(self, wait: Wait, signature: Signature, data: bytes) -> list[bytes]:
-        """Agree, and get every member's bytes, however many."""
-        is_inline = len(data) <= self.transport.inline_bytes
-        note = _INLINE + data if is_inline else _FOLLOWS + len(data).to_bytes(8, "little")
-        records = self.agree(wait, signature, note)
-        gathered = [record[DIGEST_BYTES + 1 :] for record in records]
+    def gather_pickles(self, wait: Wait, signature: Signature, data: bytes) -> list[bytes]:
+        """Agree, and get every member's pickle, however long. A flag byte may trail each."""
+        is_inline = len(data) < self.transport.slot_bytes
+        note = data + _INLINE if is_inline else len(data).to_bytes(8, "little") + _FOLLOWS
+        records = self.transport.arrive(wait, signature.digest, note)
+        if records is None:
+            self.disagree(wait, signature)
         routes = []
         for source, record in enumerate(records):
-            if record[DIGEST_BYTES]:
-                length = int.from_bytes(gathered[source], "little")
+            if record[-1]:
+                length = int.from_bytes(record[:-1], "little")
                 room = data if source == self.rank else bytearray(length)
-                gathered[source] = room  # type: ignore[assignment]
+                records[source] = room  # type: ignore[assignment]
                 routes.append(Route(source, None, length, np.frombuffer(room, np.uint8)))
         if routes:
             self.transport.move(wait, routes)
-        return gathered
+        return records
 
     def gather_objects(self, wait: Wait, signature: Signature, item: object) -> list[Any]:
         data = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
-        return list(map(pickle.loads, self.gather_bytes(wait, signature, data)))
+        return list(map(pickle.loads, self.gather_pickles(wait, signature, data)))
 
     def reject(self, call: str, timeout: float | None, cause: Exception) -> NoReturn:
         """Take part in a call with unusable arguments, so that every member raises."""
@@ -175,12 +175,12 @@ class Rounds:
         own = signature("rejected")._replace(call=call, parts=(reason,), fault=fault)
         try:
             with self.call(call, timeout) as wait:
-                self.transport.arrive(wait, own.digest)
-                self._disagree(wait, own)
+                self.transport.arrive(wait, own.digest, b"")
+                self.disagree(wait, own)
         except RoleMakerError as error:
             raise error from (None if is_ours else cause)
 
-    def _disagree(self, wait: Wait, own: Signature) -> NoReturn:
+    def disagree(self, wait: Wait, own: Signature) -> NoReturn:
         """Every member saw the digests differ, so every member is here."""
         everyone: list[Signature] = self.gather_objects(wait, signature("disagree"), own)
         if all(each.untyped for each in everyone):
@@ -225,5 +225,5 @@ def gather_at_start(link: Link, item: object) -> list[Any]:
     channel = link.peers.channel("start")
     channel.name, channel.members = "job", tuple(range(link.size))
     rounds = Rounds(link, channel)
-    with rounds._begin("connect", link.settings.join_timeout) as wait:
+    with rounds.call("connect", link.settings.join_timeout, is_opening=True) as wait:
         return Mesh(link, channel.key, channel.members).all_gather(wait, item)

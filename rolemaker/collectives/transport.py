@@ -1,4 +1,4 @@
-"""A group's three primitives (arrive, reduce, move), each over shared memory, MPI or both."""
+"""A group's data paths: shared memory, MPI or both, as its members are placed."""
 
 import mmap
 import zlib
@@ -46,13 +46,12 @@ def path_name(hosts: Sequence[Sequence[int]]) -> str:
 class Transport:
     """Making one is a collective, and passes an arrival round before any blocking MPI call."""
 
-    arrive: Callable[[Wait, bytes], list[bytes]]
-    """Show a record of at most ``inline_bytes + RECORD_OVERHEAD``, and get every member's."""
+    arrive: Callable[[Wait, int, bytes], list[bytes] | None]
+    """Show a digest and up to ``slot_bytes``; get every member's, or None if digests differ."""
 
     def __init__(self, link: Link, channel: Channel, wait: Wait) -> None:
         members = channel.members
         self.size, self.rank = len(members), members.index(link.rank)
-        self.inline_bytes = tuning.inline_bytes(self.size)
         self._everyone = everyone = Mesh(link, channel.key, members)
         everyone.tags = everyone.all_gather(wait, link.mailbox.new_tag(lasting=True))
         self.comm: Intracomm | None = link.new_comm(
@@ -61,75 +60,62 @@ class Transport:
 
         self._hosts = by_host(link, members, link.has_shared_memory)
         local = next(host for host in self._hosts if self.rank in host)
+        self.slot_bytes = tuning.slot_bytes(self.size, len(self._hosts) == 1)
         memory = None
         if len(self._hosts) < self.size:
             memory = shared_memory.share(
-                Host.segment_bytes(len(local), self.size),
+                Host.segment_bytes(len(local), self.slot_bytes),
                 local[0],
                 self.rank == local[0],
                 lambda item: everyone.all_gather(wait, item),
             )
         if memory is None:
             self._hosts, local = by_host(link, members, False), [self.rank]
-            memory = mmap.mmap(-1, Host.segment_bytes(1, self.size), mmap.MAP_PRIVATE)
+            self.slot_bytes = tuning.slot_bytes(self.size, self.size == 1)
+            memory = mmap.mmap(-1, Host.segment_bytes(1, self.slot_bytes), mmap.MAP_PRIVATE)
         self.name = path_name(self._hosts)
         ranks = [members[index] for index in local]
-        self._host = Host(link.watch, memory, ranks, local.index(self.rank), self.size, link.cores)
+        self.host = Host(
+            link.watch, memory, ranks, local.index(self.rank), self.slot_bytes, link.cores
+        )
 
         self._leaders = everyone
         if self.rank == local[0] and len(self._hosts) < self.size:
             self._leaders = Mesh(link, channel.key, [members[host[0]] for host in self._hosts])
             self._leaders.tags = [everyone.tags[host[0]] for host in self._hosts]
-        if len(self._hosts) == 1:
-            self.arrive = self._host.arrive
-        else:
-            self.arrive = everyone.all_gather if self.name == "mpi" else self._arrive_by_leaders
+        self.is_on_one_host = len(self._hosts) == 1
+        self.arrive = self.host.arrive if self.is_on_one_host else self._arrive_by_leaders
 
     def close(self) -> None:
         del self.arrive  # a cycle would keep the memory mapped until the next collection
         if self.comm and runtime.is_running():
             self.comm.Free()
 
-    def _arrive_by_leaders(self, wait: Wait, record: bytes) -> list[bytes]:
-        local = self._host.arrive(wait, record)
-        records = [b""] * self.size
-        if self._host.index == 0:
+    def _arrive_by_leaders(self, wait: Wait, digest: int, data: bytes) -> list[bytes] | None:
+        host = self.host
+        local = host.arrive(wait, digest, data) if host.count > 1 else [data]
+        records = None
+        if host.index == 0:
             wait.arrived = None
-            for host, theirs in zip(
-                self._hosts, self._leaders.all_gather(wait, local), strict=True
-            ):
-                for index, their in zip(host, theirs, strict=True):
-                    records[index] = their
-        return self._host.from_leader(wait, records)
+            gathered = self._leaders.all_gather(wait, (digest, local))
+            if all(theirs and their_digest == digest for their_digest, theirs in gathered):
+                records = [b""] * self.size
+                for indexes, (_, theirs) in zip(self._hosts, gathered, strict=True):
+                    for index, their in zip(indexes, theirs, strict=True):
+                        records[index] = their
+        return host.from_leader(wait, records) if host.count > 1 else records
 
-    def reduce(
-        self,
-        wait: Wait,
-        source: Array,
-        combine: np.ufunc,
-        dtype: np.dtype,
-        deliver: Callable[[Array, int], None],
-    ) -> None:
-        """Combine flat arrays in ``dtype``: within each host, then between hosts."""
-
-        def across_hosts(block: Array) -> None:
-            wait.arrived = None
-            self._leaders.reduce(wait, block, combine)
-
-        between = across_hosts if len(self._hosts) > 1 else None
-        self._host.reduce(wait, source, combine, dtype, between, deliver)
+    def across_hosts(self, wait: Wait, block: Array, combine: np.ufunc) -> None:
+        """On each host's leader: combine the hosts' blocks in place."""
+        wait.arrived = None
+        self._leaders.reduce(wait, block, combine)
 
     def move(self, wait: Wait, routes: Sequence[Route]) -> None:
         """Carry bytes between members. Routes are in the same order on all, none empty."""
-        if len(self._hosts) == 1:
+        if self.is_on_one_host:
             self._move_on_host(wait, routes)
         else:
             self._move_over_mpi(wait, routes)
-
-    @property
-    def may_fill_out(self) -> bool:
-        """Whether ``move`` may target the user's memory: a request that is given up writes on."""
-        return len(self._hosts) == 1
 
     def _move_on_host(self, wait: Wait, routes: Sequence[Route]) -> None:
         lengths, stream, reads = [0] * self.size, [], []
@@ -140,7 +126,7 @@ class Transport:
                 else:
                     reads.append(Read(source, lengths[source], data))
             lengths[source] += length
-        self._host.move(wait, lengths, stream, reads)
+        self.host.move(wait, lengths, stream, reads)
 
     def _move_over_mpi(self, wait: Wait, routes: Sequence[Route]) -> None:
         wait.arrived = None
@@ -157,4 +143,4 @@ class Transport:
                     receives.append((source, data))
             self._everyone.transfer(wait, sends, receives)
         # A sender that gave up may since have changed its array. It would miss this round.
-        self.arrive(wait, b"")
+        self.arrive(wait, 0, b"")

@@ -1,17 +1,22 @@
 """Every threshold of the data paths, with its reason."""
 
-# Payloads up to this size ride in the arrival round. Every member then reads every payload,
-# so the total is capped too.
-INLINE_BYTES = 4096
-INLINE_TOTAL = 256 << 10
-RECORD_OVERHEAD = 64  # the signature, and flags
+# A payload that fits its member's slot rides in the arrival round, which saves all further waits.
+# Each member then reads every slot, so their total is capped too. Between hosts all those bytes
+# cross the network, and the limits are lower.
+SLOT_BYTES, SLOTS_TOTAL = 64 << 10, 512 << 10
+SLOT_BYTES_ACROSS_HOSTS, SLOTS_TOTAL_ACROSS_HOSTS = 4 << 10, 256 << 10
 
-# Larger payloads pass through two alternating blocks of this size.
+# Values that only move are pickled into their announcement up to this size; past it, the extra
+# copies cost more than the wait that they save.
+MANIFEST_BYTES = 2 << 10
+
+# Larger payloads pass through two alternating blocks. At 2 MiB both stay in the last-level cache
+# (8 MiB was a third slower at 2 ranks), and waits are rare (512 KiB was a fifth slower at 8).
 BLOCK_BYTES = 2 << 20
 
 # A block is cut into lanes that members add to at the same time. Each lane costs a wait, which
 # is only repaid by this many bytes of work and by a core to do it on.
-LANE_BYTES = 64 << 10
+LANE_BYTES = 32 << 10
 
 # all_reduce_many copies arrays into buckets of this size; a larger array goes alone, uncopied.
 BUCKET_BYTES = 1 << 20
@@ -19,6 +24,18 @@ BUCKET_BYTES = 1 << 20
 # A message up to this size travels inside its letter, and its sender does not wait for a receive.
 LETTER_BYTES = 64 << 10
 
+# Looks at a peer's counter before the waiting loop is entered: about 20 µs of spinning, or, where
+# processes share cores, enough yields for each to have had many turns.
+QUICK_SPINS, QUICK_YIELDS = 600, 30
 
-def inline_bytes(members: int) -> int:
-    return min(INLINE_BYTES, INLINE_TOTAL // members)
+# Working out a call costs more than a small one takes, so a group remembers this many.
+REMEMBERED_CALLS = 512
+
+
+def slot_bytes(members: int, is_on_one_host: bool) -> int:
+    """A whole number of cache lines."""
+    if is_on_one_host:
+        size = min(SLOT_BYTES, SLOTS_TOTAL // members)
+    else:
+        size = min(SLOT_BYTES_ACROSS_HOSTS, SLOTS_TOTAL_ACROSS_HOSTS // members)
+    return max(64, size // 64 * 64)

@@ -57,8 +57,7 @@ class Link:
         self.has_shared_memory = all(fact.allows_shared_memory for fact in facts)
         local = [fact for fact in facts if fact.place.host == self.places[self.rank].host]
         self.cores = max(1, len(set().union(*(fact.cores for fact in local))))
-        spins = waiting.SPINS if len(local) <= self.cores else 0
-        self.watch = Watch(self.peers, self.roster, settings.warn_after, spins)
+        self.watch = Watch(self.peers, self.roster, settings.warn_after, len(local) > self.cores)
         if self.size > 1:
             self._start_monitor()
 
@@ -86,7 +85,7 @@ class Link:
                 memory = shared_memory.share(size, 0, node.rank == 0, node.allgather)
             node.Free()
             place = Place(neighbours[0], MPI.COMM_WORLD.Get_attr(MPI.APPNUM) or 0)
-            cores = os.sched_getaffinity(0) if memory else set()
+            cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
             facts = mail.allgather(_Facts(place, socket.gethostname(), cores, memory is not None))
         runtime.unlink_mpich_files()
         if memory is None:
@@ -122,9 +121,8 @@ class Link:
             return mailbox.find(address, sources) is not None
 
         while (letter := mailbox.take(address, sources)) is None:
-            # Letters from other hosts ring no bell.
-            nap = None if mailbox.bells.keys() >= set(sources) else waiting.NAP_WITHOUT_BELL
-            self.watch.wait(wait, has_come, mailbox.bells.get(self.rank), longest_nap=nap)
+            will_ring = mailbox.bells.keys() >= set(sources)  # not for letters from other hosts
+            self.watch.wait(wait, has_come, mailbox.bells.get(self.rank), will_ring=will_ring)
         return letter
 
     def finish(self, wait: Wait, requests: "Sequence[Request]") -> None:

@@ -6,44 +6,40 @@ from collections.abc import Callable
 
 from rolemaker.control.doorbell import Doorbell
 
-SPINS = 100  # about 10 µs; used only where every process has a core
-CHECK_AFTER = 300e-6  # shorter waits pay nothing for the checks
+SPIN = 30e-6  # only where every process has a core
+CHECK_AFTER = 500e-6  # shorter waits pay nothing for the checks
+CHECK_INTERVAL = 0.04
 AWAKE = 2e-3  # yielding any longer takes time from processes that compute
 AWAKE_IN_TRANSFER = 0.25  # MPI moves data only while it is called
 AWAKE_AFTER_RING = 200e-6  # MPI may need several calls to show the message that rang
-NAP_WITH_BELL = 0.02  # only news of failures and other people's sends wait this long
-NAP_WITHOUT_BELL = 0.004  # polling each millisecond costs over 2% of a core
+SHORT_NAP = 0.015  # when no bell will ring; each waking costs up to 0.2 ms
+LONG_NAP = 0.05  # only news of failures waits this long
 
 
 def wait_until(
     ready: Callable[[], object],
     check: Callable[[], None],
     bell: Doorbell | None = None,
-    spins: int = 0,
+    spin: float = 0.0,
     awake: float = AWAKE,
-    longest_nap: float | None = None,
+    longest_nap: float = LONG_NAP,
 ) -> None:
     """Return once ``ready()`` is true. ``check`` drives MPI, and raises to give up."""
-    for _ in range(spins):
-        if ready():
-            return
-    began = time.monotonic()
+    began, next_check, ticket = time.monotonic(), CHECK_AFTER, 0
     while not ready():
         waited = time.monotonic() - began
-        if waited > CHECK_AFTER:
+        if waited >= next_check:
+            next_check = waited + min(waited / 4, CHECK_INTERVAL)
             check()
         if waited < awake:
-            os.sched_yield()
-            continue
-        nap = min(waited / 16, longest_nap or (NAP_WITH_BELL if bell else NAP_WITHOUT_BELL))
-        if bell is None:
-            time.sleep(nap)
-            continue
-        ticket = bell.arm()
-        if ready():
-            return
-        if bell.sleep(ticket, nap):
-            awake = time.monotonic() - began + AWAKE_AFTER_RING
+            if waited >= spin:
+                os.sched_yield()
+        elif bell is None:
+            time.sleep(min(waited / 16, longest_nap, SHORT_NAP))
+        else:
+            if ticket and bell.sleep(ticket, min(waited / 16, longest_nap)):
+                awake = time.monotonic() - began + AWAKE_AFTER_RING
+            ticket = bell.arm()  # before the look at the top of the loop, so that no ring is missed
 
 
 def sleep_until(moment: float) -> None:

@@ -1,7 +1,6 @@
 """Making each wait end in a result or a report."""
 
 import copy
-import logging
 import sys
 import threading
 import time
@@ -25,11 +24,13 @@ WARN_MARGIN = 2.0  # longer than a look, so two waiters cannot both think it is 
 class Watch:
     """Runs the waits of one process, checking for deadlines, departures and deadlock."""
 
-    def __init__(self, peers: Peers, roster: Roster, warn_after: float, spins: int) -> None:
+    def __init__(self, peers: Peers, roster: Roster, warn_after: float, is_crowded: bool) -> None:
         self._peers = peers
         self._roster = roster
         self._warn_after = warn_after
-        self.spins = spins
+        self.is_crowded = is_crowded  # processes share cores, so spinning would hold up a peer
+        self.drives_users_mpi = False  # the user may have sends pending, which move only then
+        self._spin = 0.0 if is_crowded else waiting.SPIN
 
     def wait(
         self,
@@ -37,13 +38,18 @@ class Watch:
         ready: Callable[[], object],
         bell: Doorbell | None = None,
         awake: float = waiting.AWAKE,
-        longest_nap: float | None = None,
+        will_ring: bool = True,
     ) -> None:
         """Return once ``ready()`` is true, or raise an error that says why it will not be."""
+        nap = waiting.LONG_NAP if will_ring and not self.drives_users_mpi else waiting.SHORT_NAP
+
+        def pump_and_look() -> object:
+            self._peers.mailbox.pump()
+            return ready()
+
+        look = pump_and_look if self.drives_users_mpi and not wait.address else ready
         try:
-            waiting.wait_until(
-                ready, lambda: self._check(wait), bell, self.spins, awake, longest_nap
-            )
+            waiting.wait_until(look, lambda: self._check(wait), bell, self._spin, awake, nap)
         finally:
             if wait.line:
                 self._peers.waits.pop(threading.get_ident(), None)
@@ -131,6 +137,8 @@ class Watch:
         idle = [rank not in look or look[rank].idle >= self._warn_after for rank in missing]
         # A collective needs all of its absentees; a receive needs only one.
         if missing and (any(idle) if wait.number else all(idle)):
+            import logging  # slow to import, and most jobs never warn
+
             wait.has_warned = True
             message = reports.long_wait(self._roster, own, missing, look)
             logging.getLogger("rolemaker").warning("%s", message)

@@ -1,6 +1,5 @@
 """An uncaught exception, or a signal, ends the whole job."""
 
-
 import pytest
 from support import NOTE_MAPPED_FILES, files_left_by, mpirun, write_script
 

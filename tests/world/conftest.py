@@ -22,6 +22,6 @@ def world(job):
     return job.world
 
 
-@pytest.fixture(params=[3, 3000], ids=["inline", "bulk"])
+@pytest.fixture(params=[3, 70_000], ids=["inline", "bulk"])
 def length(request):
     return request.param

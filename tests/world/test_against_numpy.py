@@ -10,8 +10,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from rolemaker.collectives import tuning
 
 DTYPES = ["?", "i1", "u1", "i4", ">i4", "i8", "u8", "f2", "f4", "f8", ">f8", "g", "c8", "c16"]
-INLINE, LANE, BLOCK = tuning.INLINE_BYTES, tuning.LANE_BYTES, tuning.BLOCK_BYTES
-THRESHOLDS = [0, 64, INLINE // 2, INLINE, 2 * LANE, BLOCK]
+THRESHOLDS = [
+    0,
+    64,
+    tuning.MANIFEST_BYTES,
+    tuning.SLOT_BYTES_ACROSS_HOSTS,
+    tuning.SLOT_BYTES,
+    2 * tuning.LANE_BYTES,
+    tuning.BLOCK_BYTES,
+]
 
 
 @st.composite
@@ -44,9 +51,11 @@ def check(world, case):
     dtype, shape, op, number = case
     inputs = [member_input(dtype, shape, number, rank) for rank in range(world.size)]
     reduced = world.all_reduce(inputs[world.rank], op)
+    again = world.all_reduce(inputs[world.rank], op)  # a repeated call takes a short cut
     gathered = world.all_gather(inputs[world.rank])
     expected = getattr(np, op)(np.stack(inputs), axis=0)
     assert (reduced.dtype, reduced.shape) == (expected.dtype, expected.shape)
+    assert_array_equal(again, reduced, strict=True)
     if expected.dtype.kind in "fc":
         assert_allclose(reduced, expected, rtol=4 * np.finfo(expected.dtype).eps)
     else:

@@ -78,6 +78,7 @@ def test_the_users_traffic_never_mixes_with_the_librarys(world):
     world.barrier()
     world.comm.send("mine", (world.rank + 1) % world.size)
     assert pending.wait() == "mine"
+    world.barrier()  # or a later test's message could match first
 
 
 @pytest.mark.mpi(min_size=2)

@@ -1,0 +1,106 @@
+"""all_reduce_many: many arrays in few rounds."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rolemaker.collectives import tuning
+from rolemaker.collectives.operands import Operand, op_name
+from rolemaker.collectives.payload import Array, Unusable
+from rolemaker.collectives.reducer import reducer_for
+from rolemaker.collectives.rounds import Rounds, signature
+
+
+def reduce_many(rounds: Rounds, timeout: float | None, xs: Any, op: str, out: Any) -> Any:
+    """Reduce a list or dict of arrays after one arrival round, small ones packed together."""
+    call = "all_reduce_many"
+    try:
+        keys = _keys(xs, out)
+        operands = [Operand(xs[key], op, None if out is None else out[key]) for key in keys]
+        for operand in operands:
+            operand.check_out(operand.array.shape)
+        parts = (f"[{key!r}] {operand.text}" for key, operand in zip(keys, operands, strict=True))
+        agreed = signature(call, f"{len(keys)} arrays {op_name(op)}", *parts)
+        buckets = _buckets(operands)
+        if out is not None and len(buckets) > 1:
+            _copy_inputs_that_others_overwrite(operands)
+    except Exception as error:
+        rounds.reject(call, timeout, error)
+    results: dict[Operand, Any] = {}
+    with rounds.call(call, timeout) as wait:
+        if not buckets:
+            rounds.agree(wait, agreed)
+        for bucket in buckets:
+            rule = bucket[0].rule
+            if len(bucket) == 1:
+                source = bucket[0].array
+                room = bucket[0].target
+                room = np.empty(source.shape, rule.result) if room is None else room
+            else:
+                source = np.concatenate([operand.array for operand in bucket], axis=None)
+                room = np.empty(source.size, rule.result)
+            reducer_for(rounds, rule, source.shape).run(wait, agreed, source, room, rounds.size, 0)
+            offset = 0
+            for operand in bucket:
+                array = operand.array
+                piece = room
+                if len(bucket) > 1:
+                    piece = room[offset : offset + array.size].reshape(array.shape)
+                results[operand] = operand.finish(piece)
+                offset += array.size
+    if out is not None:
+        return out
+    by_key = dict(zip(keys, map(results.get, operands), strict=True))
+    return {key: by_key[key] for key in xs} if isinstance(xs, Mapping) else list(by_key.values())
+
+
+def _keys(xs: Any, out: Any) -> Sequence[Any]:
+    """Indexes, or a dict's keys in an order that does not depend on how it was filled."""
+    if isinstance(xs, Mapping):
+        if out is not None and not (isinstance(out, Mapping) and out.keys() == xs.keys()):
+            raise Unusable("out does not match; pass a dict with the same keys")
+        return sorted(xs, key=repr)
+    if not isinstance(xs, list | tuple):
+        raise Unusable(f"a {type(xs).__name__}; pass a list or a dict of arrays")
+    if out is not None and not (isinstance(out, list | tuple) and len(out) == len(xs)):
+        raise Unusable("out does not match; pass a list of the same length")
+    return range(len(xs))
+
+
+def _buckets(operands: Sequence[Operand]) -> list[list[Operand]]:
+    buckets: list[list[Operand]] = []
+    filling: dict[object, tuple[list[Operand], int]] = {}
+    for operand in operands:
+        kind, size = (operand.rule, operand.array.dtype.newbyteorder("=")), operand.array.nbytes
+        bucket, filled = filling.get(kind, (None, 0))
+        if bucket is None or filled + size > tuning.BUCKET_BYTES:
+            bucket, filled = [], 0
+            buckets.append(bucket)
+        bucket.append(operand)
+        filling[kind] = (bucket, filled + size)
+    return buckets
+
+
+def _copy_inputs_that_others_overwrite(operands: Sequence[Operand]) -> None:
+    """Tied weights put one array in a list twice; its second use must not see the first's sum."""
+    spans = [
+        (*_byte_range(array), at)
+        for at, operand in enumerate(operands)
+        for array in (operand.array, operand.target)
+        if array is not None and array.size
+    ]
+    reach, owner = 0, -1
+    for low, high, at in sorted(spans):
+        if low < reach and at != owner:
+            for operand in (operands[at], operands[owner]):
+                operand.array = operand.array.copy()
+        if high > reach:
+            reach, owner = high, at
+
+
+def _byte_range(array: Array) -> tuple[int, int]:
+    start = array.ctypes.data
+    steps = [(length - 1) * step for length, step in zip(array.shape, array.strides, strict=True)]
+    backward = sum(step for step in steps if step < 0)
+    return start + backward, start + sum(steps) - backward + array.itemsize
