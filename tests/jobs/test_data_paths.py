@@ -27,6 +27,7 @@ def test_fallbacks_give_the_same_result(broken, expected):
         elif job.rank == 2:  # one member alone cannot map it
             rolemaker.control.shared_memory._map = refuse
         groups = [job.world.split(0), rolemaker.init().world]
+        job.world.barrier()
         with open("/proc/self/maps") as maps:
             assert all(
                 "(deleted)" in line for line in maps if "/rolemaker-" in line and "rw-s" in line

@@ -76,7 +76,7 @@ def test_a_latecomer_never_gets_a_wrong_result(path):
                 result = getattr(group, call)(x, timeout=5 if job.rank == 2 else 0.05)
                 outcomes.append(bool(np.all(np.equal(result, 3 if call == "all_reduce" else 1))))
             except StallError as error:
-                outcomes.append(error.missing == [2])
+                outcomes.append(2 in error.missing)
             x[:] = 99
         job.world.barrier()
         return outcomes

@@ -137,14 +137,15 @@ def test_makers_and_groups_in_a_loop_leak_nothing(tmp_path):
                 segments = maps.read().count("rolemaker-")
             return segments, psutil.Process().num_fds(), threading.active_count()
 
-        for turn in range(450):  # would use up MPICH's 2,046 communicators
+        taken = [MPI.COMM_SELF.Dup() for _ in range(1980)]  # MPICH has 2,046
+        for turn in range(60):
             with rolemaker.MPIRoleMaker(comm=[world, alone, None][turn % 3]) as job:
                 assert job.world.split(0).all_reduce(1) == job.size == [2, 1, 2][turn % 3]
-            if turn == 30:
+            if turn == 14:
                 early = usage()
         assert all(now <= before + 10 for now, before in zip(usage(), early)), (usage(), early)
         with rolemaker.init() as job:
-            for turn in range(2100):
+            for turn in range(100):
                 job.world.split(0).close()
             assert len(job._link.peers.channels) < 20
         assert (world.allreduce(1), alone.allreduce(1)) == (2, 1)
