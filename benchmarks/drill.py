@@ -24,7 +24,7 @@ from rolemaker.mpi import launcher
 from rolemaker.testing.processes import run_to_end
 
 HERE = Path(__file__).parent
-LIMIT = 25  # seconds; a job that outlives this has hung
+LIMIT = 18  # seconds; a job that outlives this has hung
 
 # What the output must hold, where {who} is the culprit. Then the seconds allowed from the fault
 # to the first error (or, where no rank sees one, to the end of the job).

@@ -1,15 +1,16 @@
 """all_reduce_many: many arrays in few rounds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rolemaker.collectives import tuning
-from rolemaker.collectives.operands import Operand, op_name
+from rolemaker.collectives.operands import NUMBERS, Operand, combine_numbers, op_name
 from rolemaker.collectives.payload import Array, Unusable
 from rolemaker.collectives.reducer import reducer_for
-from rolemaker.collectives.rounds import Rounds, signature
+from rolemaker.collectives.rounds import Rounds, Signature, signature
+from rolemaker.control.state import Wait
 
 
 def reduce_many(rounds: Rounds, timeout: float | None, xs: Any, op: str, out: Any) -> Any:
@@ -17,42 +18,61 @@ def reduce_many(rounds: Rounds, timeout: float | None, xs: Any, op: str, out: An
     call = "all_reduce_many"
     try:
         keys = _keys(xs, out)
-        operands = [Operand(xs[key], op, None if out is None else out[key]) for key in keys]
-        for operand in operands:
+        op = op_name(op)
+        numbers = [key for key in keys if out is None and isinstance(xs[key], NUMBERS)]
+        operands = {
+            key: Operand(xs[key], op, None if out is None else out[key])
+            for key in keys
+            if out is not None or not isinstance(xs[key], NUMBERS)
+        }
+        for operand in operands.values():
             operand.check_out(operand.array.shape)
-        parts = (f"[{key!r}] {operand.text}" for key, operand in zip(keys, operands, strict=True))
-        agreed = signature(call, f"{len(keys)} arrays {op_name(op)}", *parts)
-        buckets = _buckets(operands)
+        parts = (
+            f"[{key!r}] {operands[key].text if key in operands else 'a number'}" for key in keys
+        )
+        agreed = signature(call, f"{len(keys)} values {op}", *parts)
+        buckets = _buckets(operands.values())
         if out is not None and len(buckets) > 1:
-            _copy_inputs_that_others_overwrite(operands)
+            _copy_inputs_that_others_overwrite(list(operands.values()))
     except Exception as error:
         rounds.reject(call, timeout, error)
-    results: dict[Operand, Any] = {}
-    with rounds.call(call, timeout) as wait:
-        if not buckets:
-            rounds.agree(wait, agreed)
+    results: dict[Any, Any] = {}
+    # An overflow that raised between two buckets would put this member out of step.
+    with rounds.call(call, timeout) as wait, np.errstate(all="ignore"):
+        if numbers or not buckets:
+            gathered = rounds.gather_objects(wait, agreed, [xs[key] for key in numbers])
         for bucket in buckets:
-            rule = bucket[0].rule
-            if len(bucket) == 1:
-                source = bucket[0].array
-                room = bucket[0].target
-                room = np.empty(source.shape, rule.result) if room is None else room
-            else:
-                source = np.concatenate([operand.array for operand in bucket], axis=None)
-                room = np.empty(source.size, rule.result)
-            reducer_for(rounds, rule, source.shape).run(wait, agreed, source, room, rounds.size, 0)
-            offset = 0
-            for operand in bucket:
-                array = operand.array
-                piece = room
-                if len(bucket) > 1:
-                    piece = room[offset : offset + array.size].reshape(array.shape)
-                results[operand] = operand.finish(piece)
-                offset += array.size
+            results |= _reduce_bucket(rounds, wait, agreed, bucket)
     if out is not None:
         return out
-    by_key = dict(zip(keys, map(results.get, operands), strict=True))
-    return {key: by_key[key] for key in xs} if isinstance(xs, Mapping) else list(by_key.values())
+    by_key = {key: results[operand] for key, operand in operands.items()}
+    for at, key in enumerate(numbers):
+        by_key[key] = combine_numbers(op, [values[at] for values in gathered], rounds.size)
+    return (
+        {key: by_key[key] for key in xs}
+        if isinstance(xs, Mapping)
+        else [by_key[key] for key in keys]
+    )
+
+
+def _reduce_bucket(
+    rounds: Rounds, wait: Wait, agreed: Signature, bucket: Sequence[Operand]
+) -> dict[Operand, Any]:
+    first = bucket[0]
+    source, room = first.array, first.target
+    if len(bucket) > 1:
+        source, room = np.concatenate([operand.array for operand in bucket], axis=None), None
+    if room is None:
+        room = np.empty(source.shape, first.rule.result)
+    reducer_for(rounds, first.rule, source.shape).run(wait, agreed, source, room, rounds.size, 0)
+    if len(bucket) == 1:
+        return {first: first.finish(room)}
+    results, offset = {}, 0
+    for operand in bucket:
+        size = operand.array.size
+        results[operand] = operand.finish(room[offset : offset + size].reshape(operand.array.shape))
+        offset += size
+    return results
 
 
 def _keys(xs: Any, out: Any) -> Sequence[Any]:
@@ -68,7 +88,7 @@ def _keys(xs: Any, out: Any) -> Sequence[Any]:
     return range(len(xs))
 
 
-def _buckets(operands: Sequence[Operand]) -> list[list[Operand]]:
+def _buckets(operands: Iterable[Operand]) -> list[list[Operand]]:
     buckets: list[list[Operand]] = []
     filling: dict[object, tuple[list[Operand], int]] = {}
     for operand in operands:

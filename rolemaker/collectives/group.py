@@ -1,6 +1,7 @@
 """A set of processes, and the calls that they make together."""
 
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -33,12 +34,13 @@ class Group:
         plan: Plan,
         world_rank: int,
         connect: Callable[[], Link],
+        is_connected: Callable[[], bool] = lambda: True,
     ) -> None:
         self._name, self._key = name, key
         self._members = tuple(members)
         self._plan, self._world_rank = plan, world_rank
         self._rank = self._members.index(world_rank) if world_rank in self._members else None
-        self._connect = connect
+        self._connect, self._is_connected = connect, is_connected
         self._rounds: Rounds | None = None
         self._messages: Messages
         self._splits: list[Group] = []
@@ -205,6 +207,7 @@ class Group:
         Those that pass None get None. Close the group when it is no longer needed.
         """
         rounds = self._rounds or self._join("split")
+        started = time.monotonic()
         ranks = subsets.same_color(rounds, timeout, color, key)
         if not ranks:
             return None
@@ -217,7 +220,7 @@ class Group:
             self._connect,
         )
         self._splits = [*(split for split in self._splits if split._is_needed), group]
-        group._open("split", timeout)
+        group._open("split", max(0.0, started + rounds.time_limit(timeout) - time.monotonic()))
         return group
 
     def shard(self, items: Any, remainder: Literal["spread", "drop", "pad"] = "spread") -> Any:
@@ -232,8 +235,10 @@ class Group:
 
     def close(self) -> None:
         """Free the group's memory and communicator. Waits for nobody; later calls are refused."""
-        if self._rounds and not self._is_closed and not self._rounds.link.refusal:
-            self._rounds.link.peers.leave(self._rounds.channel, "has closed the group")
+        if self.is_member and not self._is_closed and self._is_connected():
+            rounds = self._join("close")
+            if not rounds.link.refusal:
+                rounds.link.peers.leave(rounds.channel, "has closed the group")
         self._release()
 
     def __enter__(self) -> "Group":

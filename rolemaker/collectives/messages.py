@@ -1,5 +1,6 @@
 """send and receive between two members of a group."""
 
+import time
 from collections import deque
 from collections.abc import Collection, Hashable
 from numbers import Integral
@@ -9,9 +10,9 @@ from rolemaker.collectives import payload, tuning
 from rolemaker.collectives.movement import unreadable
 from rolemaker.collectives.payload import Unusable, check_rank
 from rolemaker.collectives.rounds import Rounds
-from rolemaker.control import reports, waiting
+from rolemaker.control import frames, reports, waiting
 from rolemaker.control.state import Wait
-from rolemaker.errors import ConfigError, MismatchError
+from rolemaker.errors import ConfigError, MismatchError, PeerError
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Request
@@ -38,6 +39,15 @@ class SendRequest:
 
     def test(self) -> bool:
         """Whether the message is out of this process's hands. Never waits."""
+        if self._is_done():
+            return True
+        link, wait = self._rounds.link, _wait(self._rounds, "send", 0, (self._dest,), self._receipt)
+        with link.mailbox.lock:
+            if departures := link.peers.ruinous_departures(wait):
+                raise reports.departed(link.roster, wait, departures)
+        return False
+
+    def _is_done(self) -> bool:
         mailbox = self._rounds.link.mailbox
         mailbox.pump()
         if self._receipt and mailbox.take(self._receipt, (self._dest,)):
@@ -84,9 +94,15 @@ class Messages:
             waiting.sleep_until(departure.takes_effect)
             raise reports.departed(link.roster, Wait(channel, "send", 0), {peer: departure})
         if data.size <= tuning.LETTER_BYTES or peer == link.rank:
-            return SendRequest(
-                rounds, peer, mailbox.post(peer, address, (spec, data.tobytes())), None
-            )
+            requests = mailbox.post(peer, address, (spec, data.tobytes()))
+            if is_waited and requests and mailbox.backlog < tuning.PENDING_LETTERS:
+                # A peer that is listening gets it now. For any other, the monitor carries on.
+                until = time.monotonic() + waiting.AWAKE
+                waiting.wait_until(
+                    lambda: mailbox.is_done(requests[0]) or time.monotonic() > until, mailbox.pump
+                )
+                requests = []
+            return SendRequest(rounds, peer, requests, None)
         # A copy, since a send that timed out is still delivered, and x may have changed by then.
         body, body_tag = data if spec[0] == payload.OBJECT else data.copy(), mailbox.new_tag()
         requests = mailbox.send_body(body, peer, body_tag)
@@ -94,7 +110,7 @@ class Messages:
         request = SendRequest(rounds, peer, requests, (channel.key, "taken", body_tag))
         if not is_waited:  # nobody may ever wait for it, so collect its receipt later
             with mailbox.lock:
-                while self._unwaited and self._unwaited[0].test():
+                while self._unwaited and self._unwaited[0]._is_done():
                     self._unwaited.popleft()
                 self._unwaited.append(request)
         return request
@@ -107,7 +123,11 @@ class Messages:
         address, peers = self._address(tag), self._indexes.keys()
         senders = peers if source is None else (self._members[source],)
         wait = _wait(rounds, call, timeout, senders, address)
+        is_hopeless = rounds.size == 1 and source is None and len(frames.user_threads()) == 1
+        if is_hopeless and link.mailbox.find(address, senders) is None:
+            raise PeerError(f"{wait.label} has nobody to hear from. Start more processes.")
         peer, (spec, content) = link.next_letter(wait, address, senders)
+        link.peers.overdue.discard(peer)
         try:
             if isinstance(content, int):
                 room, body_tag = payload.allocate(spec), content

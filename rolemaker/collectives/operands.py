@@ -140,12 +140,14 @@ def checked_weight(weight: Any, op: str) -> float:
     return float(weight)
 
 
-def combine_numbers(op: str, values: list[Any], divisor: float) -> Any:
+def combine_numbers(op: str, values: Sequence[Any], divisor: float) -> Any:
     """Python's ints stay exact at any size. One NumPy scalar makes the result a NumPy scalar."""
     if all(isinstance(value, int) for value in values):
         result = _ON_INTS[op](values)
         return result / divisor if op == "mean" else result
     stack = np.array(values)
+    if stack.dtype.kind in "fO" and all(isinstance(value, int | np.integer) for value in values):
+        return combine_numbers(op, list(map(int, values)), divisor)  # NumPy would round them
     if stack.dtype.hasobject:  # a huge int among other numbers
         stack = np.array([value + 0.0 for value in values])
     rule = rule_for(op, stack.dtype, None)

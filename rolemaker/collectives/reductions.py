@@ -17,6 +17,7 @@ from rolemaker.collectives.payload import Unusable, check_rank, share_bounds
 from rolemaker.collectives.reducer import reducer_for
 from rolemaker.collectives.rounds import Promote, Rounds, signature
 from rolemaker.control.state import Wait
+from rolemaker.errors import MismatchError
 
 
 def reduce(
@@ -30,8 +31,8 @@ def reduce(
     root: int | None = None,
 ) -> Any:
     """One reduction. ``call`` decides how much of the result this member keeps."""
-    if out is None and isinstance(x, NUMBERS) and call != "reduce_scatter":
-        return _reduce_number(rounds, call, timeout, x, op, weight, root)
+    if isinstance(x, NUMBERS) and call != "reduce_scatter":
+        return _reduce_number(rounds, call, timeout, x, op, out, weight, root)
     try:
         suffix = _suffix(rounds, call, weight, root)
         is_kept = root is None or root == rounds.rank
@@ -42,11 +43,13 @@ def reduce(
             shape, start = _own_share(rounds, shape)
         operand.check_out(shape)
         agreed = signature(call, operand.text + suffix)
-        if isinstance(x, (list, tuple, *NUMBERS)):
+        if isinstance(x, list | tuple):
             agreed = agreed._replace(untyped=((call, array.shape, rule.op, suffix), array.dtype))
         if weight is not None:
-            weight = checked_weight(weight, rule.op)
-            array = np.asarray(np.multiply(array, weight, dtype=rule.work))
+            weight = checked_weight(weight, rule.op)  # 0 leaves out even the NaN of an empty share
+            array = np.asarray(
+                np.multiply(array if weight else np.zeros_like(array), weight, dtype=rule.work)
+            )
         room = np.empty(shape, rule.result) if operand.target is None else operand.target
     except Exception as error:
         rounds.reject(call, timeout, error)
@@ -108,19 +111,39 @@ def _total_weight(rounds: Rounds, wait: Wait, weights: Sequence[float]) -> float
 
 
 def _reduce_number(
-    rounds: Rounds, call: str, timeout: float | None, x: Any, op: str, weight: Any, root: int | None
+    rounds: Rounds,
+    call: str,
+    timeout: float | None,
+    x: Any,
+    op: str,
+    out: Any,
+    weight: Any,
+    root: int | None,
 ) -> Any:
     try:
         op = op_name(op)
         agreed = signature(call, f"a number {op}{_suffix(rounds, call, weight, root)}")
+        is_kept = root in (None, rounds.rank)
+        if is_kept and out is not None:
+            Operand(x, op, out).check_out(())
         if isinstance(x, np.timedelta64):  # NumPy counts it as an integer
             raise Unusable("a timedelta64; pass a number")
         if weight is not None:
             weight = checked_weight(weight, op)
-            x = x * (np.float32(weight) if isinstance(x, np.float16) else weight)
+            x = (x if weight else type(x)(0)) * (
+                np.float32(weight) if isinstance(x, np.float16) else weight
+            )
     except Exception as error:
         rounds.reject(call, timeout, error)
     with rounds.call(call, timeout) as wait:
         values, weights = zip(*rounds.gather_objects(wait, agreed, (x, weight)), strict=True)
         divisor = rounds.size if weight is None else _total_weight(rounds, wait, weights)
-    return combine_numbers(op, list(values), divisor) if root in (None, rounds.rank) else None
+    if not is_kept:
+        return None
+    result = combine_numbers(op, values, divisor)
+    if out is None:
+        return result
+    try:
+        return Operand(result, op, out).finish(np.asarray(result))
+    except Unusable as error:  # another member's number made the result a float
+        raise MismatchError(f"{wait.label}: {error}.") from None

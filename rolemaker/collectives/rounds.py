@@ -5,6 +5,7 @@ import functools
 import hashlib
 import pickle
 import threading
+import time
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn
@@ -59,7 +60,6 @@ class Rounds:
         self.channel = channel
         self.size, self.rank = len(channel.members), channel.members.index(link.rank)
         self.is_open = False
-        self.is_closed = False
         self.remembered: dict[object, Any] = {}  # what was worked out for earlier calls
         self._in_use = threading.Lock()
         self._wait: Wait
@@ -69,7 +69,7 @@ class Rounds:
 
     def check_usable(self, call: str, needs_everyone: bool = True) -> None:
         head = f"{self.channel.name}.{call} is refused"
-        if self.link.refusal or self.is_closed:
+        if self.link.refusal or self.channel.is_closed:
             reason = self.link.refusal or "the group is closed. Make the call before close()"
             raise RoleMakerError(f"{head}: {reason}.")
         breakdown = self.channel.breakdown
@@ -89,7 +89,7 @@ class Rounds:
 
     def close(self) -> None:
         """Free the shared memory and the communicator. Waits for nobody."""
-        self.is_closed = True
+        self.channel.is_closed = True
         if self.is_open:
             self.is_open = False
             self.transport.close()
@@ -103,7 +103,11 @@ class Rounds:
 
     def call(self, call: str, timeout: float | None, is_opening: bool = False) -> "Rounds":
         link, channel = self.link, self.channel
-        limit = link.settings.timeout if timeout is None else seconds(timeout)
+        try:
+            limit = link.settings.timeout if timeout is None else seconds(timeout)
+        except ConfigError as error:  # raised here alone, it would put this member a call behind
+            self.reject(call, None, error)
+        started = time.monotonic()
         if not (self.is_open or is_opening) or link.refusal or channel.breakdown:
             self.open(call, limit)
         if not self._in_use.acquire(False):
@@ -112,7 +116,7 @@ class Rounds:
                 "group. Give each thread its own group, with split()."
             )
         channel.entered = number = channel.entered + 1
-        self._wait = Wait(channel, call, limit, number)
+        self._wait = Wait(channel, call, limit, number, started)
         return self
 
     def __enter__(self) -> Wait:
@@ -185,8 +189,10 @@ class Rounds:
         everyone: list[Signature] = self.gather_objects(wait, signature("disagree"), own)
         if all(each.untyped for each in everyone):
             shapes, dtypes = zip(*(each.untyped for each in everyone), strict=True)
-            if len(set(shapes)) == 1 and len(set(dtypes)) > 1:
-                raise Promote(np.result_type(*dtypes))
+            common = np.result_type(*dtypes)
+            is_exact = common.kind in "iu" or any(dtype.kind in "fc" for dtype in dtypes)
+            if len(set(shapes)) == 1 and len(set(dtypes)) > 1 and is_exact:
+                raise Promote(common)
         if own.fault is ConfigError and all(each == own for each in everyone):
             raise ConfigError(own.parts[0])
         raise self.mismatch(wait, _differences(everyone), *_wording(everyone))

@@ -46,4 +46,6 @@ def shard(items: Any, remainder: str, size: int, rank: int) -> Any:
     indexes = [index % length for index in range(start, stop)]
     if isinstance(items, np.ndarray) or payload.is_tensor(items):
         return items[indexes]
+    if isinstance(items, str | bytes | tuple):
+        return (items * -(-stop // length))[start:stop]
     return [items[index] for index in indexes]

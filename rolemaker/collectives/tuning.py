@@ -23,6 +23,7 @@ BUCKET_BYTES = 1 << 20
 
 # A message up to this size travels inside its letter, and its sender does not wait for a receive.
 LETTER_BYTES = 64 << 10
+PENDING_LETTERS = 1024  # past this, a sender waits for its peer to catch up
 
 # Looks at a peer's counter before the waiting loop is entered: about 20 µs of spinning, or, where
 # processes share cores, enough yields for each to have had many turns.

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from rolemaker.control import waiting
+from rolemaker.control import reports, waiting
 from rolemaker.control.link import Link
 from rolemaker.errors import RoleMakerError
 from rolemaker.mpi import runtime
@@ -90,19 +90,11 @@ def _leave_all() -> None:
     for link in _links:
         link.leave("has ended")
         link.retire()
-    deadline = time.monotonic() + STALL_GRACE
+    began = time.monotonic()
 
     def check() -> None:
         for link in _links:
-            absent = link.peers.absentees - link.peers.departures.keys() - {link.rank}
-            if absent and time.monotonic() > deadline:
-                if min(link.peers.gone, default=link.size) < link.rank:
-                    time.sleep(SILENT_TIME)  # the lowest rank that has ended speaks
-                _say(
-                    f"rolemaker: ending the job, since {link.roster.name(*absent)} missed a "
-                    "collective's deadline and did not leave."
-                )
-                _abort(1)
+            _check_stragglers(link, time.monotonic() - began)
 
     try:
         waiting.wait_until(
@@ -114,6 +106,26 @@ def _leave_all() -> None:
         _abort(130)
     while _links:
         _links.pop().free()
+
+
+def _check_stragglers(link: Link, waited: float) -> None:
+    """Others may work on for hours. Only those that a wait has given up on are a concern."""
+    peers = link.peers
+    staying = peers.others - peers.departures.keys()
+    if (absent := peers.absentees & staying) and waited > STALL_GRACE:
+        if min(peers.gone, default=link.size) < link.rank:
+            time.sleep(SILENT_TIME)  # the lowest rank that has ended speaks
+        _say(
+            "rolemaker: ending the job. A collective failed for want of "
+            f"{link.roster.name(*absent)}, still running {STALL_GRACE:g} s after this rank ended."
+        )
+        _abort(1)
+    if (overdue := peers.overdue & staying) and waited > link.settings.warn_after:
+        peers.overdue.clear()
+        reports.warn(
+            f"{link.roster.name(link.rank)} has ended, and the job has since waited {waited:.0f} s "
+            f"for {link.roster.name(*overdue)}, who missed a message's deadline."
+        )
 
 
 _Hook = Callable[[type[BaseException], BaseException, TracebackType | None], object]

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
 
 TICK = 0.1  # how soon a process that computes or sleeps answers its peers
-BUSY_TICK = 0.005  # while its sends are pending
+BUSY_TICK = 0.005  # while it has sends pending, and no wait drives them
 _CACHE_LINE = 64
 
 
@@ -141,7 +141,9 @@ class Link:
             self._monitor.start()
 
     def _answer_peers(self) -> None:
-        while not self._stopping.wait(TICK if self.mailbox.is_idle() else BUSY_TICK):
+        while not self._stopping.wait(
+            TICK if self.mailbox.is_idle() or self.peers.waits else BUSY_TICK
+        ):
             self.mailbox.pump()
             self.peers.idle_time()
 
@@ -167,7 +169,7 @@ class Link:
         self._stopping.set()
         if self._monitor:
             self._monitor.join()
-        self.mailbox.bells = {}  # unmaps them now, not at the next garbage collection
+        self.mailbox.detach()
         for comm in (self._mail, self._parent):
             if comm:
                 comm.Free()

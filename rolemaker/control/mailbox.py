@@ -40,6 +40,7 @@ class Mailbox:
         self.bells = bells
         self.sent: Counter[int] = Counter()  # letters by peer, notices apart
         self.received: Counter[int] = Counter()
+        self.handled = 0  # letters that this process has chosen to send or take
         self._comm = comm
         self._on_notice = on_notice
         self._letters: dict[Hashable, dict[int, deque[Any]]] = {}
@@ -61,6 +62,7 @@ class Mailbox:
         with self.lock:
             if address is not None:
                 self.sent[dest] += 1
+                self.handled += 1
             if dest == self.rank:
                 self._deliver(dest, address, content)
                 return []
@@ -79,6 +81,7 @@ class Mailbox:
             by_source = self._letters[address]
             queue = by_source.pop(source)
             content = queue.popleft()
+            self.handled += 1
             if queue:
                 by_source[source] = queue
             elif not by_source:
@@ -110,8 +113,9 @@ class Mailbox:
             return requests
 
     def receive_body(self, body: Bytes, source: int, tag: int) -> "list[Request]":
-        assert self._comm
         with self.lock:
+            if not self._comm:
+                return []
             pieces = (body[at : at + PIECE] for at in range(0, body.size, PIECE))
             requests = [self._comm.Irecv(piece, source, tag) for piece in pieces]
             self._receives = [*filter(None, self._receives), *requests]
@@ -119,7 +123,7 @@ class Mailbox:
 
     def is_done(self, request: "Request") -> bool:
         with self.lock:
-            return not request or request.Test()
+            return not request or (self._comm is not None and request.Test())
 
     def pump(self) -> None:
         """Drive MPI, and sort the letters that have come."""
@@ -160,8 +164,19 @@ class Mailbox:
             for request in filter(None, self._receives):
                 request.Cancel()
 
+    @property
+    def backlog(self) -> int:
+        """About how many sends are pending."""
+        return len(self._sends)
+
+    def detach(self) -> None:
+        """Touch MPI no more: daemon threads may still call in after it has ended."""
+        with self.lock:
+            self._comm, self.bells = None, {}
+
     def _start_send(self, data: bytes | Bytes, dest: int, tag: int) -> "list[Request]":
-        assert self._comm
+        if not self._comm:
+            return []
         request = self._comm.Isend(data, dest, tag)
         if request.Test():
             return []

@@ -43,6 +43,7 @@ class Peers:
         self.departures: dict[int, Departure] = {}
         self.gone: set[int] = set()  # have sent their last letter
         self.absentees: set[int] = set()  # were missing from a collective that timed out
+        self.overdue: set[int] = set()  # missed a message's deadline, and have sent nothing since
         self.failures: dict[int, str] = {}  # have an uncaught exception to show
         self.has_left = False
         self._inquiries: weakref.WeakValueDictionary[int, Inquiry] = weakref.WeakValueDictionary()
@@ -84,7 +85,7 @@ class Peers:
     def idle_time(self) -> float:
         """Seconds since this process was last seen to do something. Sampled, to cost calls nil."""
         with self.mailbox.lock:
-            count = sum(c.entered for c in self.channels.values()) + self.mailbox.sent.total()
+            count = sum(c.entered for c in self.channels.values()) + self.mailbox.handled
             if count != self._activity[0]:
                 self._activity = (count, time.monotonic())
             return time.monotonic() - self._activity[1]

@@ -9,6 +9,12 @@ from rolemaker.roster import Roster
 _MORE_TIME = "If they are only slow, raise timeout= (or ROLEMAKER_TIMEOUT)."
 
 
+def warn(message: str) -> None:
+    import logging  # slow to import, and most jobs never warn
+
+    logging.getLogger("rolemaker").warning("rolemaker: %s", message)
+
+
 def timed_out(
     roster: Roster, wait: Wait, missing: Collection[int], look: Mapping[int, Status]
 ) -> StallError:
@@ -72,7 +78,7 @@ def long_wait(
     roster: Roster, wait: WaitStatus, missing: Collection[int], look: Mapping[int, Status]
 ) -> str:
     return (
-        f"rolemaker: {wait.label} at {wait.line} has waited {wait.waited:.0f} s for\n"
+        f"{wait.label} at {wait.line} has waited {wait.waited:.0f} s for\n"
         f"{_last_seen(roster, missing, look)}\n"
         "It goes on waiting. Set timeout= to give up, or ROLEMAKER_WARN_AFTER to hear this later."
     )

@@ -33,6 +33,7 @@ class Channel:
     members: tuple[int, ...] = ()
     entered: int = 0  # collectives begun here
     finished: int = 0
+    is_closed: bool = False
     breakdown: Breakdown | None = None
     departures: dict[int, Departure] = field(default_factory=dict)
 
@@ -54,12 +55,14 @@ class Wait:
     has_warned = False
     verdict: RoleMakerError | None = None
 
-    def __init__(self, channel: Channel, call: str, timeout: float, number: int = 0) -> None:
+    def __init__(
+        self, channel: Channel, call: str, timeout: float, number: int = 0, started: float = 0.0
+    ) -> None:
         self.channel = channel
         self.call = call
         self.timeout = timeout
         self.number = number
-        self.started = time.monotonic()
+        self.started = started or time.monotonic()
 
     @property
     def label(self) -> str:

@@ -10,7 +10,7 @@ from rolemaker.control import deadlock, frames, reports, waiting
 from rolemaker.control.doorbell import Doorbell
 from rolemaker.control.peers import Peers
 from rolemaker.control.state import Status, Wait
-from rolemaker.errors import StallError
+from rolemaker.errors import RoleMakerError, StallError
 from rolemaker.roster import Roster
 
 ROLL_CALL_PATIENCE = 0.6  # a StallError is due within a second of the deadline
@@ -63,6 +63,12 @@ class Watch:
             now = time.monotonic()
             if wait.address and peers.is_answered(wait):
                 return
+            if wait.channel.is_closed:
+                raise RoleMakerError(
+                    f"{wait.label} was waiting when this process closed the group."
+                )
+            if peers.has_left:  # a daemon thread at exit, which nobody wants to hear from
+                return
             if wait.verdict:
                 raise wait.verdict
             breakdown = wait.channel.breakdown
@@ -82,6 +88,7 @@ class Watch:
         peers = self._peers
         if not wait.number:
             senders = set(wait.peers) - peers.left(wait.channel).keys() - {peers.rank}
+            peers.overdue.update(senders)
             raise reports.message_timed_out(self._roster, wait, senders or wait.peers)
         if wait.roll_call is None:
             wait.roll_call = peers.ask(wait.channel.members, ROLL_CALL_PATIENCE)
@@ -137,11 +144,8 @@ class Watch:
         idle = [rank not in look or look[rank].idle >= self._warn_after for rank in missing]
         # A collective needs all of its absentees; a receive needs only one.
         if missing and (any(idle) if wait.number else all(idle)):
-            import logging  # slow to import, and most jobs never warn
-
             wait.has_warned = True
-            message = reports.long_wait(self._roster, own, missing, look)
-            logging.getLogger("rolemaker").warning("%s", message)
+            reports.warn(reports.long_wait(self._roster, own, missing, look))
 
 
 def join_timed_out(seconds: float) -> StallError:

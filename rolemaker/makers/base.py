@@ -273,7 +273,15 @@ class RoleMakerBase(PaddleForms, ABC):
         return self._new_group("+".join(map(plural, names)), key, members)
 
     def _new_group(self, name: str, key: str, members: Sequence[int]) -> Group:
-        group = Group(name, key, members, self.plan, self.rank, self._connected_link)
+        group = Group(
+            name,
+            key,
+            members,
+            self.plan,
+            self.rank,
+            self._connected_link,
+            lambda: self._is_connected,
+        )
         return self._groups.setdefault(key, group)
 
     def _chosen(self, group: GroupSpec) -> Group:

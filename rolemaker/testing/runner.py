@@ -53,7 +53,8 @@ def run(
         folder = Path(name)
         (folder / "task").write_bytes(pickle.dumps((sys.path, task)))
         rank_program = [sys.executable, "-m", "rolemaker.testing.rank", name]
-        variables = launcher.environment(os.environ) | dict(env or {})
+        overridden = {} if layout is None else {"ROLEMAKER_LAYOUT": ""}
+        variables = launcher.environment(os.environ) | overridden | dict(env or {})
         outcome = run_to_end(
             [launcher.find_mpirun(variables), "-n", str(n), *rank_program], variables, timeout
         )

@@ -42,14 +42,13 @@ def test_a_full_dev_shm(tmp_path):
     script = write_script(
         tmp_path,
         """
-        import contextlib
+        import shutil
         import numpy as np
         from mpi4py import MPI
+        if MPI.COMM_WORLD.rank == 0:  # leaves less than one segment, but enough for MPI itself
+            with open("/dev/shm/filler", "wb") as file:
+                file.write(bytes(shutil.disk_usage("/dev/shm").free - (3 << 20)))
         MPI.COMM_WORLD.barrier()
-        with contextlib.suppress(OSError), open("/dev/shm/filler", "ab") as file:
-            file.write(bytes(100 << 20))
-        if MPI.COMM_WORLD.rank == 0:
-            os.truncate("/dev/shm/filler", os.path.getsize("/dev/shm/filler") - (2 << 20))
         print(rolemaker.init().all_reduce(np.ones(10**7)).sum())
         """,
     )

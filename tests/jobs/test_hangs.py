@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from support import caught, mpirun, write_script
+from support import assert_quiet, caught, mpirun, write_script
 
 from rolemaker import PeerError, StallError
 from rolemaker.testing import run
@@ -255,3 +255,58 @@ def test_a_test_that_fails_on_one_rank_ends_pytest(tmp_path, path):
     outcome = mpirun(3, "-m", "pytest", "-q", "-p", "no:cacheprovider", script, env=path)
     assert outcome.status != 0
     assert "AssertionError: the real failure" in outcome.stdout
+
+
+def test_closing_a_group_releases_peers_and_own_threads():
+    def body(job):
+        unused, own = job.group("worker", "server"), job.world.split(0)
+        if job.rank == 1:
+            request = unused.isend(np.ones(10**6), unused.rank_of("server"))
+            assert caught(unused.barrier).missing == [0]
+            assert isinstance(caught(request.test), PeerError)
+            return job.world.barrier()
+        errors = []
+        listener = threading.Thread(target=lambda: errors.append(caught(own.recv_any)))
+        listener.start()
+        time.sleep(0.5)
+        unused.close()
+        own.close()
+        listener.join()
+        job.world.barrier()
+        return str(errors[0])
+
+    assert "closed" in run(body, 2, "symmetric")[0]
+
+
+def test_a_small_send_needs_nothing_of_its_receiver():
+    def body(job):
+        if job.rank == 0:
+            return [job.world.send(np.ones(4000), 1, timeout=0.01) for _ in range(50)]
+        hold_the_gil(2)
+        return sum(job.world.recv(0).sum() for _ in range(50))
+
+    assert run(body, 2) == [[None] * 50, 200_000]
+
+
+def test_daemon_threads_may_wait_on_at_exit(tmp_path):
+    source = """
+    import threading
+    job = rolemaker.init()
+    for tag in range(8):
+        threading.Thread(target=job.world.recv_any, args=(tag,), daemon=True).start()
+    job.barrier()
+    """
+    assert_quiet(mpirun(3, write_script(tmp_path, source)))
+
+
+def test_an_ended_rank_names_a_peer_that_it_gave_up_on(tmp_path):
+    source = """
+    job = rolemaker.init(warn_after=1)
+    try:
+        time.sleep(4) if job.rank else job.world.recv(1, timeout=0.1)
+    except rolemaker.StallError:
+        pass
+    """
+    outcome = mpirun(2, write_script(tmp_path, source))
+    assert outcome.status == 0
+    assert len(re.findall(r"for worker 1 .* missed a message's deadline", outcome.stderr)) == 1

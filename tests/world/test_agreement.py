@@ -23,6 +23,7 @@ DISAGREEMENTS = {
     "root": (lambda g, out: g.broadcast(1, 0), lambda g, out: g.broadcast(1, 1), "root 1"),
     "bad root": (lambda g, out: g.gather(1), lambda g, out: g.gather(1, -1), "root is -1"),
     "bad op": (reduce_into, reduce_ones(op="avg"), "'avg' is not an op"),
+    "bad timeout": (reduce_into, lambda g, out: g.all_reduce(out, timeout=-1), "timeout is -1"),
     "strings": (reduce_into, lambda group, out: group.all_reduce(["a"] * 8), "cannot be reduced"),
     "ragged": (reduce_into, lambda group, out: group.all_reduce([[1], []]), "ValueError"),
     "masked": (reduce_into, lambda g, out: g.all_reduce(np.ma.ones(8, "f4")), "mask"),

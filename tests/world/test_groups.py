@@ -67,7 +67,8 @@ def test_shards_cover_the_items(world):
             np.ravel(pad).tolist()
             == np.resize(items, -(-length // world.size) * world.size).tolist()
         )
-    assert isinstance(world.shard(np.arange(5), "pad"), np.ndarray)
+    for items in (np.arange(4), "abcd", (1, 2)):
+        assert type(world.shard(items, "pad")) is type(items)
 
 
 def test_the_users_traffic_never_mixes_with_the_librarys(world):

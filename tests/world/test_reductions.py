@@ -161,3 +161,37 @@ def test_many_reads_each_input_before_it_is_overwritten(world):
         tied = np.ones(length)
         world.all_reduce_many([tied, tied], out=[tied, tied])
         same(tied, np.full(length, float(world.size)))
+
+
+def test_a_member_of_weight_0_counts_for_nothing(world, length):
+    weight = int(world.rank == 0)
+    value = 4.5 if weight else math.nan
+    assert world.all_reduce(value, "mean", weight=weight) == 4.5
+    same(world.all_reduce(np.full(length, value), "mean", weight=weight), np.full(length, 4.5))
+
+
+def test_integer_scalars_of_mixed_kinds_stay_exact(world):
+    assert int(world.all_reduce(0 if world.rank else np.uint64(2**60 + 1))) == 2**60 + 1
+
+
+def test_a_number_into_out(world):
+    out = np.zeros(())
+    assert world.reduce(1.0, out=None if world.rank else out) is (None if world.rank else out)
+    assert out == (0 if world.rank else world.size)
+
+
+def test_many_takes_numbers_too(world):
+    result = world.all_reduce_many({"loss": 0.5 if world.rank else 0, "w": np.ones(2), "n": 1})
+    assert (result["loss"], result["n"], type(result["n"])) == (
+        0.5 * (world.size - 1),
+        world.size,
+        int,
+    )
+    same(result["w"], np.full(2, float(world.size)))
+
+
+def test_an_overflow_in_many_keeps_members_in_step(world):
+    with np.errstate(over="raise" if world.rank == 0 else "ignore"):
+        for _ in range(2):
+            result = world.all_reduce_many([np.full(2, 3e38, np.float32), np.full(2, 100)])
+            same(result[1], np.full(2, 100 * world.size))
