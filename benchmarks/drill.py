@@ -42,7 +42,7 @@ EXPECTED = {
     "slow": (r"has waited \d+ s for\n  {who} +last seen", None),
     "sigint": (r"{who} failed, so the job ends:.*KeyboardInterrupt", 5),
     "sigkill": (r"", 5),
-    "assert": (r"AssertionError: injected", 10),
+    "pytest": (r"AssertionError: injected", 10),
 }
 
 
@@ -67,7 +67,9 @@ def run_once(library, fault, seed, env):
         "hang": outcome.status is None,
         "wrong": bool(notes["wrong"]),
         "leftover": bool(outcome.leftovers or files),
-        "unnamed": not re.search(pattern.format(who=who), outcome.stderr, re.DOTALL),
+        "unnamed": not re.search(
+            pattern.format(who=who), outcome.stderr + outcome.stdout, re.DOTALL
+        ),
         "status": outcome.status is not None and (outcome.status == 0) != (fault == "slow"),
         "late": allowed is not None and delay > allowed,
     }
@@ -126,7 +128,14 @@ def main():
             else "no error"
         )
         verdicts = collections.Counter(
-            "wrong value" if r["wrong"] else "hangs" if r["hang"] else "ends" for r, _ in bare
+            "wrong value"
+            if r["wrong"]
+            else "hangs"
+            if r["hang"]
+            else "unnoticed"
+            if r["status"]
+            else "ends"
+            for r, _ in bare
         )
         summary = ", ".join(f"{verdict} {n}/{len(bare)}" for verdict, n in verdicts.items())
         print(f"| {fault} | {len(ours)} | {bad} | {shown} | {summary} |")

@@ -12,7 +12,7 @@ import numpy as np
 
 RANKS, TIMEOUT = 4, 1.5
 SIGNALS = {"sigstop": signal.SIGSTOP, "sigkill": signal.SIGKILL, "sigint": signal.SIGINT}
-FAULTS = ["raise", "exit", "return", "mismatch", "sleep", "deadlock", "slow", "assert", *SIGNALS]
+FAULTS = ["raise", "exit", "return", "mismatch", "sleep", "deadlock", "slow", "pytest", *SIGNALS]
 
 
 def with_rolemaker(fault):
@@ -63,9 +63,7 @@ def main(library, fault, culprit, seed, folder):
                 sys.exit(7)
             if fault == "return":
                 return
-            if fault == "assert":  # as under pytest: shown, and the process goes on to its end
-                print("AssertionError: injected", file=sys.stderr)
-                sys.exit(1)
+            assert fault != "pytest", "injected"
             if fault in ("sleep", "slow"):
                 time.sleep(600 if fault == "sleep" else 5)
             if fault == "deadlock":
@@ -83,5 +81,13 @@ def main(library, fault, culprit, seed, folder):
             note("wrong")
 
 
-if __name__ == "__main__":
+def test_job():
     main(*sys.argv[1:3], *map(int, sys.argv[3:5]), sys.argv[5])
+
+
+if __name__ == "__main__":
+    if sys.argv[2] == "pytest":
+        import pytest
+
+        sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", __file__]))
+    test_job()

@@ -1,6 +1,7 @@
 """Making each wait end in a result or a report."""
 
 import copy
+import math
 import sys
 import threading
 import time
@@ -99,7 +100,14 @@ class Watch:
 
     def _missing(self, wait: Wait, look: Mapping[int, Status]) -> set[int]:
         missing = set(reports.absentees(self._peers.describe(wait), look))
-        return missing.difference(wait.arrived() if wait.arrived else (), [self._peers.rank])
+        missing.difference_update(wait.arrived() if wait.arrived else (), [self._peers.rank])
+        # A member that is held up in the call before is a victim too.
+        behind = {
+            rank
+            for rank in missing & look.keys()
+            if any(other.number and other.key == wait.channel.key for other in look[rank].waits)
+        }
+        return missing - behind or missing if wait.number else missing
 
     def _look_around(self, wait: Wait) -> None:
         peers = self._peers
@@ -141,9 +149,12 @@ class Watch:
                 if other.subject == own.subject and (other.has_warned or is_before):
                     return
         missing = self._missing(wait, look)
-        idle = [rank not in look or look[rank].idle >= self._warn_after for rank in missing]
+        idle = [look[rank].idle if rank in look else math.inf for rank in missing]
         # A collective needs all of its absentees; a receive needs only one.
-        if missing and (any(idle) if wait.number else all(idle)):
+        due_in = self._warn_after - (max if wait.number else min)(idle or [0.0])
+        if due_in > 0 or not missing:
+            wait.next_look = min(wait.next_look, time.monotonic() + due_in + SECOND_LOOK)
+        else:
             wait.has_warned = True
             reports.warn(reports.long_wait(self._roster, own, missing, look))
 

@@ -1,5 +1,7 @@
 from rolemaker.control import deadlock
-from rolemaker.control.state import Status, WaitStatus
+from rolemaker.control.link import Link
+from rolemaker.control.state import Channel, Status, Wait, WaitStatus
+from rolemaker.settings import Settings
 
 
 def waits_for(*peers, key="world", number=0, timed=False, started=1.0):
@@ -43,3 +45,10 @@ def test_both_looks_must_show_the_same_waits():
     assert deadlock.stuck_in_both(FACING, FACING) == {0, 1}
     assert deadlock.stuck_in_both(FACING, FACING | {1: status(waits_for(0, started=2.0))}) == set()
     assert deadlock.stuck_in_both({0: FACING[0]}, FACING) == set()
+
+
+def test_a_member_held_up_in_the_call_before_is_not_blamed():
+    link = Link(Settings.read())
+    wait = Wait(Channel("world", members=(0, 1, 2)), "barrier", 1.0, number=5)
+    behind = status(waits_for(0, 1, 2, number=4), entered={"world": 4})
+    assert link.watch._missing(wait, {1: behind}) == {2}
