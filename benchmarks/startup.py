@@ -8,24 +8,37 @@ import sys
 import time
 
 import rolemaker
-from rolemaker.mpi import launcher
+from rolemaker import network
+from rolemaker.mpi import launcher, runtime
 
-MPIRUN = [launcher.find_mpirun(), "-n", "8", sys.executable, "-c"]
-COMMANDS = {
-    "mpirun, bare mpi4py": [
-        *MPIRUN,
-        "import numpy; from mpi4py import MPI; MPI.COMM_WORLD.Barrier()",
-    ],
-    "mpirun, rolemaker": [*MPIRUN, "import rolemaker; rolemaker.init('symmetric').barrier()"],
+ENV = launcher.environment(os.environ)
+MPIRUN = [launcher.find_mpirun(), "-n", "8"]
+BARE = [sys.executable, "-c", "import numpy; from mpi4py import MPI; MPI.COMM_WORLD.Barrier()"]
+OURS = [sys.executable, "-c", "import rolemaker; rolemaker.init('symmetric').barrier()"]
+
+
+def by_hand():
+    with network.hold_port("127.0.0.1") as holder:
+        meeting = f"127.0.0.1:{holder.getsockname()[1]}"
+    env = ENV | {"ROLEMAKER_SIZE": "8", "ROLEMAKER_RENDEZVOUS": meeting}
+    return [subprocess.Popen(OURS, env=env | {"ROLEMAKER_RANK": str(rank)}) for rank in range(8)]
+
+
+ways = {
+    "mpirun, bare mpi4py": lambda: [subprocess.Popen(MPIRUN + BARE, env=ENV)],
+    "mpirun, rolemaker": lambda: [subprocess.Popen(MPIRUN + OURS, env=ENV)],
 }
+runtime.load()
+if not runtime.is_open_mpi():
+    ways["by hand, rolemaker"] = by_hand
 
 compileall.compile_dir(os.path.dirname(rolemaker.__file__), quiet=1)  # as pip does for NumPy
-times = {name: [] for name in COMMANDS}
-for _ in range(8):
-    for name, command in COMMANDS.items():
-        start = time.perf_counter()
-        subprocess.run(command, env=launcher.environment(os.environ), check=True)
-        times[name].append(time.perf_counter() - start)
+times = {name: [] for name in ways}
+for _ in range(10):
+    for name, start in ways.items():
+        began = time.perf_counter()
+        assert not any([process.wait() for process in start()])  # noqa: C419 (wait for all)
+        times[name].append(time.perf_counter() - began)
 medians = {name: statistics.median(kept[1:]) for name, kept in times.items()}
 for name, median in medians.items():
     print(f"{name:24} {median:6.2f} s {median / medians['mpirun, bare mpi4py']:6.2f}x")

@@ -1,7 +1,8 @@
 """Roles and checked collectives for the processes of a distributed job, on MPI."""
 
-from rolemaker.collectives.group import Group
-from rolemaker.collectives.messages import SendRequest
+import importlib
+from typing import TYPE_CHECKING
+
 from rolemaker.errors import (
     ConfigError,
     LaunchError,
@@ -12,18 +13,15 @@ from rolemaker.errors import (
     RoleMakerError,
     StallError,
 )
-from rolemaker.makers.auto import init
-from rolemaker.makers.base import RoleMakerBase
-from rolemaker.makers.mpi import MPIRoleMaker, MPISymetricRoleMaker, MPISymmetricRoleMaker
-from rolemaker.makers.paddle_forms import MockBarrier
-from rolemaker.makers.user_defined import UserDefinedCollectiveRoleMaker, UserDefinedRoleMaker
-from rolemaker.plan import Plan, Role
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ConfigError",
+    "EnvRoleMaker",
+    "GeneralRoleMaker",
     "Group",
+    "HeterRoleMaker",
     "LaunchError",
     "MPIRoleMaker",
     "MPISymetricRoleMaker",
@@ -31,6 +29,7 @@ __all__ = [
     "MismatchError",
     "MockBarrier",
     "NotMemberError",
+    "PaddleCloudRoleMaker",
     "PeerError",
     "Plan",
     "RendezvousError",
@@ -43,3 +42,16 @@ __all__ = [
     "UserDefinedRoleMaker",
     "init",
 ]
+
+if TYPE_CHECKING:
+    from rolemaker.makers.public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        """The rest loads on first use: the launcher and the coordinator start without NumPy."""
+        if name not in __all__:
+            raise AttributeError(f"module 'rolemaker' has no attribute {name!r}")
+        return getattr(importlib.import_module("rolemaker.makers.public"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -31,6 +31,7 @@ class Layout:
     text: str
     roles: tuple[str, ...]
     rule: Callable[[Sequence[Place]], Sequence[str]]
+    needs_places: bool = False  # otherwise the size is enough
 
     @classmethod
     def parse(cls, spec: LayoutSpec) -> "Layout":
@@ -94,7 +95,7 @@ def _by_program(names: list[str]) -> Layout:
             )
         return [roles[place.program] for place in places]
 
-    return Layout(text, roles, rule)
+    return Layout(text, roles, rule, needs_places=True)
 
 
 class _Share(NamedTuple):
@@ -130,7 +131,8 @@ def _by_counts(entries: Sequence[tuple[object, object]]) -> Layout:
     if sum(share.number is None for share in shares) > 1:
         raise ConfigError(f"The layout {text!r} has two '*'. Give all roles but one a number.")
     roles = tuple(share.role for share in shares if share.number != 0)
-    return Layout(text, roles, lambda places: _hand_out(text, shares, places))
+    needs_places = any(share.per_host for share in shares)
+    return Layout(text, roles, lambda places: _hand_out(text, shares, places), needs_places)
 
 
 def _hand_out(text: str, shares: list[_Share], places: Sequence[Place]) -> list[str]:

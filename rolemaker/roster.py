@@ -9,15 +9,17 @@ from rolemaker.text import MOST_LISTED, folded, listed, plural, table
 
 @dataclass
 class Roster:
-    """The hosts of a job's ranks and, once they are agreed, their roles."""
+    """The hosts and the roles of a job's ranks, as far as each is known yet."""
 
     hosts: Sequence[str]
     plan: Plan | None = None
 
     def name(self, *ranks: int) -> str:
         """``worker 2 (rank 5, host a)``, or ``workers 0-61 (ranks 2-63; hosts a, b)``."""
-        hosts = list(dict.fromkeys(self.hosts[rank] for rank in sorted(ranks)))
         numbers = f"{plural('rank', len(ranks))} {folded(ranks)}"
+        if not self.hosts:
+            return f"{self.roles(ranks)} ({numbers})" if self.plan else numbers
+        hosts = list(dict.fromkeys(self.hosts[rank] for rank in sorted(ranks)))
         where = f"{plural('host', len(hosts))} {listed(hosts)}"
         if self.plan is None:
             return f"{numbers} ({where})"

@@ -34,7 +34,9 @@ class Settings:
     timeout: float
     join_timeout: float
     warn_after: float
+    host_timeout: float
     transport: str
+    rendezvous: str | None
 
     @classmethod
     def read(
@@ -43,6 +45,7 @@ class Settings:
         join_timeout: float | None = None,
         transport: str | None = None,
         warn_after: float | None = None,
+        rendezvous: str | None = None,
     ) -> "Settings":
         if transport in (None, "auto"):
             transport = (variable("ROLEMAKER_TRANSPORT") or "auto").lower()
@@ -57,7 +60,9 @@ class Settings:
             timeout=_time_limit("timeout", timeout, math.inf),
             join_timeout=join_timeout,
             warn_after=_time_limit("warn_after", warn_after, 60.0),
+            host_timeout=_time_limit("host_timeout", None, 30.0),
             transport=transport,
+            rendezvous=rendezvous or variable("ROLEMAKER_RENDEZVOUS"),
         )
 
 

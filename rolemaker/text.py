@@ -1,5 +1,6 @@
 """Reading values as people type them, and writing lists that stay short."""
 
+import re
 from collections.abc import Iterable
 
 MOST_LISTED = 12
@@ -60,3 +61,8 @@ def table(rows: Iterable[Iterable[str]], indent: str = "  ") -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)) for row in cells)
     return "\n".join(indent + line.rstrip() for line in lines)
+
+
+def without_secrets(url: str) -> str:
+    """A URL that is fit to print: no user, password or options."""
+    return re.sub(r"(?<=://)[^/?]*@", "", url).partition("?")[0]

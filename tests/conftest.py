@@ -1,5 +1,6 @@
 import namespaces
 import pytest
+import servers
 from support import IN_CI, is_mpich, need
 
 from rolemaker.mpi import launcher
@@ -36,3 +37,24 @@ def path(request, tmp_path_factory):
         "plain": {"ROLEMAKER_TRANSPORT": "mpi"},
         "cliques": {"MPIR_CVAR_NUM_CLIQUES": "2"},
     }[request.param]
+
+
+@pytest.fixture(scope="session")
+def etcd(tmp_path_factory):
+    """The endpoint of a real etcd."""
+    with servers.etcd(tmp_path_factory.mktemp("etcd")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def ftp(tmp_path_factory):
+    """The URL of a real FTP server."""
+    with servers.ftp(tmp_path_factory.mktemp("ftp")) as url:
+        yield url
+
+
+@pytest.fixture
+def mpich():
+    """For tests of worlds that rolemaker forms, which Open MPI cannot join."""
+    if not is_mpich():
+        pytest.skip("needs MPICH")

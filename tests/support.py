@@ -1,17 +1,21 @@
 """Starting real jobs from tests. Every one has a time limit."""
 
+import contextlib
 import functools
+import itertools
 import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
 
 from rolemaker.mpi import launcher
-from rolemaker.testing.processes import run_to_end
+from rolemaker.testing.processes import Crew
 
 ROOT = Path(__file__).parent.parent
 IN_CI = os.environ.get("ROLEMAKER_TESTS") == "all"
@@ -29,17 +33,48 @@ def is_mpich():
     return b"HYDRA" in version.stdout
 
 
+def environment(env=None):
+    given = {name: str(value) for name, value in (env or {}).items()}
+    return launcher.environment(os.environ) | {"PYTHONUNBUFFERED": ""} | given
+
+
+def execute_all(commands, timeout=60):
+    """Run (command, variables) pairs side by side. Each must end by itself and leave no process."""
+    with Crew() as crew:
+        started = [
+            crew.start(list(map(str, command)), environment(env)) for command, env in commands
+        ]
+        deadline = time.monotonic() + timeout
+        outcomes = [each.outcome(max(0, deadline - time.monotonic())) for each in started]
+    assert all(outcome.status is not None for outcome in outcomes), f"hung: {outcomes}"
+    assert crew.leftovers == 0
+    return outcomes
+
+
 def execute(command, env=None, timeout=60):
-    """Run a command that must end by itself and leave no process."""
-    variables = launcher.environment(os.environ) | {"PYTHONUNBUFFERED": ""} | (env or {})
-    outcome = run_to_end(list(map(str, command)), variables, timeout)
-    assert outcome.status is not None, f"hung:\n{outcome.stdout}\n{outcome.stderr}"
-    assert outcome.leftovers == 0
-    return outcome
+    return execute_all([(command, env)], timeout)[0]
+
+
+def free_port(_handed_out=itertools.count()):  # noqa: B008
+    """From a range of this test worker's own, below the ports that the kernel hands out."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    while True:
+        port = 10_000 + 1000 * worker + (os.getpid() + next(_handed_out)) % 1000
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            return port
+
+
+def eventually(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
 
 
 def mpirun(n, *arguments, env=None, timeout=60):
-    program = launcher.find_mpirun(os.environ | (env or {}))
+    program = launcher.find_mpirun(environment(env))
     return execute([program, "-n", n, sys.executable, *arguments], env, timeout)
 
 

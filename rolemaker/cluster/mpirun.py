@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from rolemaker.cluster.info import LaunchInfo
+from rolemaker.cluster.variables import Variables
 from rolemaker.settings import variable
 from rolemaker.text import is_count
 
@@ -9,8 +11,14 @@ RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID")
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
-def is_present(env: Mapping[str, str]) -> bool:
-    return any(variable(name, env) for name in RANK_VARIABLES + _SIZE_VARIABLES)
+def detect(env: Mapping[str, str]) -> LaunchInfo | None:
+    found = Variables(env, "the MPI launcher")
+    if not found.has(*RANK_VARIABLES, *_SIZE_VARIABLES):
+        return None
+    size = found.number("size", *_SIZE_VARIABLES, low=1)
+    rank = found.number("rank", *RANK_VARIABLES, below=size)
+    found.check()
+    return LaunchInfo(size, rank, evidence=found.evidence)
 
 
 def stated_sizes(env: Mapping[str, str]) -> dict[str, int]:

@@ -226,10 +226,18 @@ def _differences(everyone: Sequence[Signature]) -> list[str]:
     return facts
 
 
-def gather_at_start(link: Link, item: object) -> list[Any]:
+def gather_at_start(link: Link, step: str, item: object) -> list[Any]:
     """All-gather over a link that has no groups yet."""
     channel = link.peers.channel("start")
     channel.name, channel.members = "job", tuple(range(link.size))
     rounds = Rounds(link, channel)
     with rounds.call("connect", link.settings.join_timeout, is_opening=True) as wait:
-        return Mesh(link, channel.key, channel.members).all_gather(wait, item)
+        gathered = Mesh(link, channel.key, channel.members).all_gather(wait, (step, item))
+    steps, items = zip(*gathered, strict=True)
+    if len(set(steps)) > 1:
+        rows = link.roster.table({rank: f"expects {step}" for rank, step in enumerate(steps)})
+        raise ConfigError(
+            f"The processes connect in different ways:\n{rows}\n"
+            "Give all the same kind of role maker and layout, and a role each or none."
+        )
+    return list(items)

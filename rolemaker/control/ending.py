@@ -14,25 +14,30 @@ from rolemaker.control import reports, waiting
 from rolemaker.control.link import Link
 from rolemaker.errors import RoleMakerError
 from rolemaker.mpi import runtime
+from rolemaker.roster import Roster
 from rolemaker.settings import Settings
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
+    from rolemaker.mpi.bootstrap import Lifeline, Ticket
+
 STALL_GRACE = 3.0  # for the absentees of a timed-out collective to leave by themselves
 CLAIM_TIME = 0.25  # to hear of ranks that fail at the same moment
 FORWARD_TIME = 0.2  # for the launcher to forward what was printed before it kills everyone
+_LEFT = "left"  # the fate of a process that ended in good order
 SILENT_TIME = 3.0  # for the rank that shows the error to end the job
 
 _links: list[Link] = []
 _is_installed = False
+_lifeline: "Lifeline | None" = None  # only in a world that rolemaker formed
 
 
 def open_link(settings: Settings, comm: "Intracomm", key: int) -> Link:
     """Make a link that will be ended properly, and free those that everyone has closed."""
     _install()
     for old in [link for link in _links if link.refusal]:
-        old.retire()
+        old.peers.retire()
         if old.is_drained():
             old.free()
             _links.remove(old)
@@ -41,7 +46,36 @@ def open_link(settings: Settings, comm: "Intracomm", key: int) -> Link:
             if not old.refusal and old.spans(comm):
                 stack.enter_context(old.peers.connecting_anew())
         _links.append(Link(settings, comm, key))
+    _links[-1].peers.may_exit_early = _lifeline is not None
     return _links[-1]
+
+
+def hold_lifeline(ticket: "Ticket", rank: int, roster: Roster, settings: Settings) -> None:
+    """With no launcher to do it, end this process when another dies."""
+    global _lifeline
+    from rolemaker.mpi.bootstrap import Lifeline
+
+    def on_end(other: int, fate: str) -> None:
+        links = [link for link in _links if other in link.world_ranks]
+        if fate == _LEFT:
+            for link in links:  # its last letter is lost if it crossed ours
+                link.peers.gone |= (
+                    {link.world_ranks.index(other)} if link.peers.is_retired else set()
+                )
+            return
+        names = [roster.name(each) for each in (other, rank)]
+        if links:
+            names = [
+                links[-1].roster.name(links[-1].world_ranks.index(each)) for each in (other, rank)
+            ]
+        try:
+            _say(f"rolemaker.PeerError: {names[0]} {fate}, so {names[1]} ends too.")
+            _flush()
+            runtime.unlink_mpich_files()
+        finally:
+            os._exit(1)
+
+    _lifeline = Lifeline(ticket, rank, settings.host_timeout, on_end)
 
 
 def lone_comm(settings: Settings) -> "Intracomm":
@@ -82,6 +116,8 @@ def _at_exit() -> None:
     if runtime.is_running():
         _leave_all()
         runtime.finalize()
+    if _lifeline:
+        _lifeline.announce(_LEFT)
 
 
 def _leave_all() -> None:
@@ -89,7 +125,7 @@ def _leave_all() -> None:
     _flush()
     for link in _links:
         link.leave("has ended")
-        link.retire()
+        link.peers.retire()
     began = time.monotonic()
 
     def check() -> None:
@@ -103,7 +139,7 @@ def _leave_all() -> None:
             _links[-1].mailbox.bells.get(_links[-1].rank) if _links else None,
         )
     except KeyboardInterrupt:
-        _abort(130)
+        _abort(130, "was interrupted")
     while _links:
         _links.pop().free()
 
@@ -119,7 +155,7 @@ def _check_stragglers(link: Link, waited: float) -> None:
             "rolemaker: ending the job. A collective failed for want of "
             f"{link.roster.name(*absent)}, still running {STALL_GRACE:g} s after this rank ended."
         )
-        _abort(1)
+        _abort(1, f"gave up on {link.roster.name(*absent)}")
     if (overdue := peers.overdue & staying) and waited > link.settings.warn_after:
         peers.overdue.clear()
         reports.warn(
@@ -138,13 +174,14 @@ def _ending_the_job(show: _Hook) -> _Hook:
             return
         try:
             _flush()
-            link = next((link for link in reversed(_links) if not link.is_retired), None)
+            link = next((link for link in reversed(_links) if not link.peers.is_retired), None)
             if link:
                 _await_turn(link, error)
                 _say(f"rolemaker: {link.roster.name(link.rank)} failed, so the job ends:")
             show(kind, error, trace)
         finally:
-            _abort(130 if isinstance(error, KeyboardInterrupt) else 1)
+            status = 130 if isinstance(error, KeyboardInterrupt) else 1
+            _abort(status, f"failed with {kind.__name__}: {error}".partition("\n")[0].rstrip(": "))
 
     return hook
 
@@ -184,9 +221,12 @@ def _flush() -> None:
             stream.flush()
 
 
-def _abort(status: int) -> None:
+def _abort(status: int, fate: str) -> None:
     try:
         _flush()
+        if _lifeline:
+            _lifeline.announce(fate)
+            os._exit(status)  # the others end when they hear of it
         time.sleep(FORWARD_TIME)
     finally:
         runtime.abort(status)

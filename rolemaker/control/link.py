@@ -27,6 +27,7 @@ _CACHE_LINE = 64
 
 
 class _Facts(NamedTuple):
+    world_rank: int
     place: Place
     host_name: str
     cores: set[int]
@@ -40,18 +41,18 @@ class Link:
         """Join all processes of ``comm``, ranked by ``key``; with none, stand alone without MPI."""
         self.settings = settings
         self.refusal: str | None = None  # why the groups can no longer be used
-        self.is_retired = False
         self._parent: Intracomm | None = None
         self._mail: Intracomm | None = None
         self._stopping = threading.Event()
         self._monitor: threading.Thread | None = None
-        facts = [_Facts(Place(), socket.gethostname(), set(), False)]
+        facts = [_Facts(0, Place(), socket.gethostname(), set(), False)]
         bells: dict[int, Doorbell] = {}
         if comm is not None:
             facts, bells = self._join(comm, key)
         self.peers = Peers(self._mail, bells)
         self.mailbox = self.peers.mailbox
         self.rank, self.size = self.peers.rank, len(facts)
+        self.world_ranks = [fact.world_rank for fact in facts]
         self.places = [fact.place for fact in facts]
         self.roster = Roster([fact.host_name for fact in facts])
         self.has_shared_memory = all(fact.allows_shared_memory for fact in facts)
@@ -86,7 +87,9 @@ class Link:
             node.Free()
             place = Place(neighbours[0], MPI.COMM_WORLD.Get_attr(MPI.APPNUM) or 0)
             cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
-            facts = mail.allgather(_Facts(place, socket.gethostname(), cores, memory is not None))
+            facts = mail.allgather(
+                _Facts(MPI.COMM_WORLD.rank, place, socket.gethostname(), cores, memory is not None)
+            )
         runtime.unlink_mpich_files()
         if memory is None:
             return facts, {}
@@ -154,16 +157,14 @@ class Link:
             self.peers.leave(None, how, is_failing)
             self.mailbox.discard_from_now()
 
-    def retire(self) -> None:
-        """Send the last letter. Until then a process that has left can still report a failure."""
-        if not self.is_retired:
-            self.is_retired = True
-            self.peers.tell(self.peers.others, "gone")
-
     def is_drained(self) -> bool:
         """Whether nothing more can arrive, so that no stray message outlives the communicator."""
         self.mailbox.pump()
-        return self.is_retired and self.peers.gone == self.peers.others and self.mailbox.is_idle()
+        return (
+            self.peers.is_retired
+            and self.peers.gone == self.peers.others
+            and self.mailbox.is_idle()
+        )
 
     def free(self) -> None:
         self._stopping.set()

@@ -46,6 +46,8 @@ class Peers:
         self.overdue: set[int] = set()  # missed a message's deadline, and have sent nothing since
         self.failures: dict[int, str] = {}  # have an uncaught exception to show
         self.has_left = False
+        self.is_retired = False  # has sent its last letter to all
+        self.may_exit_early = False  # in a world that rolemaker formed, nobody waits to finalise
         self._inquiries: weakref.WeakValueDictionary[int, Inquiry] = weakref.WeakValueDictionary()
         self._inquiry_serials = itertools.count()
         self._activity = (0, time.monotonic())
@@ -59,7 +61,8 @@ class Peers:
     def tell(self, ranks: Iterable[int], kind: str, *details: object) -> None:
         """Have each of ``ranks`` run its ``_on_<kind>``."""
         for rank in ranks:
-            self.mailbox.post(rank, None, (kind, details))
+            if not (self.may_exit_early and rank in self.gone):
+                self.mailbox.post(rank, None, (kind, details))
 
     def _on_notice(self, source: int, notice: tuple[str, tuple[Any, ...]]) -> None:
         kind, details = notice
@@ -199,7 +202,16 @@ class Peers:
         if len(channel.departures) == len(channel.members):
             del self.channels[key]
 
+    def retire(self) -> None:
+        """Send the last letter. Until then a process that has left can still report a failure."""
+        with self.mailbox.lock:
+            if not self.is_retired:
+                self.is_retired = True
+                self.tell(self.others, "gone")
+
     def _on_gone(self, source: int) -> None:
+        if self.may_exit_early and not self.is_retired:
+            self.tell([source], "gone")  # our last letter to it, after which it may exit
         self.gone.add(source)
 
     def left(self, channel: Channel) -> dict[int, Departure]:

@@ -1,9 +1,11 @@
 """Choosing the role maker from how the process was started."""
 
+from typing import Any
+
 from rolemaker.layout import LayoutSpec
-from rolemaker.makers import joining
+from rolemaker.makers import env
 from rolemaker.makers.base import RoleMakerBase
-from rolemaker.makers.mpi import LoneRoleMaker, MPIRoleMaker
+from rolemaker.makers.mpi import MPIRoleMaker
 from rolemaker.settings import variable
 
 
@@ -14,19 +16,26 @@ def init(
     join_timeout: float | None = None,
     transport: str = "auto",
     warn_after: float | None = None,
+    rendezvous: str | None = None,
 ) -> RoleMakerBase:
     """Join the job that this process was started in, and return its connected role maker.
 
-    Roles come from ``$ROLEMAKER_LAYOUT``, else ``layout``, else all are workers. A process that
-    no launcher started is one worker. The keywords are those of ``RoleMakerBase``.
+    Roles come from the launcher if it gives them, else from ``$ROLEMAKER_LAYOUT``, else ``layout``,
+    else all are workers. A process that no launcher started is one worker. The keywords are those
+    of ``RoleMakerBase``.
     """
-    kind = MPIRoleMaker if joining.has_mpi_world() else LoneRoleMaker
-    maker = kind(
-        variable("ROLEMAKER_LAYOUT") or layout,
-        timeout=timeout,
-        join_timeout=join_timeout,
-        transport=transport,
-        warn_after=warn_after,
-    )
+    options: dict[str, Any] = {
+        "timeout": timeout,
+        "join_timeout": join_timeout,
+        "transport": transport,
+        "warn_after": warn_after,
+        "rendezvous": rendezvous,
+    }
+    info = env.launch_info()
+    maker: RoleMakerBase
+    if info and info.source == "mpirun":
+        maker = MPIRoleMaker(variable("ROLEMAKER_LAYOUT") or layout, **options)
+    else:
+        maker = env.EnvRoleMaker(info.source if info else "none", layout, **options)
     maker.connect()
     return maker

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from rolemaker.cluster import LaunchInfo
+from rolemaker.cluster.variables import c10d_url
 from rolemaker.collectives.group import Group
 from rolemaker.control.link import Link
 from rolemaker.endpoint import Endpoint
@@ -25,7 +27,8 @@ class RoleMakerBase(PaddleForms, ABC):
 
     ``timeout`` is the default deadline of every wait, in seconds (none unless set).
     ``join_timeout`` limits connecting (300). A wait longer than ``warn_after`` (60) logs who has
-    not come. ``transport="mpi"`` turns shared memory off.
+    not come. ``transport="mpi"`` turns shared memory off. Outside ``mpirun`` the processes meet at
+    ``rendezvous``, a URL such as ``c10d://host:port``, else where their launcher or plan suggests.
     """
 
     _connects_when_generated = False
@@ -37,8 +40,9 @@ class RoleMakerBase(PaddleForms, ABC):
         join_timeout: float | None = None,
         transport: str = "auto",
         warn_after: float | None = None,
+        rendezvous: str | None = None,
     ) -> None:
-        self._settings = Settings.read(timeout, join_timeout, transport, warn_after)
+        self._settings = Settings.read(timeout, join_timeout, transport, warn_after, rendezvous)
         self._assignment: tuple[Plan, int] | None = None
         self._link: Link | None = None
         self._groups: dict[str, Group] = {}
@@ -64,8 +68,9 @@ class RoleMakerBase(PaddleForms, ABC):
                 return
             self._check_not_closed()
             try:
-                link = self._link = self._link or self._open_link(plan, rank)
-                link.roster.plan = plan = startup.settle(link, plan, rank)
+                info = self._launch_info(plan, rank)
+                link = self._link = self._link or joining.link_for(self._settings, info)
+                link.roster.plan = plan = startup.settle(link, plan, rank, info.endpoint)
                 self._assignment, self._is_connected = (plan, rank), True
                 for group in (self.world, self.group(self.role), self.node):
                     group._open("connect", self._settings.join_timeout)
@@ -97,8 +102,11 @@ class RoleMakerBase(PaddleForms, ABC):
                         self.connect()
         return self._assignment
 
-    def _open_link(self, plan: Plan, rank: int) -> Link:
-        return joining.link_for(self._settings, plan, rank)
+    def _launch_info(self, plan: Plan, rank: int) -> LaunchInfo:
+        """With nothing else to go by, meet at the first endpoint, whose owner hosts the store."""
+        first = next((at for at, endpoint in enumerate(plan.endpoints) if endpoint), None)
+        meeting = None if first is None else c10d_url(plan.endpoints[first])
+        return LaunchInfo(plan.size, rank, plan=plan, rendezvous=meeting, hosts_store=rank == first)
 
     def _connected_link(self) -> Link:
         self.connect()

@@ -46,6 +46,8 @@ class MPIRoleMaker(RoleMakerBase):
         comm = self._given_comm
         if comm is None and runtime.belongs_to_parent():
             return Link(self._settings)
+        if comm is None and not joining.has_mpi_world():
+            joining.refuse_other_launchers()
         world = runtime.start(self._settings.join_timeout)
         from mpi4py import MPI
 
@@ -64,10 +66,3 @@ class MPISymmetricRoleMaker(MPIRoleMaker):
 
 
 MPISymetricRoleMaker = MPISymmetricRoleMaker  # Paddle's first spelling
-
-
-class LoneRoleMaker(MPIRoleMaker):
-    """What ``init()`` gives a process that no launcher started. Needs no MPI library."""
-
-    def _link_over_comm(self) -> Link:
-        return Link(self._settings)

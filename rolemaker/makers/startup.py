@@ -22,7 +22,7 @@ def fingerprint(plan: Plan) -> str:
 
 def require_same(link: Link, meaning: str, shown: str, what: str, fix: str) -> None:
     """Raise on every process, showing who has what, unless ``meaning`` is the same on all."""
-    meanings, facts = zip(*gather_at_start(link, (meaning, shown)), strict=True)
+    meanings, facts = zip(*gather_at_start(link, what, (meaning, shown)), strict=True)
     if len(set(meanings)) > 1:
         if len(set(facts)) == 1:
             facts = tuple(f"{shown} (variant {meanings.index(each)})" for each in meanings)
@@ -47,7 +47,12 @@ def plan_from_layout(link: Link, spec: LayoutSpec) -> Plan:
     return plan
 
 
-def settle(link: Link, plan: Plan, rank: int) -> Plan:
+def plan_from_roles(link: Link, role: str) -> Plan:
+    """For a launcher that tells each process only its own role."""
+    return Plan(gather_at_start(link, "a role from each process", role))
+
+
+def settle(link: Link, plan: Plan, rank: int, own_endpoint: str | None) -> Plan:
     """Check that all have this plan and distinct ranks in it, and fill in missing endpoints."""
     stated = listed(filter(None, plan.endpoints))
     shown = plan.summary() + (f" at {stated}" if stated else "")
@@ -58,8 +63,10 @@ def settle(link: Link, plan: Plan, rank: int) -> Plan:
             f"Start {plan.size}, or change the roles."
         )
     with contextlib.ExitStack() as held:
-        endpoint = plan.endpoints[rank] or _free_endpoint(link, plan, held)
-        claims, endpoints = zip(*gather_at_start(link, (rank, endpoint)), strict=True)
+        endpoint = plan.endpoints[rank] or own_endpoint or _free_endpoint(link, plan, held)
+        claims, endpoints = zip(
+            *gather_at_start(link, "the endpoints", (rank, endpoint)), strict=True
+        )
     _check_claims(link, plan, claims)
     return Plan(plan.roles, endpoints)
 

@@ -5,11 +5,9 @@ import shutil
 import sys
 from collections.abc import Mapping
 
+from rolemaker.cluster.detection import without_identity
 from rolemaker.errors import ConfigError
 from rolemaker.settings import variable
-
-# What an outer launcher says about this process, as opposed to the user's settings.
-_IDENTITY_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL", "HYDI_", "ROLEMAKER_RANK")
 
 # Open MPI refuses root, and more ranks than cores, unless told. Other launchers ignore these.
 _PERMISSIONS = {
@@ -35,9 +33,4 @@ def find_mpirun(env: Mapping[str, str] = os.environ) -> str:
 
 def environment(base: Mapping[str, str]) -> dict[str, str]:
     """``base``, made fit for starting a new MPI job."""
-    kept = {
-        name: value
-        for name, value in base.items()
-        if not name.startswith(_IDENTITY_PREFIXES) or name.startswith("PMIX_MCA_")
-    }
-    return _PERMISSIONS | kept
+    return _PERMISSIONS | without_identity(base)

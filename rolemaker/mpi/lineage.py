@@ -2,12 +2,17 @@
 
 import contextlib
 import os
+import stat
 import zlib
 
 from rolemaker.cluster import mpirun
 
 _MARK = "ROLEMAKER_RANK_MARK"
-_IDENTITY = (*mpirun.RANK_VARIABLES, "PMIX_NAMESPACE", "PMI_FD", "PMI_PORT")
+_IDENTITY = (
+    *(*mpirun.RANK_VARIABLES, "PMIX_NAMESPACE", "PMI_FD", "PMI_PORT"),
+    *("ROLEMAKER_RANK", "ROLEMAKER_RENDEZVOUS", "TORCHELASTIC_ERROR_FILE", "TF_CONFIG"),
+    *("PADDLE_TRAINER_ID", "PADDLE_PORT", "POD_NAME", "DMLC_ROLE", "SLURM_STEP_ID"),
+)
 
 
 def mark_as_rank() -> None:
@@ -25,12 +30,20 @@ def is_child_of_rank() -> bool:
 
 
 def _identity() -> str:
-    return str(zlib.crc32(ascii([os.environ.get(name) for name in _IDENTITY]).encode()))
+    names: tuple[str, ...] = _IDENTITY
+    if not any(map(os.environ.get, names)):  # otherwise the rank may have set these for torch
+        names += ("RANK", "MASTER_PORT")
+    return str(zlib.crc32(ascii([os.environ.get(name) for name in names]).encode()))
+
+
+def has_lost_pmi_socket() -> bool:
+    """Whether the launcher's descriptor was closed on the way to this process."""
+    return bool(os.environ.get("PMI_FD")) and not _pmi_socket()
 
 
 def _pmi_socket() -> str:
     with contextlib.suppress(KeyError, ValueError, OSError):
-        target = os.readlink(f"/proc/self/fd/{int(os.environ['PMI_FD'])}")
-        if target.startswith("socket:"):
-            return target.removeprefix("socket:")
+        status = os.fstat(int(os.environ["PMI_FD"]))
+        if stat.S_ISSOCK(status.st_mode):
+            return str(status.st_ino)
     return ""

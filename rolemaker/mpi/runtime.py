@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _is_ours = False  # rolemaker, not the caller, started MPI
+_is_formed = False
 _is_inherited = False  # this is a forked child, whose copy of MPI belongs to its parent
 
 
@@ -69,6 +70,11 @@ def library() -> str:
     return f"{name} {'.'.join(map(str, version))}"
 
 
+def is_open_mpi() -> bool:
+    """Whether the loaded library is Open MPI, which speaks PMIx and not PMI."""
+    return library().startswith("Open MPI")
+
+
 def start(join_timeout: float) -> "Intracomm":
     """Start MPI unless the caller has, and return the world."""
     global _is_ours
@@ -80,6 +86,11 @@ def start(join_timeout: float) -> "Intracomm":
     if MPI.Is_finalized():
         raise ConfigError("MPI has been finalised and cannot restart. Remove the MPI.Finalize().")
     if not MPI.Is_initialized():
+        if lineage.has_lost_pmi_socket():
+            raise ConfigError(
+                "This process has an MPI launcher's variables, but not its connection (PMI_FD). "
+                "Start it with exec or close_fds=False, or set ROLEMAKER_LAUNCHER=none."
+            )
         with watchdog(join_timeout):
             # MPI.Init_thread holds the GIL, which would keep the watchdog from barking.
             provided = ctypes.byref(ctypes.c_int())
@@ -88,7 +99,8 @@ def start(join_timeout: float) -> "Intracomm":
         for comm in (MPI.COMM_SELF, MPI.COMM_WORLD):
             comm.Set_errhandler(MPI.ERRORS_RETURN)
     lineage.mark_as_rank()
-    _check_size(MPI.COMM_WORLD.size)
+    if not _is_formed:
+        _check_size(MPI.COMM_WORLD.size)
     return MPI.COMM_WORLD
 
 
@@ -136,9 +148,15 @@ def unlink_mpich_files() -> None:
                 os.unlink(path)
 
 
+def mark_as_formed() -> None:
+    """rolemaker formed this world: no launcher's variables describe it, and nobody finalises."""
+    global _is_formed
+    _is_formed = True
+
+
 def finalize() -> None:
     """End MPI if rolemaker started it."""
-    if _is_ours and is_running():
+    if _is_ours and not _is_formed and is_running():
         sys.modules["mpi4py.MPI"].Finalize()
 
 

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -16,33 +17,64 @@ _TIME_TO_END = 2.0
 
 
 class Outcome(NamedTuple):
-    status: int | None  # None: stopped at the time limit
+    status: int | None  # None: still running at the time limit
     stdout: str
     stderr: str
-    leftovers: int  # processes that outlived a launcher which ended by itself
+    leftovers: int = 0  # processes that outlived a launcher which ended by itself
+
+
+class Started:
+    """A process of a ``Crew``."""
+
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], folder: str) -> None:
+        self._paths = [Path(folder, os.urandom(4).hex()) for _ in range(2)]
+        with self._paths[0].open("wb") as out, self._paths[1].open("wb") as err:
+            self.process = subprocess.Popen(
+                command, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+            )
+
+    def outcome(self, timeout: float) -> Outcome:
+        """What it has printed once it ends, or after ``timeout`` seconds."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(timeout)
+        stdout, stderr = (path.read_bytes().decode(errors="replace") for path in self._paths)
+        return Outcome(self.process.returncode, stdout, stderr)
+
+
+class Crew:
+    """Starts processes and, at the end of its ``with``, ends them and all that they started."""
+
+    def __init__(self) -> None:
+        self.leftovers = 0  # outlived processes that had all ended by themselves
+        self._mark = os.urandom(8).hex()
+        self._folder = tempfile.TemporaryDirectory(prefix="rolemaker-")
+        self._started: list[subprocess.Popen[bytes]] = []
+
+    def start(self, command: Sequence[str], env: Mapping[str, str]) -> Started:
+        started = Started(command, {**env, _MARK: self._mark}, self._folder.name)
+        self._started.append(started.process)
+        return started
+
+    def __enter__(self) -> "Crew":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        running = [process for process in self._started if process.poll() is None]
+        for process in running:
+            process.terminate()  # lets a launcher remove its files
+        for process in running:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_TIME_TO_END)
+        self.leftovers = _end_marked(self._mark, patience=0 if running else _TIME_TO_END)
+        for process in running:
+            process.wait()
+        self._folder.cleanup()
 
 
 def run_to_end(command: Sequence[str], env: Mapping[str, str], timeout: float) -> Outcome:
-    mark = os.urandom(8).hex()
-    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-        launcher = subprocess.Popen(
-            command, env={**env, _MARK: mark}, stdin=subprocess.DEVNULL, stdout=out, stderr=err
-        )
-        status = None
-        try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                status = launcher.wait(timeout)
-        finally:
-            if status is None:
-                launcher.terminate()  # lets it remove its files
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    launcher.wait(_TIME_TO_END)
-            leftovers = _end_marked(mark, patience=0 if status is None else _TIME_TO_END)
-            launcher.wait()
-        out.seek(0)
-        err.seek(0)
-        stdout, stderr = (file.read().decode(errors="replace") for file in (out, err))
-    return Outcome(status, stdout, stderr, leftovers)
+    with Crew() as crew:
+        outcome = crew.start(command, env).outcome(timeout)
+    return outcome._replace(leftovers=crew.leftovers)
 
 
 def _end_marked(mark: str, patience: float) -> int:

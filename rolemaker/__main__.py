@@ -1,0 +1,5 @@
+import sys
+
+from rolemaker.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The ``rolemaker`` command: argument parsing and printing."""

@@ -1,0 +1,128 @@
+"""``rolemaker doctor``."""
+
+import argparse
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+
+from rolemaker import cluster, network
+from rolemaker.control import shared_memory
+from rolemaker.endpoint import Endpoint
+from rolemaker.errors import ConfigError, RoleMakerError
+from rolemaker.mpi import launcher, runtime
+from rolemaker.testing.processes import run_to_end
+
+_SMALL_SHM = 256 << 20
+_TRIAL = (
+    "import numpy, rolemaker; job = rolemaker.init(join_timeout=30, timeout=30); "
+    "total = job.all_reduce(numpy.ones(100_000)).min(); "
+    "job.rank or print(f'sum {total:g} over {job.world.transport}')"
+)
+
+
+class _Doubt(Exception):
+    """Jobs will run, but not at their best or not everywhere."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(options: argparse.Namespace) -> int:
+    checks: dict[str, Callable[[], str]] = {
+        "MPI library": _library,
+        "mpirun": _mpirun,
+        "environment": _environment,
+        "shared memory": _shared_memory,
+        "addresses": _addresses,
+        "all-reduce": _trial,
+    }
+    status = 0
+    for name, check in checks.items():
+        try:
+            verdict, finding = "ok", check()
+        except _Doubt as doubt:
+            verdict, finding = "note", str(doubt)
+        except RoleMakerError as error:
+            verdict, finding, status = "FAIL", str(error), 1
+        print(f"{verdict:5}{name:15}" + finding.replace("\n", "\n" + " " * 20), flush=True)
+    return status
+
+
+def _library() -> str:
+    runtime.load()
+    if runtime.is_open_mpi():
+        raise _Doubt(
+            f"{runtime.library()}. It works under mpirun; for torchrun, Paddle's launcher or "
+            "starting by hand, use MPICH: 'pip install mpich'."
+        )
+    return runtime.library()
+
+
+def _mpirun() -> str:
+    path = launcher.find_mpirun()
+    try:
+        version = subprocess.run([path, "--version"], capture_output=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ConfigError(f"{path} does not run ({error}). Reinstall that MPI.") from None
+    runtime.load()
+    if (b"Open MPI" in version or b"OpenRTE" in version) != runtime.is_open_mpi():
+        raise ConfigError(
+            f"{path} does not belong to {runtime.library()}, so each process would run alone. "
+            "Use that library's mpirun, or point MPI4PY_LIBMPI at this one's library."
+        )
+    typed = shutil.which("mpirun")
+    if not (typed and os.path.samefile(typed, path)):
+        raise _Doubt(f"{path}, but typing mpirun gives {typed or 'nothing'}. Put it first on PATH.")
+    return path
+
+
+def _environment() -> str:
+    info = cluster.detect(os.environ)
+    return f"the variables of {info.source}; see 'rolemaker explain'" if info else "no launcher"
+
+
+def _shared_memory() -> str:
+    if shared_memory.share(8 << 20, 0, True, lambda item: [item]) is None:
+        raise _Doubt(
+            "none, so collectives go over MPI, which is slower. It needs Linux on x86-64, and "
+            "memfd_create or room in /dev/shm."
+        )
+    free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    if free < _SMALL_SHM:
+        raise _Doubt(
+            f"works, but /dev/shm has only {free >> 20} MiB free, and MPI takes about 5 for each "
+            "rank. In a container, raise --shm-size."
+        )
+    return f"works; /dev/shm has {free >> 20} MiB free"
+
+
+def _addresses() -> str:
+    try:
+        network.listen(Endpoint(network.LOOPBACK, 0))[0].close()
+    except OSError as error:
+        raise ConfigError(f"loopback is unusable ({error}). Run 'ip link set lo up'.") from None
+    address = network.own_address(shared_with_other_hosts=True)
+    if Endpoint(address).is_loopback:
+        raise _Doubt(
+            "only loopback, which is enough for one host. For more, set ROLEMAKER_INTERFACE or "
+            "ROLEMAKER_ADDRESS."
+        )
+    return f"{socket.gethostname()} publishes {address} to other hosts"
+
+
+def _trial() -> str:
+    env = launcher.environment(os.environ) | {"ROLEMAKER_LAYOUT": ""}
+    command = [launcher.find_mpirun(), "-n", "2", sys.executable, "-c", _TRIAL]
+    outcome = run_to_end(command, env, timeout=60)
+    if outcome.status != 0 or "sum 2 " not in outcome.stdout:
+        lines = (outcome.stderr or outcome.stdout).strip().splitlines()
+        cause = next(
+            (line for line in lines if line.startswith("rolemaker.")), "\n".join(lines[-8:])
+        )
+        ending = "hung" if outcome.status is None else f"ended with status {outcome.status}"
+        raise ConfigError(f"2 ranks {ending}. Mend the failures above, or this:\n{cause}")
+    return f"2 ranks: {outcome.stdout.strip()}"

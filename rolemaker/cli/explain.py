@@ -1,0 +1,90 @@
+"""``rolemaker explain``. It contacts nothing and starts no MPI."""
+
+import argparse
+import json
+import os
+from typing import Any
+
+from rolemaker import cluster
+from rolemaker.cluster import slurm
+from rolemaker.cluster.variables import MOST_PROCESSES
+from rolemaker.errors import ConfigError
+from rolemaker.layout import Layout, Place
+from rolemaker.plan import Plan, Role
+from rolemaker.settings import variable
+from rolemaker.text import table, without_secrets
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--layout", help="such as symmetric, or server:2,worker:*")
+    parser.add_argument("-n", "--size", type=int, help="ignore the environment; assume N processes")
+    parser.add_argument("--hosts", type=int, default=1, help="with -n: hosts, filled in rank order")
+    parser.add_argument("--source", help="read this launcher's variables, whatever else is set")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    facts: dict[str, tuple[Any, str]] = {}
+    plan: Plan | None
+    if options.size is None:
+        plan = _from_environment(options.source, options.layout, facts)
+    elif 1 <= options.hosts <= options.size <= MOST_PROCESSES:
+        places = [Place(rank * options.hosts // options.size) for rank in range(options.size)]
+        plan = Layout.parse(options.layout).plan(places)
+    else:
+        raise ConfigError(f"Give -n from 1 to {MOST_PROCESSES}, and --hosts from 1 to that.")
+    if options.json:
+        described = {name: {"value": value, "from": why} for name, (value, why) in facts.items()}
+        listing = plan and {"roles": plan.roles, "endpoints": plan.endpoints}
+        print(json.dumps({"facts": described, "plan": listing}, indent=2))
+        return 0
+    if facts:
+        rows = [(name, str(value), why) for name, (value, why) in facts.items()]
+        print(table([("fact", "value", "decided by"), *rows], indent=""), end="\n\n")
+    print(plan or "The other processes' roles are learnt when connecting.")
+    return 0
+
+
+def _from_environment(
+    source: str | None, layout: str | None, facts: dict[str, tuple[Any, str]]
+) -> Plan | None:
+    info = cluster.detect(os.environ, source)
+    chooser = (
+        "--source" if source else "ROLEMAKER_LAUNCHER" if variable("ROLEMAKER_LAUNCHER") else ""
+    )
+    if info is None:
+        facts["source"] = ("none", chooser or slurm.hint(os.environ) or "no launcher's variables")
+        return Plan([Role.WORKER])
+    facts["source"] = (info.source, chooser or "the first in order whose variables are set")
+    evidence, plan = dict(info.evidence), info.plan
+    counts = [evidence[fact] for fact in evidence if fact.endswith(("s", "count"))]
+    if not (plan or info.role):
+        origin = (
+            "ROLEMAKER_LAYOUT" if variable("ROLEMAKER_LAYOUT") else "--layout" if layout else ""
+        )
+        parsed = Layout.parse(variable("ROLEMAKER_LAYOUT") or layout)
+        evidence["role"] = origin or "the default; the script may pass another layout"
+        facts["layout"] = (parsed.text, evidence["role"])
+        if info.size and not parsed.needs_places:
+            plan = Plan(parsed.plan([Place()] * info.size).roles, info.endpoints)
+    is_placed = plan and info.rank is not None
+    url, job_id = variable("ROLEMAKER_RENDEZVOUS"), variable("ROLEMAKER_JOB_ID")
+    evidence |= {"rendezvous": "ROLEMAKER_RENDEZVOUS"} if url else {}
+    evidence |= {"job id": "ROLEMAKER_JOB_ID"} if job_id else {}
+    values = {
+        "size": info.size,
+        "rank": "handed out when connecting" if info.rank is None else info.rank,
+        "role": plan.roles[info.rank or 0] if plan and is_placed else info.role,
+        "index": plan.role_rank(info.rank or 0) if plan and is_placed else None,
+        "endpoint": info.endpoint,
+        "rendezvous": without_secrets(url or info.rendezvous or "") or None,
+        "job id": job_id or info.job_id,
+    }
+    place = evidence.get("index") or evidence.get("rank", "")
+    derived = {"size": ", ".join(counts), "rank": place, "index": place}
+    for name, value in values.items():
+        if value is not None:
+            facts[name] = (value, evidence.get(name) or derived.get(name, ""))
+    if variable("ROLEMAKER_SECRET"):
+        facts["secret"] = ("set", "ROLEMAKER_SECRET")
+    return plan

@@ -1,0 +1,41 @@
+"""The entry point. Each command is a module with ``add_arguments`` and ``run``."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from rolemaker import __version__
+from rolemaker.errors import ConfigError, RoleMakerError
+
+_COMMANDS = {
+    "explain": "show the roles that a layout, or this environment, gives",
+    "doctor": "check MPI, shared memory and addresses, and say how to fix them",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(prog="rolemaker", description="Roles and collectives on MPI.")
+    parser.add_argument("--version", action="version", version=f"rolemaker {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in arguments[:1]:  # the others' imports would slow this one's start
+            module = importlib.import_module(f"rolemaker.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    try:
+        status: int = options.run(options)
+        sys.stdout.flush()
+    except RoleMakerError as error:
+        print(f"rolemaker: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after "| head"; Python would complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

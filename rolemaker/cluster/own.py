@@ -1,0 +1,47 @@
+"""rolemaker's own variables: for ``rolemaker launch``, starting by hand, and indexed Jobs."""
+
+from collections.abc import Mapping
+
+from rolemaker.cluster.info import LaunchInfo
+from rolemaker.cluster.variables import MOST_PROCESSES, Variables
+from rolemaker.errors import ConfigError
+from rolemaker.plan import Plan
+from rolemaker.text import is_count, split_list
+
+
+def detect(env: Mapping[str, str]) -> LaunchInfo | None:
+    found = Variables(env, "rolemaker")
+    if not found.has("ROLEMAKER_RANK", "ROLEMAKER_SIZE", "ROLEMAKER_ROLES"):
+        return None
+    plan = _plan(found)
+    has_roles = found.has("ROLEMAKER_ROLES")
+    size = found.number("size", "ROLEMAKER_SIZE", low=1, required=not has_roles)
+    if plan and size not in (None, plan.size):
+        found.reject("size", str(size), f"ROLEMAKER_ROLES adds up to {plan.size}.")
+    size = plan.size if plan else size
+    role = found.role("ROLEMAKER_ROLE")
+    names = ("ROLEMAKER_RANK", "JOB_COMPLETION_INDEX")
+    rank = found.number("rank", *names, below=size, required=not (has_roles and role))
+    if plan and role and role not in (plan.roles if rank is None else [plan.roles[rank]]):
+        found.reject("role", role, "ROLEMAKER_ROLES does not give it to this process.")
+    endpoint = found.endpoint("endpoint", "ROLEMAKER_ENDPOINT")
+    found.check()
+    return LaunchInfo(size, rank, role, plan, endpoint=endpoint, evidence=found.evidence)
+
+
+def _plan(found: Variables) -> Plan | None:
+    """``server:2,worker:6``: runs of ranks. A role may come more than once."""
+    text = found.text("roles", "ROLEMAKER_ROLES")
+    if text is None:
+        return None
+    runs = [[part.strip() for part in item.partition(":")] for item in split_list(text)]
+    if not all(is_count(count) for *_, count in runs):
+        found.reject("roles", text, "Write counts, such as 'server:2,worker:6'.")
+    elif sum(int(count) for *_, count in runs) > MOST_PROCESSES:
+        found.reject("roles", text, f"A job has at most {MOST_PROCESSES} processes.")
+    else:
+        try:
+            return Plan([role for role, _, count in runs for _ in range(int(count))])
+        except ConfigError as error:
+            found.reject("roles", text, error)
+    return None

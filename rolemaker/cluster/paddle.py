@@ -1,0 +1,133 @@
+"""Paddle's launchers and its Kubernetes operator. World order: workers, servers, XPUs."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rolemaker.cluster.info import LaunchInfo
+from rolemaker.cluster.variables import Variables, c10d_url
+from rolemaker.endpoint import Endpoint
+from rolemaker.plan import Plan, Role
+
+_ROLE = ("TRAINING_ROLE", "PADDLE_TRAINING_ROLE", "PADDLE_ROLE")
+_ROLE_WORDS = ("TRAINER", "PSERVER", "HETER_TRAINER", "HETER", "XPU", "COORDINATOR")
+_ID, _COUNT, _WORKERS = "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ENDPOINTS"
+_LISTS = {
+    Role.SERVER: ("PADDLE_PSERVERS_IP_PORT_LIST",),
+    Role.XPU: (
+        "PADDLE_XPU_ENDPOINTS",
+        "PADDLE_ALL_HETER_TRAINER_IP_PORT_LIST",
+        "PADDLE_HETER_ENDPOINTS",
+    ),
+    "coordinator": ("PADDLE_COORDINATOR_ENDPOINTS",),
+}
+_OWN_IDS = {Role.SERVER: "PADDLE_PSERVER_ID", Role.XPU: "PADDLE_XPU_ID"}
+
+
+def detect(env: Mapping[str, str]) -> LaunchInfo | None:
+    found = Variables(env, "Paddle")
+    if not found.has(*_ROLE, _ID, _COUNT, _WORKERS, *_LISTS[Role.SERVER]):
+        return None
+    if not found.has(_WORKERS, "PADDLE_WORKER_ENDPOINT"):
+        found = _with_backup(env, found)
+    has_roles = any(found.has(*names) for names in _LISTS.values())
+    role = found.role(*_ROLE, among=_ROLE_WORDS, required=has_roles)
+    workers = found.endpoints("workers", _WORKERS)
+    count = found.number("worker count", _COUNT, low=1, required=not found.has(_WORKERS))
+    if workers and count not in (None, len(workers)):
+        found.reject("worker count", str(count), f"{_WORKERS} lists {len(workers)}.")
+    count = len(workers) if workers else count
+    if has_roles or role not in (None, Role.WORKER):
+        return _with_roles(found, role, workers, count)
+    return _ranks_only(found, workers, count)
+
+
+def _with_backup(env: Mapping[str, str], found: Variables) -> Variables:
+    """A long list moves to a file. The file may hold secrets, so only that list is taken."""
+    path = found.text("backup file", "PADDLE_BACKUP_ENV_PATH")
+    if path is None:
+        return found
+    try:
+        workers = json.loads(Path(path).read_bytes()).get(_WORKERS) or ""
+        workers = workers if isinstance(workers, str) else ",".join(workers)
+    except (OSError, ValueError, AttributeError, TypeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "not a JSON object of strings"
+        found.reject("backup file", path, f"It should hold {_WORKERS}, but is: {reason}.")
+        return found
+    restored = Variables({**env, _WORKERS: workers}, "Paddle")
+    restored.evidence |= found.evidence
+    return restored
+
+
+def _ranks_only(found: Variables, workers: list[str] | None, count: int | None) -> LaunchInfo:
+    """The collective and rpc modes."""
+    rank = found.number("rank", _ID, below=count, required=True)
+    own = found.endpoint("endpoint", "PADDLE_WORKER_ENDPOINT")
+    master = found.endpoint("rendezvous", "PADDLE_MASTER_ENDPOINT", "PADDLE_MASTER")
+    if count != 1 and not found.has(_WORKERS, "PADDLE_MASTER_ENDPOINT", "PADDLE_MASTER"):
+        found.problem(
+            f"{_WORKERS} is not set. With servers, set TRAINING_ROLE and {_LISTS[Role.SERVER][0]}."
+        )
+    found.check()
+    meeting = master or (workers and workers[0])
+    return LaunchInfo(
+        count,
+        rank,
+        endpoints=tuple(workers) if workers else None,
+        endpoint=own,
+        rendezvous=c10d_url(meeting) if meeting else None,
+        evidence=found.evidence,
+    )
+
+
+def _with_roles(
+    found: Variables, role: str | None, workers: list[str] | None, count: int | None
+) -> LaunchInfo:
+    lists = {
+        name: found.endpoints(f"{name}s", *names, required=name == role) or []
+        for name, names in _LISTS.items()
+    }
+    index = None
+    if role == Role.WORKER:
+        index = found.number("index", _ID, below=count, required=True)
+    elif role and lists[role]:
+        index = _index_in(found, role, lists[role])
+    found.check()
+    assert role and count and index is not None
+    by_role: dict[str, Sequence[str | None]] = {Role.WORKER: workers or [None] * count, **lists}
+    plan = Plan(
+        [name for name, endpoints in by_role.items() for _ in endpoints],
+        [endpoint for endpoints in by_role.values() for endpoint in endpoints],
+    )
+    rank = plan.ranks(role)[index]
+    host = count  # the first rank after the workers, whose list some launchers leave out
+    found.evidence["rendezvous"] = found.evidence[f"{plan.roles[host]}s"]
+    return LaunchInfo(
+        plan.size,
+        rank,
+        role,
+        plan,
+        rendezvous=c10d_url(plan.endpoints[host]),
+        hosts_store=rank == host,
+        evidence=found.evidence,
+    )
+
+
+def _index_in(found: Variables, role: str, listed: list[str]) -> int | None:
+    """By the role's own id, then by endpoint, and only then by the operator's trainer id."""
+    if found.has(own_id := _OWN_IDS.get(role, "")):
+        return found.number("index", own_id, below=len(listed))
+    own = found.address("endpoint", "POD_IP", "PADDLE_PORT")
+    if own:
+        known = [Endpoint.parse(text).canonical() for text in listed]
+        # POD_IP may be the node's address while the list says 127.0.0.1.
+        for candidate in (own.canonical(), Endpoint("127.0.0.1", own.port)):
+            if candidate in known:
+                found.evidence["index"] = "POD_IP and PADDLE_PORT"
+                return known.index(candidate)
+    if found.has(_ID):
+        return found.number("index", _ID, below=len(listed))
+    seen = f"is {own}, which is not in" if own else "is needed to find this process in"
+    fix = f"Set {own_id}, or correct" if own_id else "Correct"
+    found.problem(f"POD_IP:PADDLE_PORT {seen} {found.evidence[f'{role}s']}. {fix} them.")
+    return None

@@ -1,0 +1,60 @@
+"""``TF_CONFIG``. World order: the chief, the other workers, servers, then any other job."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from rolemaker.cluster.info import LaunchInfo
+from rolemaker.cluster.variables import c10d_url, our_role
+from rolemaker.errors import ConfigError
+from rolemaker.plan import Plan
+from rolemaker.settings import variable
+from rolemaker.text import is_count
+
+_ORDER = ("chief", "master", "worker", "ps")
+
+
+def detect(env: Mapping[str, str]) -> LaunchInfo | None:
+    text = variable("TF_CONFIG", env)
+    try:
+        config = _object(json.loads(text or "{}"), "it")
+        return _read(config) if config.keys() & {"cluster", "sparsecluster", "task"} else None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"TF_CONFIG is unusable: {str(error).rstrip('.')}. It should look like "
+            '{"cluster": {"worker": ["a:2222"], "ps": ["b:2222"]}, '
+            '"task": {"type": "worker", "index": 0}}.'
+        ) from None
+
+
+def _object(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} is not a JSON object")
+    return {key.strip().lower(): item for key, item in value.items()}
+
+
+def _read(config: dict[str, Any]) -> LaunchInfo:
+    evidence = dict.fromkeys(("size", "rank", "role", "rendezvous"), "TF_CONFIG")
+    task = _object(config.get("task"), "'task'")
+    job, index = (str(task.get(key, 0)).strip().lower() for key in ("type", "index"))
+    if job == "evaluator":  # outside the training group
+        return LaunchInfo(1, 0, job, Plan([job]), is_outsider=True, evidence=evidence)
+    if "sparsecluster" in config:
+        raise ValueError("a 'sparseCluster' does not tell the job's size; turn dynamic workers off")
+    cluster = _object(config.get("cluster"), "'cluster'")
+    cluster.pop("evaluator", None)
+    for name, listed in cluster.items():
+        if not isinstance(listed, list) or not all(isinstance(item, str) for item in listed):
+            raise ValueError(f"the cluster's {name!r} is not a list of 'host:port' strings")
+    if not cluster.get(job):
+        raise ValueError(f"the task's type {task.get('type')!r} is not among {list(cluster)}")
+    if not is_count(index) or int(index) >= len(cluster[job]):
+        raise ValueError(f"the task's index is {index}, not from 0 to {len(cluster[job]) - 1}")
+    if "index" not in task and len(cluster[job]) > 1:
+        raise ValueError("the task has no 'index'")
+    names = [name for name in _ORDER if name in cluster] + sorted(cluster.keys() - _ORDER)
+    tasks = [(name, at) for name in names for at in range(len(cluster[name]))]
+    plan = Plan([our_role(name) for name, _ in tasks], [cluster[name][at] for name, at in tasks])
+    rank = tasks.index((job, int(index)))
+    meeting = c10d_url(plan.endpoints[0])
+    return LaunchInfo(plan.size, rank, our_role(job), plan, rendezvous=meeting, evidence=evidence)

@@ -1,0 +1,99 @@
+"""The role maker that reads any launcher's environment."""
+
+import dataclasses
+import os
+from typing import Any
+
+from rolemaker import cluster
+from rolemaker.cluster import LaunchInfo, slurm
+from rolemaker.control import reports
+from rolemaker.errors import ConfigError
+from rolemaker.layout import Layout, LayoutSpec, Place
+from rolemaker.makers import joining, startup
+from rolemaker.makers.base import RoleMakerBase
+from rolemaker.mpi import runtime
+from rolemaker.plan import Plan, Role
+from rolemaker.settings import variable
+
+_ALONE = LaunchInfo(1, 0, plan=Plan([Role.WORKER]), source="none")
+
+
+def launch_info(source: str | None = None) -> LaunchInfo | None:
+    """What the launcher says about this very process, or None if it was started alone."""
+    if runtime.belongs_to_parent():
+        return None
+    info = cluster.detect(os.environ, source)
+    is_chosen = source or variable("ROLEMAKER_LAUNCHER")
+    if info is None and not is_chosen and runtime.running_size() > 1:
+        return LaunchInfo(runtime.running_size(), source="mpirun")  # one that we do not know
+    return info
+
+
+class EnvRoleMaker(RoleMakerBase):
+    """Roles from a launcher's variables; where it gives only ranks, from the layout.
+
+    ``source`` names the launcher, which is otherwise detected. What the variables state is
+    answered with no network and no MPI. Anything else takes connecting.
+    """
+
+    def __init__(
+        self,
+        source: str | None = None,
+        layout: LayoutSpec = None,
+        rendezvous: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(rendezvous=rendezvous, **options)
+        self._source, self._layout = source, layout
+        self._info = _ALONE
+
+    def assign(self) -> tuple[Plan, int]:
+        info = self._info = launch_info(self._source) or _ALONE
+        layout = variable("ROLEMAKER_LAYOUT") or self._layout
+        if info is _ALONE:
+            Layout.parse(layout)  # a slip should show while debugging alone too
+            if not runtime.belongs_to_parent() and (hint := slurm.hint(os.environ)):
+                reports.warn(hint)
+        plan, rank = info.plan or self._plan_by_size(info, layout), info.rank
+        if plan is None or rank is None:
+            plan, rank = self._plan_by_meeting(info, layout)
+        if (info.plan or info.role) and not (info.is_outsider or info is _ALONE):
+            _check_has_roles(info, plan, Layout.parse(self._layout) if self._layout else None)
+        return (Plan(plan.roles, info.endpoints) if info.endpoints else plan), rank
+
+    def _plan_by_size(self, info: LaunchInfo, spec: LayoutSpec) -> Plan | None:
+        if info.role or info.size is None or info.source == "mpirun":
+            return None
+        layout = Layout.parse(spec)
+        return None if layout.needs_places else layout.plan([Place()] * info.size)
+
+    def _plan_by_meeting(self, info: LaunchInfo, spec: LayoutSpec) -> tuple[Plan, int]:
+        self._check_not_closed()
+        link = self._link = self._link or joining.link_for(self._settings, info)
+        self._connects_when_generated = True
+        try:
+            if info.plan:
+                return info.plan, link.rank
+            if info.role:
+                return startup.plan_from_roles(link, info.role), link.rank
+            return startup.plan_from_layout(link, spec), link.rank
+        except BaseException:
+            self.close()
+            raise
+
+    def _launch_info(self, plan: Plan, rank: int) -> LaunchInfo:
+        info = dataclasses.replace(self._info, plan=plan, rank=rank)
+        if info.rendezvous is None:
+            default = super()._launch_info(plan, rank)
+            return dataclasses.replace(
+                info, rendezvous=default.rendezvous, hosts_store=default.hosts_store
+            )
+        return info
+
+
+def _check_has_roles(info: LaunchInfo, plan: Plan, layout: Layout | None) -> None:
+    if layout and (absent := [role for role in layout.roles if role not in plan.counts]):
+        raise ConfigError(
+            f"The layout {layout.text!r} needs a {absent[0]}, but the source {info.source!r} "
+            f"gives {plan.summary()}. Start one, or pass a layout without it."
+        )

@@ -1,0 +1,108 @@
+"""Paddle's environment-driven role makers."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import urlencode
+
+from rolemaker.cluster import paddle
+from rolemaker.cluster.variables import c10d_url
+from rolemaker.collectives.group import Group
+from rolemaker.control.link import Link
+from rolemaker.endpoint import Endpoint
+from rolemaker.errors import ConfigError
+from rolemaker.makers.env import EnvRoleMaker
+from rolemaker.mpi import runtime
+from rolemaker.plan import Plan
+from rolemaker.settings import variable
+
+
+class PaddleCloudRoleMaker(EnvRoleMaker):
+    """Roles from Paddle's variables or, where none is set, from any other launcher's.
+
+    The variables decide the mode. ``is_collective=True`` refuses a job that has servers.
+    """
+
+    def __init__(self, is_collective: bool = False, **options: Any) -> None:
+        super().__init__(**options)
+        self._is_collective = is_collective
+
+    def assign(self) -> tuple[Plan, int]:
+        is_chosen = self._source or variable("ROLEMAKER_LAUNCHER")
+        if not (is_chosen or runtime.belongs_to_parent()) and paddle.detect(os.environ):
+            self._source = "paddle"
+        plan, rank = super().assign()
+        if self._is_collective and "server" in plan.counts:
+            raise ConfigError(
+                f"is_collective is True, but the job has {plan.summary()}. Pass False, or start "
+                "the job with no servers."
+            )
+        return plan, rank
+
+
+class GeneralRoleMaker(PaddleCloudRoleMaker):
+    """As ``PaddleCloudRoleMaker``, with Paddle's keywords. Connects when it generates.
+
+    The processes meet at ``http_ip_port``, which worker 0 hosts, or else in the folder ``path``, on
+    ``hdfs_name`` as the user of ``hdfs_ugi`` if given. ``use_metric`` and ``use_ps_gpu`` need
+    nothing. With ``PADDLE_IS_BARRIER_ALL_ROLE=0`` nobody meets, and each process is alone in its
+    groups.
+    """
+
+    _connects_when_generated = True
+
+    def __init__(
+        self,
+        *,
+        path: str | os.PathLike[str] = "",
+        hdfs_name: str = "",
+        hdfs_ugi: str = "",
+        http_ip_port: str = "",
+        init_timeout_seconds: float | None = None,
+        run_timeout_seconds: float | None = None,
+        use_metric: bool = False,
+        use_ps_gpu: bool = False,
+        **options: Any,
+    ) -> None:
+        options.setdefault("join_timeout", init_timeout_seconds)
+        options.setdefault("timeout", run_timeout_seconds)
+        options.setdefault(
+            "rendezvous", _meeting(http_ip_port, os.fspath(path), hdfs_name, hdfs_ugi)
+        )
+        super().__init__(**options)
+        is_barrier_all = variable("PADDLE_IS_BARRIER_ALL_ROLE") or "1"
+        if is_barrier_all not in ("0", "1"):
+            raise ConfigError(
+                f"PADDLE_IS_BARRIER_ALL_ROLE is {is_barrier_all!r}. Set it to 0 or 1."
+            )
+        if is_barrier_all == "0":
+            self._link, self._is_connected = Link(self._settings), True
+        self._is_mocked = is_barrier_all == "0"
+
+    @property
+    def node(self) -> Group:
+        return self._new_group("node", "node", [self.rank]) if self._is_mocked else super().node
+
+    def _new_group(self, name: str, key: str, members: Sequence[int]) -> Group:
+        if not self._is_mocked or self.rank not in members:
+            return super()._new_group(name, key, members)
+        alone = Group(name, key, [0], Plan([self.role]), 0, self._connected_link)
+        return self._groups.setdefault(key, alone)
+
+
+class HeterRoleMaker(GeneralRoleMaker):
+    """``GeneralRoleMaker`` under the name that Paddle uses for jobs with XPUs."""
+
+
+def _meeting(http_ip_port: str, path: str, hdfs_name: str, hdfs_ugi: str) -> str | None:
+    if http_ip_port:
+        return c10d_url(Endpoint.parse(http_ip_port))
+    if hdfs_name:
+        user = hdfs_ugi.partition(",")[0].strip()  # what follows is a password that HDFS ignores
+        root = hdfs_name if "://" in hdfs_name else f"hdfs://{hdfs_name}"
+        return f"{root.rstrip('/')}/{path.lstrip('/')}" + f"?{urlencode({'user': user})}" * bool(
+            user
+        )
+    if "://" in path:
+        return path
+    return os.path.abspath(os.path.expanduser(path)) if path else None

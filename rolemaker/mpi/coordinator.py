@@ -1,0 +1,161 @@
+"""The server that makes separately started processes one MPI world, and sees each one end.
+
+MPI talks PMI-1 to it (Flux RFC 13). A process may also hold a second connection, on which it hears
+of the others' ends. Each connection starts with a line of JSON that says whose it is.
+"""
+
+import asyncio
+import itertools
+import json
+import os
+import socket
+from collections.abc import Container, Sequence
+
+from rolemaker import network, serving
+from rolemaker.serving import Refused
+
+_MOST_BYTES_PER_RANK = 1 << 20
+_MOST_VALUE_BYTES = 1024  # MPICH's own limit
+_FIXED_ANSWERS = {
+    "init": "response_to_init pmi_version=1 pmi_subversion=1 rc=0",
+    "get_maxes": f"maxes rc=0 kvsname_max=256 keylen_max=64 vallen_max={_MOST_VALUE_BYTES}",
+    "get_appnum": "appnum rc=0 appnum=0",
+    "get_my_kvsname": "my_kvsname rc=0 kvsname={name}",
+    "get_universe_size": "universe_size rc=0 size={size}",
+    "finalize": "finalize_ack rc=0",
+}
+
+
+def process_mapping(hosts: Sequence[object]) -> str:
+    """Which ranks share a host, as blocks of (first host, hosts, ranks on each)."""
+    numbers: dict[object, int] = {}
+    blocks: list[list[int]] = []
+    for host, run in itertools.groupby(hosts):
+        number, count = numbers.setdefault(host, len(numbers)), len(list(run))
+        if blocks and (blocks[-1][0] + blocks[-1][1], blocks[-1][2]) == (number, count):
+            blocks[-1][1] += 1
+        else:
+            blocks.append([number, 1, count])
+    return "(vector," + ",".join(f"({a},{b},{c})" for a, b, c in blocks) + ")"
+
+
+class Coordinator(serving.Server):
+    line_limit = 4096
+
+    def __init__(
+        self, listeners: Sequence[socket.socket], secret: str, size: int, host_timeout: float
+    ) -> None:
+        super().__init__(listeners, secret)
+        self.size = size
+        self.stranded_by: int | None = None  # a rank that ended while others wait for it in MPI
+        self._host_timeout = host_timeout
+        self._name = f"rolemaker_{os.urandom(4).hex()}"
+        self._values: dict[str, str] = {}
+        self._hosts: dict[int, str] = {}
+        self._all_here = asyncio.Event()
+        self._in_barrier: dict[int, asyncio.StreamWriter] = {}
+        self._ended: set[int] = set()
+        self._unused: set[int] = set()  # ended without ever starting MPI
+        self._watchers: dict[int, asyncio.StreamWriter] = {}
+        self._news: list[bytes] = []
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        match json.loads(await asyncio.wait_for(reader.readline(), serving.SILENCE_LIMIT)):
+            case {"rank": int(rank), "host": str(host)} if self._is_new(rank, self._hosts):
+                self._hosts[rank] = host
+                await self._serve_pmi(rank, reader, writer)
+            case {"rank": int(rank), "watch": True} if self._is_new(rank, self._watchers):
+                await self._watch(rank, reader, writer)
+
+    def _is_new(self, rank: int, known: Container[int]) -> bool:
+        return 0 <= rank < self.size and rank not in known
+
+    async def _serve_pmi(
+        self, rank: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        if len(self._hosts) == self.size:
+            mapping = process_mapping([self._hosts[at] for at in range(self.size)])
+            if len(mapping) < _MOST_VALUE_BYTES - 64:  # without it, MPI compares host names
+                self._values["PMI_process_mapping"] = mapping
+            self._all_here.set()
+        stored, has_spoken = 0, False
+        try:
+            while line := await reader.readline():
+                head, _, value = line.decode().rstrip("\n").partition(" value=")
+                fields = dict(field.partition("=")[::2] for field in head.split())
+                has_spoken = True
+                stored += len(line) * (fields.get("cmd") == "put")
+                if stored > _MOST_BYTES_PER_RANK:
+                    raise Refused
+                if answer := await self._answer(rank, fields, value, writer):
+                    writer.write(f"cmd={answer}\n".encode())
+                    await writer.drain()
+        finally:
+            (self._ended if has_spoken else self._unused).add(rank)
+            self._check_barrier()
+
+    async def _answer(
+        self, rank: int, fields: dict[str, str], value: str, writer: asyncio.StreamWriter
+    ) -> str | None:
+        command, key = fields.get("cmd", ""), fields.get("key", "")
+        if command == "init" and fields.get("pmi_version") != "1":
+            return "response_to_init pmi_version=1 pmi_subversion=1 rc=-1"
+        if command in _FIXED_ANSWERS:
+            return _FIXED_ANSWERS[command].format(name=self._name, size=self.size)
+        if command == "put":
+            self._values[key] = value
+            return "put_result rc=0"
+        if command == "get":
+            await self._all_here.wait()
+            if key in self._values:
+                return f"get_result rc=0 value={self._values[key]}"
+            return "get_result rc=-1 msg=key_not_found"
+        if command != "barrier_in":  # an abort, or spawning and naming, which are not offered
+            raise Refused
+        self._in_barrier[rank] = writer
+        self._check_barrier()
+        return None
+
+    def _check_barrier(self) -> None:
+        if self._in_barrier and self._unused:
+            self.stranded_by = min(self._unused)
+        elif len(self._in_barrier.keys() | self._ended) == self.size:
+            while self._in_barrier:
+                self._in_barrier.popitem()[1].write(b"cmd=barrier_out rc=0\n")
+
+    async def _watch(
+        self, rank: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        """The process's last line says how it ends; silence means that it died."""
+        self._watchers[rank] = writer
+        writer.writelines(self._news)
+        network.keep_alive(writer.get_extra_info("socket"), self._host_timeout)
+        fate = "died"
+        try:
+            while line := await reader.readline():
+                fate = line.decode(errors="replace").strip()
+        except OSError as error:
+            if fate == "died" and not isinstance(error, ConnectionResetError):
+                fate = f"is cut off from the network (silent for {self._host_timeout:g} s)"
+        finally:
+            news = json.dumps([rank, fate]).encode() + b"\n"
+            self._news.append(news)
+            for other in self._watchers.values():
+                if other is not writer and not other.is_closing():
+                    other.write(news)
+            if len(self._news) == len(self._watchers):
+                self._loop.call_later(0 if len(self._news) == self.size else 5, self._stopping.set)
+
+    def end_if_unused(self, seconds: float) -> None:
+        """Give up if nobody connects, as when the process that started this one is killed."""
+        self._loop.call_later(seconds, lambda: None if self._watchers else self._stopping.set())
+
+
+def main(size: str, host_timeout: str, *descriptors: str) -> None:
+    """The coordinator as a process of its own. It ends with the last process of the job."""
+    listeners = [socket.socket(fileno=int(descriptor)) for descriptor in descriptors]
+    coordinator = Coordinator(
+        listeners, os.environ["ROLEMAKER_SECRET"], int(size), float(host_timeout)
+    )
+    coordinator.end_if_unused(serving.SILENCE_LIMIT)
+    coordinator.run()

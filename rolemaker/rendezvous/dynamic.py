@@ -1,0 +1,252 @@
+"""Membership that changes, over any store that can compare-and-set.
+
+One record holds the current generation. Members change it by compare-and-set, and each counts up a
+heartbeat of its own. Every time is measured on the observer's clock, so clocks need not agree.
+"""
+
+import contextlib
+import dataclasses
+import os
+import socket
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from rolemaker import network
+from rolemaker.errors import ConfigError, RendezvousError
+from rolemaker.rendezvous.handler import (
+    RendezvousHandler,
+    RendezvousInfo,
+    decode,
+    encode,
+    job_prefix,
+)
+from rolemaker.rendezvous.parameters import RendezvousParameters
+from rolemaker.store.base import PrefixStore, Store
+from rolemaker.text import listed
+
+_POLL = 0.03
+_MEMBER = {"id": str, "who": str, "host": str, "rank": int | None, "range": list, "run": int}
+
+
+@dataclass
+class _Record:
+    generation: int = 0
+    stage: str = "forming"  # then "running"; "closed" at the end of a run
+    members: list[dict[str, Any]] = field(default_factory=list)  # by rank, once running
+    expected: list[str] = field(default_factory=list)  # the last generation's, who keep their seats
+    error: str = ""
+
+    @classmethod
+    def parse(cls, data: bytes) -> "_Record":
+        fields = {"generation": int, "stage": str, "members": list, "expected": list, "error": str}
+        value = decode(data, **fields)
+        value["members"] = [decode(encode(member), **_MEMBER) for member in value["members"]]
+        return cls(**{name: value[name] for name in fields})
+
+    @property
+    def ids(self) -> list[str]:
+        return [member["id"] for member in self.members]
+
+    def reopened(self) -> "_Record":
+        return _Record(self.generation + 1, expected=self.ids if self.stage == "running" else [])
+
+
+class DynamicRendezvous(RendezvousHandler):
+    def __init__(self, store: Store, params: RendezvousParameters) -> None:
+        if isinstance(params.rank, range):
+            raise ConfigError("A range of ranks needs static membership. Give one rank, or none.")
+        self._whole_store, self._store = store, PrefixStore(store, job_prefix(params.run_id))
+        self._params = params
+        self._interval = params.get_as_seconds("keep_alive_interval", 2)
+        self._patience = self._interval * params.get_as_seconds("keep_alive_max_attempt", 5)
+        self._last_call = params.get_as_seconds("last_call_timeout", 5)
+        self._id = os.urandom(8).hex()
+        self._joined = _Record(generation=-1)
+        self._next_run = 0  # the restart count that this member would give a new generation
+        self._beats: dict[str, tuple[bytes | None, float, bool]] = {}  # value, since, has it moved
+        self._stopping = threading.Event()
+        self._heart = threading.Thread(target=self._beat_on, name="rolemaker-heart", daemon=True)
+        self._heart.start()
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        deadline = time.monotonic() + self._params.get_as_seconds("join_timeout", 600)
+        self._beats.clear()
+        seen, changed_at, is_stale = b"", 0.0, self._joined.generation < 0
+        while True:
+            self._beat()
+            data = self._store.get("record")
+            record = _Record.parse(data) if data else _Record(generation=-1, stage="closed")
+            if data != seen:
+                seen, changed_at = data or b"", time.monotonic()
+            if record.stage == "running" and self._id in record.ids and record != self._joined:
+                return self._enter(record)
+            if record.stage == "closed" and not is_stale:
+                raise RendezvousError(record.error or "The job has ended without this member.")
+            is_stale = is_stale and record.stage == "closed"  # an earlier run's last word
+            is_late = time.monotonic() > deadline
+            wanted = self._advance(record, time.monotonic() - changed_at)
+            if wanted != record:
+                self._store.compare_set("record", data, encode(dataclasses.asdict(wanted)))
+            elif is_late:
+                raise RendezvousError(self._absence(record))
+            else:
+                time.sleep(_POLL * (1 + len(record.members) / 8))
+
+    def _advance(self, record: _Record, quiet_time: float) -> _Record:
+        """What this member would make of the record."""
+        params = self._params
+        if record.stage == "closed":
+            return record.reopened()
+        if record.stage == "running":
+            return record.reopened() if self._may_reopen(record) else record
+        members = [member for member in record.members if not self._is_dead(member["id"])]
+        awaited = [i for i in record.expected if i not in record.ids and not self._is_dead(i)]
+        if self._id not in record.ids:
+            if rival := self._rival(members):
+                if not self._is_alive(rival["id"]):
+                    return record  # it may be what an earlier run left
+                if self._id in awaited or not record.expected:
+                    return _Record(record.generation, "closed", error=self._conflict(rival))
+                raise RendezvousError(self._conflict(rival))
+            if self._id in awaited or len(members) + len(awaited) < params.max_nodes:
+                members.append(self._claim())
+        elif len(members) >= params.min_nodes and not awaited:
+            # Survivors of a restart need no last call: a newcomer can still start another.
+            has_survivors = any(member["id"] in record.expected for member in members)
+            is_due = (
+                len(members) == params.max_nodes or has_survivors or quiet_time >= self._last_call
+            )
+            if is_due and all([self._is_alive(member["id"]) for member in members]):  # noqa: C419
+                return _Record(record.generation, "running", _ranked(members, record.expected))
+        return dataclasses.replace(record, members=members)
+
+    def _may_reopen(self, record: _Record) -> bool:
+        if self._id in record.ids:
+            return True
+        if rival := self._rival(record.members):
+            if self._is_alive(rival["id"]):
+                raise RendezvousError(self._conflict(rival))
+            return self._is_dead(rival["id"])
+        return len(record.members) < self._params.max_nodes or any(map(self._is_dead, record.ids))
+
+    def _claim(self) -> dict[str, Any]:
+        params = self._params
+        return {
+            "id": self._id,
+            "who": f"pid {os.getpid()} on {params.local_addr or socket.gethostname()}",
+            "host": network.host_key(),
+            "rank": params.rank,
+            "range": [params.min_nodes, params.max_nodes],
+            "run": self._next_run,
+        }
+
+    def _rival(self, members: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """A member that this one cannot be in a job with."""
+        own = self._claim()
+        for member in members:
+            if member["range"] != own["range"] or member["rank"] == own["rank"] is not None:
+                return member
+        return None
+
+    def _conflict(self, rival: dict[str, Any]) -> str:
+        rows = (
+            f"  {claim['who']}: rank {'any' if claim['rank'] is None else claim['rank']}, "
+            f"in a job of {':'.join(map(str, claim['range']))}\n"
+            for claim in (rival, self._claim())
+        )
+        return (
+            f"Two claims conflict:\n{''.join(rows)}Give all the same size, and each its own rank."
+        )
+
+    def _absence(self, record: _Record) -> str:
+        params = self._params
+        here = listed(member["who"] for member in record.members)
+        if self._id not in record.ids:
+            return f"The job {params.run_id!r} stayed full ({here}). Raise its maximum size."
+        ranks = {member["rank"] for member in record.members}
+        missing = [rank for rank in range(params.min_nodes) if rank not in ranks]
+        named = f"{params.roster.name(*missing)} did not come. " if None not in ranks else ""
+        return (
+            f"The job {params.run_id!r} did not assemble in time: {named}It needs "
+            f"{params.min_nodes} members and has {len(record.members)} ({here}). Start the rest "
+            "with the same rendezvous and job id, or raise join_timeout."
+        )
+
+    def _enter(self, record: _Record) -> RendezvousInfo:
+        self._joined = record
+        restarts = max(member["run"] for member in record.members)
+        self._next_run = restarts + 1
+        return RendezvousInfo(
+            record.ids.index(self._id),
+            len(record.members),
+            PrefixStore(self._store, f"{record.generation}-{record.ids[0]}"),
+            record.generation,
+            restarts,
+            len({member["host"] for member in record.members}) == 1,
+        )
+
+    def has_changed(self) -> bool:
+        data, ids = self._store.get("record"), self._joined.ids
+        record = _Record.parse(data) if data else None
+        if record != self._joined:
+            return record is None or record.stage != "closed"
+        # Each watches one neighbour, so the store's load grows only with the number of members.
+        if not self._is_dead(ids[ids.index(self._id) - 1]):
+            return False
+        self._store.compare_set("record", data, encode(dataclasses.asdict(self._joined.reopened())))
+        return True
+
+    def set_closed(self) -> None:
+        data = self._store.get("record")
+        if data and _Record.parse(data).generation <= self._joined.generation + 1:
+            record = _Record.parse(data)
+            if self._id in record.ids + record.expected:  # not a later run under the same id
+                closed = _Record(record.generation, "closed")
+                self._store.compare_set("record", data, encode(dataclasses.asdict(closed)))
+
+    def shutdown(self) -> None:
+        if not self._stopping.is_set():
+            self._stopping.set()
+            self._heart.join()
+            with contextlib.suppress(RendezvousError):
+                self._store.set(f"beats/{self._id}", b"left")
+            self._whole_store.close()
+
+    def _beat(self) -> None:
+        self._store.set(f"beats/{self._id}", b"%d" % time.monotonic_ns())
+
+    def _beat_on(self) -> None:
+        while not self._stopping.wait(self._interval):
+            with contextlib.suppress(RendezvousError):  # the main thread will meet it too
+                self._beat()
+
+    def _look_at(self, member: str) -> tuple[bytes | None, float, bool]:
+        value = self._store.get(f"beats/{member}")
+        known = self._beats.get(member)
+        if known is None or known[0] != value:
+            known = self._beats[member] = (value, time.monotonic(), known is not None)
+        return known
+
+    def _is_alive(self, member: str) -> bool:
+        """Certainly so: its heart was seen to beat."""
+        return member == self._id or (self._look_at(member)[2] and not self._is_dead(member))
+
+    def _is_dead(self, member: str) -> bool:
+        value, since, _ = self._look_at(member)
+        return member != self._id and (
+            value == b"left" or time.monotonic() - since > self._patience
+        )
+
+
+def _ranked(members: list[dict[str, Any]], before: list[str]) -> list[dict[str, Any]]:
+    """Stated ranks are kept where the size allows. Others keep their order, survivors first."""
+    order = {member: at for at, member in enumerate(before)}
+    rest = [member for member in members if member["rank"] is None]
+    rest.sort(key=lambda member: order.get(member["id"], len(order)))
+    stated = {m["rank"]: m for m in members if m["rank"] is not None}
+    if any(rank >= len(members) for rank in stated):
+        return [stated[rank] for rank in sorted(stated)] + rest
+    others = iter(rest)
+    return [stated.get(rank) or next(others) for rank in range(len(members))]

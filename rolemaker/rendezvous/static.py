@@ -1,0 +1,190 @@
+"""Membership of a fixed size, over any store. Each member's cost does not grow with the size.
+
+A leader opens a round under a fresh random name, members file their claims in it, and the leader
+answers each claim. So nothing that an earlier job left is ever taken for an answer.
+"""
+
+import itertools
+import os
+import socket
+import time
+from typing import Any
+
+from rolemaker import network
+from rolemaker.errors import RendezvousError
+from rolemaker.rendezvous.handler import (
+    RendezvousHandler,
+    RendezvousInfo,
+    decode,
+    encode,
+    job_prefix,
+)
+from rolemaker.rendezvous.parameters import RendezvousParameters
+from rolemaker.store.base import PrefixStore, Store
+
+Claim = dict[str, Any]
+
+_CLAIM = {"id": str, "who": str, "host": str, "size": int, "first": int, "stop": int}
+_ROUND = {"name": str, "generation": int}
+_OVER = "over"  # the key that tells a host outside the job that it is no longer needed
+_FORMED = b"formed"
+_LAST_WORD = 1.0  # for late claims to hear why the round failed
+
+
+class StaticRendezvous(RendezvousHandler):
+    def __init__(self, store: Store, params: RendezvousParameters) -> None:
+        self._whole_store, self._store = store, PrefixStore(store, job_prefix(params.run_id))
+        self._params = params
+        rank = range(params.max_nodes) if params.rank is None else params.rank
+        self._ranks = rank if isinstance(rank, range) else range(rank, rank + 1)
+        self._round: dict[str, Any] = {}
+        self._restarts = itertools.count()
+
+    def next_rendezvous(self) -> RendezvousInfo:
+        params, finished = self._params, self._round
+        deadline = time.monotonic() + params.get_as_seconds("join_timeout", 600)
+        claim = {
+            "id": os.urandom(8).hex(),
+            "who": f"pid {os.getpid()} on {socket.gethostname()}",
+            "host": network.host_key(),
+            "size": params.max_nodes,
+            "first": self._ranks.start,
+            "stop": self._ranks.stop,
+        }
+        current = self._current_round()
+        # Whoever could be rank 0 may lead, and the last to try does.
+        if 0 in self._ranks and not (self._store.is_fresh and current not in (None, finished)):
+            generation = current["generation"] + 1 if current else 0
+            self._store.set("round", encode({"name": claim["id"], "generation": generation}))
+        answer = None
+        while answer is None:
+            current = self._current_round()
+            if current not in (None, finished, self._round):
+                assert current
+                self._round = current
+                self._store.add_item(f"{current['name']}/claims", encode(claim))
+            if self._round.get("name") == claim["id"]:
+                self._lead(deadline)
+            if self._round is finished:
+                time.sleep(0.01)
+            else:
+                key = f"{self._round['name']}/answers/{claim['id']}"
+                answer = self._store.wait(key, min(0.5, max(0.0, deadline - time.monotonic())))
+            if answer is None and time.monotonic() > deadline:
+                claims = self._claims() if self._round is not finished else []
+                raise RendezvousError(self._conflict(claims) or self._absence(claims))
+        return self._info(answer)
+
+    def _info(self, data: bytes) -> RendezvousInfo:
+        if error := decode(data, error=str)["error"]:
+            raise RendezvousError(error)
+        answer = decode(data, rank=int, is_on_one_host=bool)
+        return RendezvousInfo(
+            answer["rank"],
+            self._params.max_nodes,
+            PrefixStore(self._store, f"{self._round['name']}/shared"),
+            self._round["generation"],
+            next(self._restarts),
+            answer["is_on_one_host"],
+        )
+
+    def has_changed(self) -> bool:
+        return self._current_round() != self._round
+
+    def set_closed(self) -> None:
+        self._store.set(_OVER, _FORMED)
+        self._whole_store.discard(job_prefix(self._params.run_id))
+
+    def shutdown(self) -> None:
+        self._whole_store.close()
+
+    def _current_round(self) -> dict[str, Any] | None:
+        data = self._store.get("round")
+        return decode(data, **_ROUND) if data else None
+
+    def _claims(self) -> list[Claim]:
+        items = self._store.items(f"{self._round['name']}/claims")
+        return [decode(item, **_CLAIM) for item in dict.fromkeys(items)]
+
+    def _lead(self, deadline: float) -> None:
+        """Answer every claim, unless another leader takes over."""
+        started, count, claims = time.monotonic(), 0, []
+        while self._current_round() == self._round:
+            if count != (count := len(self._store.items(f"{self._round['name']}/claims"))):
+                claims = self._claims()
+                if conflict := self._conflict(claims):
+                    return self._refuse(conflict)
+            if len(claims) == self._params.max_nodes:
+                is_on_one_host = len({claim["host"] for claim in claims}) == 1
+                for rank, claim in self._seat(claims)[0].items():
+                    self._answer(claim, error="", rank=rank, is_on_one_host=is_on_one_host)
+                return None
+            if time.monotonic() > deadline:
+                return self._refuse(self._absence(claims), patience=0.0)
+            # Each look reads every claim, so larger and slower joins look less often.
+            time.sleep(min(0.1, (time.monotonic() - started) / 16) + 0.002 + count * 1e-4)
+        return None
+
+    def _answer(self, claim: Claim, **answer: object) -> None:
+        self._store.set(f"{self._round['name']}/answers/{claim['id']}", encode(answer))
+
+    def _refuse(self, error: str, patience: float = _LAST_WORD) -> None:
+        until = time.monotonic() + patience
+        while len(claims := self._claims()) < self._params.max_nodes and time.monotonic() < until:
+            time.sleep(0.05)
+        for claim in claims:
+            self._answer(claim, error=error)
+        self._store.set(_OVER, error.encode())
+
+    def _seat(self, claims: list[Claim]) -> tuple[dict[int, Claim], Claim | None]:
+        """Give each claim a rank that it accepts, the choosiest first; and one that found none."""
+        seats: dict[int, Claim] = {}
+        free: dict[tuple[int, int], Any] = {}
+        for claim in sorted(claims, key=lambda c: (c["stop"] - c["first"], c["host"], c["who"])):
+            span = (claim["first"], min(claim["stop"], self._params.max_nodes))
+            ranks = free.setdefault(span, (rank for rank in range(*span) if rank not in seats))
+            rank = next(ranks, None)
+            if rank is None:
+                return seats, claim
+            seats[rank] = claim
+        return seats, None
+
+    def _conflict(self, claims: list[Claim]) -> str | None:
+        size = self._params.max_nodes
+        if odd := next((claim for claim in claims if claim["size"] != size), None):
+            usual = next(claim for claim in claims if claim["size"] == size)
+            rows = (f"  {c['who']} (rank {c['first']}) says {c['size']}\n" for c in (usual, odd))
+            return f"The members disagree on the job's size:\n{''.join(rows)}Give all the same."
+        seats, extra = self._seat(claims)
+        if extra is None:
+            return None
+        ranks = list(range(extra["first"], min(extra["stop"], size)))
+        rivals = [*(seats[rank] for rank in ranks[:8]), extra]
+        rows = (f"  {claim['who']}\n" for claim in rivals)
+        return (
+            f"Too many members claim to be {self._params.roster.name(*ranks)}:\n{''.join(rows)}"
+            "Give each its own rank or id, and each job its own rendezvous."
+        )
+
+    def _absence(self, claims: list[Claim]) -> str:
+        params = self._params
+        missing = [0]  # the leader, without whose round nobody can be seen
+        if claims:
+            missing = sorted(set(range(params.max_nodes)) - self._seat(claims)[0].keys()) or missing
+        return (
+            f"The job {params.run_id!r} did not assemble in time: "
+            f"{params.roster.name(*missing)} did not come. Every process must connect, servers "
+            "too, with the same rendezvous and job id. If some are only slow, raise join_timeout."
+        )
+
+
+def await_end(store: Store, params: RendezvousParameters) -> None:
+    """For a process that hosts the store of a job that it is not in."""
+    limit = params.get_as_seconds("join_timeout", 600)
+    outcome = PrefixStore(store, job_prefix(params.run_id)).wait(_OVER, limit)
+    if outcome != _FORMED:
+        raise RendezvousError(
+            outcome.decode(errors="replace")
+            if outcome
+            else f"The job did not assemble in {limit:g} s. Start it, or raise join_timeout."
+        )
