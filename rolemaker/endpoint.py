@@ -1,12 +1,13 @@
 """The one way to parse and print ``host:port``."""
 
-import ipaddress
 import re
+import socket
 from typing import NamedTuple
 
 from rolemaker.errors import ConfigError
 from rolemaker.text import clean, is_count
 
+_BRACKETED = re.compile(r"\[(.*)\](?::(.*))?")
 _HOST_NAME = re.compile(r"\w[\w.-]*")
 
 
@@ -20,7 +21,7 @@ class Endpoint(NamedTuple):
     def parse(cls, text: str, *, need_port: bool = True) -> "Endpoint":
         """Read ``host:port``, ``[ipv6]:port`` or, unless ``need_port``, a bare host."""
         text = clean(text)
-        if bracketed := re.fullmatch(r"\[(.*)\](?::(.*))?", text):
+        if bracketed := _BRACKETED.fullmatch(text):
             host, port = bracketed.groups()
         elif text.count(":") == 1:
             host, port = map(str.strip, text.split(":"))
@@ -43,7 +44,12 @@ class Endpoint(NamedTuple):
         """A form in which two spellings of one address are equal. Looks nothing up."""
         host = self.host.lower()
         if ":" in host:
-            host = str(ipaddress.ip_address(host))
+            address, mark, zone = host.partition("%")
+            host = (
+                socket.inet_ntop(socket.AF_INET6, socket.inet_pton(socket.AF_INET6, address))
+                + mark
+                + zone
+            )
         return Endpoint("127.0.0.1" if host == "localhost" else host, self.port)
 
     @property
@@ -55,7 +61,7 @@ def _is_ipv6(host: str) -> bool:
     if ":" not in host:
         return False
     try:
-        ipaddress.IPv6Address(host)
-    except ValueError:
+        socket.inet_pton(socket.AF_INET6, host.partition("%")[0])
+    except (OSError, ValueError):
         return False
     return True

@@ -1,7 +1,6 @@
 """Layouts: rules that hand roles to ranks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Integral
 from typing import NamedTuple
 
@@ -24,8 +23,7 @@ class Place(NamedTuple):
     program: int = 0
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """A parsed layout: its text, the roles it asks for, and its rule."""
 
     text: str

@@ -6,7 +6,6 @@ import math
 import os
 import socket
 import struct
-from pathlib import Path
 
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
@@ -18,8 +17,8 @@ LOOPBACK = "127.0.0.1"
 def host_key() -> str:
     """Equal for processes that can share memory and reach each other on loopback."""
     parts = [socket.gethostname()]
-    with contextlib.suppress(OSError):
-        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text()[:13])
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot_id:
+        parts.append(boot_id.read(13))
         parts += [str(os.stat(f"/proc/self/ns/{kind}").st_ino) for kind in ("net", "ipc", "pid")]
         parts.append(str(os.stat("/dev/shm").st_dev))
     return "/".join(parts)

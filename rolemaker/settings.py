@@ -3,8 +3,8 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from numbers import Real
+from typing import NamedTuple
 
 from rolemaker.errors import ConfigError
 from rolemaker.text import clean
@@ -27,8 +27,7 @@ def seconds(value: object, name: str = "timeout") -> float:
     return number
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """What one role maker was configured with."""
 
     timeout: float

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 MOST_LISTED = 12
+_PRIME = 0x6A09E667F3BCC91D
 
 
 def clean(value: str) -> str:
@@ -66,3 +67,9 @@ def table(rows: Iterable[Iterable[str]], indent: str = "  ") -> str:
 def without_secrets(url: str) -> str:
     """A URL that is fit to print: no user, password or options."""
     return re.sub(r"(?<=://)[^/?]*@", "", url).partition("?")[0]
+
+
+def digest(value: object) -> int:
+    """63 bits that stand for a value's repr. It tells slips apart, and need not resist attack,
+    so a remainder does what hashlib would, without the time that importing it takes."""
+    return int.from_bytes(ascii(value).encode(), "big") % _PRIME

@@ -1,8 +1,6 @@
 """Paddle's launchers and its Kubernetes operator. World order: workers, servers, XPUs."""
 
-import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from rolemaker.cluster.info import LaunchInfo
 from rolemaker.cluster.variables import Variables, c10d_url
@@ -47,8 +45,11 @@ def _with_backup(env: Mapping[str, str], found: Variables) -> Variables:
     path = found.text("backup file", "PADDLE_BACKUP_ENV_PATH")
     if path is None:
         return found
+    import json
+
     try:
-        workers = json.loads(Path(path).read_bytes()).get(_WORKERS) or ""
+        with open(path, "rb") as file:
+            workers = json.load(file).get(_WORKERS) or ""
         workers = workers if isinstance(workers, str) else ",".join(workers)
     except (OSError, ValueError, AttributeError, TypeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "not a JSON object of strings"

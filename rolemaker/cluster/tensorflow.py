@@ -1,6 +1,5 @@
 """``TF_CONFIG``. World order: the chief, the other workers, servers, then any other job."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,8 +15,12 @@ _ORDER = ("chief", "master", "worker", "ps")
 
 def detect(env: Mapping[str, str]) -> LaunchInfo | None:
     text = variable("TF_CONFIG", env)
+    if text is None:
+        return None
+    import json  # every job passes through here, and start-up time counts
+
     try:
-        config = _object(json.loads(text or "{}"), "it")
+        config = _object(json.loads(text), "it")
         return _read(config) if config.keys() & {"cluster", "sparsecluster", "task"} else None
     except (ValueError, RecursionError) as error:
         raise ConfigError(

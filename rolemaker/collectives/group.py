@@ -89,12 +89,13 @@ class Group:
         On a group of several roles that has made no collective yet, all members must read it.
         """
         rounds = self._rounds or self._join("comm")
-        if not rounds.is_open or rounds.link.refusal:
+        rounds.check_usable("comm", needs_everyone=False)
+        if rounds.comm is None:
             rounds.open("comm", None)
-        if rounds.transport.comm is None:
-            rounds.transport.comm = ending.lone_comm(rounds.link.settings)
+        if rounds.comm is None:
+            rounds.comm = ending.lone_comm(rounds.link.settings)
         rounds.link.watch.drives_users_mpi = True
-        return rounds.transport.comm
+        return rounds.comm
 
     def rank_of(self, role: str | int, index: int = 0) -> int:
         """The rank in this group of, say, ``("server", 1)``."""
@@ -220,7 +221,9 @@ class Group:
             self._connect,
         )
         self._splits = [*(split for split in self._splits if split._is_needed), group]
-        group._open("split", max(0.0, started + rounds.time_limit(timeout) - time.monotonic()))
+        group._join("split").open(
+            "split", max(0.0, started + rounds.time_limit(timeout) - time.monotonic())
+        )
         return group
 
     def shard(self, items: Any, remainder: Literal["spread", "drop", "pad"] = "spread") -> Any:
@@ -264,9 +267,6 @@ class Group:
                     rounds = Rounds(link, channel)
                     self._messages, self._rounds = Messages(rounds), rounds
         return self._rounds
-
-    def _open(self, call: str, timeout: float | None) -> None:
-        self._join(call).open(call, timeout)
 
     @property
     def _is_needed(self) -> bool:

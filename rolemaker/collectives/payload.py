@@ -5,12 +5,11 @@ import sys
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rolemaker.control.mailbox import Bytes
 from rolemaker.errors import ConfigError
 
-Array = NDArray[Any]
+Array = np.ndarray[Any, Any]
 
 # The forms that a value can be given back in.
 ARRAY, TENSOR, BFLOAT16, OBJECT = "array", "tensor", "bfloat16", "object"

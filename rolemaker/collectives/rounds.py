@@ -2,13 +2,13 @@
 
 import copy
 import functools
-import hashlib
 import pickle
 import threading
 import time
+import zlib
 from collections.abc import Sequence
 from types import TracebackType
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -21,7 +21,12 @@ from rolemaker.control.link import Link
 from rolemaker.control.peers import FAILURE_GRACE
 from rolemaker.control.state import Channel, Wait
 from rolemaker.errors import ConfigError, MismatchError, PeerError, RoleMakerError, StallError
+from rolemaker.mpi import runtime
 from rolemaker.settings import seconds
+from rolemaker.text import digest
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
 
 _INLINE, _FOLLOWS = b"\0", b"\1"
 
@@ -38,8 +43,7 @@ class Signature(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def signature(call: str, *parts: str) -> Signature:
-    digest = hashlib.blake2b(ascii((call, parts)).encode(), digest_size=8).digest()
-    return Signature(int.from_bytes(digest, "little", signed=True), call, parts)
+    return Signature(digest((call, parts)), call, parts)
 
 
 class Promote(Exception):
@@ -60,6 +64,7 @@ class Rounds:
         self.channel = channel
         self.size, self.rank = len(channel.members), channel.members.index(link.rank)
         self.is_open = False
+        self.comm: Intracomm | None = None
         self.remembered: dict[object, Any] = {}  # what was worked out for earlier calls
         self._in_use = threading.Lock()
         self._wait: Wait
@@ -86,10 +91,19 @@ class Rounds:
             with self.call(call, timeout, is_opening=True) as wait:
                 self.transport = Transport(self.link, self.channel, wait)
                 self.is_open = True
+                self.make_comm()
+
+    def make_comm(self) -> None:
+        """MPI spins here with no deadline, so the members must just have passed a round."""
+        if self.comm is None:
+            tag = zlib.crc32(self.channel.key.encode()) & 0x7FFF
+            self.comm = self.link.new_comm(self.channel.members, tag)
 
     def close(self) -> None:
         """Free the shared memory and the communicator. Waits for nobody."""
         self.channel.is_closed = True
+        if self.comm and runtime.is_running():
+            self.comm.Free()
         if self.is_open:
             self.is_open = False
             self.transport.close()

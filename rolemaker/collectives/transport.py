@@ -1,9 +1,8 @@
 """A group's data paths: shared memory, MPI or both, as its members are placed."""
 
 import mmap
-import zlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,10 +14,6 @@ from rolemaker.control import shared_memory
 from rolemaker.control.link import Link
 from rolemaker.control.mailbox import Bytes
 from rolemaker.control.state import Channel, Wait
-from rolemaker.mpi import runtime
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
 
 
 class Route(NamedTuple):
@@ -44,7 +39,7 @@ def path_name(hosts: Sequence[Sequence[int]]) -> str:
 
 
 class Transport:
-    """Making one is a collective, and passes an arrival round before any blocking MPI call."""
+    """Making one is a collective. It happens at a group's first call, so idle groups cost nil."""
 
     arrive: Callable[[Wait, int, bytes], list[bytes] | None]
     """Show a digest and up to ``slot_bytes``; get every member's, or None if digests differ."""
@@ -54,10 +49,6 @@ class Transport:
         self.size, self.rank = len(members), members.index(link.rank)
         self._everyone = everyone = Mesh(link, channel.key, members)
         everyone.tags = everyone.all_gather(wait, link.mailbox.new_tag(lasting=True))
-        self.comm: Intracomm | None = link.new_comm(
-            members, zlib.crc32(channel.key.encode()) & 0x7FFF
-        )
-
         self._hosts = by_host(link, members, link.has_shared_memory)
         local = next(host for host in self._hosts if self.rank in host)
         self.slot_bytes = tuning.slot_bytes(self.size, len(self._hosts) == 1)
@@ -88,8 +79,6 @@ class Transport:
 
     def close(self) -> None:
         del self.arrive  # a cycle would keep the memory mapped until the next collection
-        if self.comm and runtime.is_running():
-            self.comm.Free()
 
     def _arrive_by_leaders(self, wait: Wait, digest: int, data: bytes) -> list[bytes] | None:
         host = self.host

@@ -5,7 +5,6 @@ import contextlib
 import os
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING
@@ -191,7 +190,7 @@ def _await_turn(link: Link, error: BaseException) -> None:
     peers = link.peers
     # Errors of this library on several ranks are views of one event, and second to any other.
     is_ours = isinstance(error, RoleMakerError)
-    summary = "" if is_ours else traceback.format_exception_only(error)[-1][:200]
+    summary = "" if is_ours else f"{type(error).__name__}: {error!s:.200}"
     link.mailbox.pump()
     is_late = any(is_ours or other == summary for other in peers.failures.values())
     if not is_late:

@@ -13,14 +13,13 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rolemaker.control.doorbell import Doorbell
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
 
-Bytes = NDArray[np.uint8]
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 _LETTER_TAG = 0
 PIECE = 8 << 20  # far below the 2 GiB of an MPI without large counts

@@ -73,7 +73,7 @@ class RoleMakerBase(PaddleForms, ABC):
                 link.roster.plan = plan = startup.settle(link, plan, rank, info.endpoint)
                 self._assignment, self._is_connected = (plan, rank), True
                 for group in (self.world, self.group(self.role), self.node):
-                    group._open("connect", self._settings.join_timeout)
+                    group._join("connect").make_comm()
             except BaseException:
                 self.close()
                 raise

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import urlencode
 
 from rolemaker.cluster import paddle
 from rolemaker.cluster.variables import c10d_url
@@ -98,6 +97,8 @@ def _meeting(http_ip_port: str, path: str, hdfs_name: str, hdfs_ugi: str) -> str
     if http_ip_port:
         return c10d_url(Endpoint.parse(http_ip_port))
     if hdfs_name:
+        from urllib.parse import urlencode
+
         user = hdfs_ugi.partition(",")[0].strip()  # what follows is a password that HDFS ignores
         root = hdfs_name if "://" in hdfs_name else f"hdfs://{hdfs_name}"
         return f"{root.rstrip('/')}/{path.lstrip('/')}" + f"?{urlencode({'user': user})}" * bool(

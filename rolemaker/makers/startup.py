@@ -1,7 +1,6 @@
 """What processes check and tell each other as they connect."""
 
 import contextlib
-import hashlib
 from collections.abc import Sequence
 
 from rolemaker import network
@@ -11,13 +10,13 @@ from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
 from rolemaker.layout import Layout, LayoutSpec
 from rolemaker.plan import Plan
-from rolemaker.text import listed
+from rolemaker.text import digest, listed
 
 
 def fingerprint(plan: Plan) -> str:
     """Equal for plans that mean the same, and short for any size."""
     endpoints = [text and str(Endpoint.parse(text).canonical()) for text in plan.endpoints]
-    return hashlib.blake2b(ascii((plan.roles, endpoints)).encode(), digest_size=8).hexdigest()
+    return str(digest((plan.roles, endpoints)))
 
 
 def require_same(link: Link, meaning: str, shown: str, what: str, fix: str) -> None:

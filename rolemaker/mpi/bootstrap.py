@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import socket
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -139,6 +138,8 @@ def spawn_coordinator(
 ) -> None:
     """In a session of its own, and holding none of the launcher's pipes, since it must outlive
     this process."""
+    import subprocess  # only one process of the job needs it
+
     package_root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     descriptors = [listener.detach() for listener in listeners]
     arguments = map(str, (package_root, size, host_timeout, *descriptors))

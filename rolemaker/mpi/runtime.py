@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import re
-import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -127,6 +126,8 @@ def watchdog(join_timeout: float) -> Iterator[None]:
             file=sys.stderr,
             flush=True,
         )
+        import signal
+
         unlink_mpich_files()
         os.kill(os.getpid(), signal.SIGKILL)  # Hydra ignores a mere exit before MPI has started
 

@@ -14,8 +14,6 @@ from rolemaker.rendezvous.static import StaticRendezvous
 from rolemaker.settings import variable
 from rolemaker.store import c10d
 from rolemaker.store.base import Store
-from rolemaker.store.etcd import EtcdStore
-from rolemaker.store.files import FolderStore, RemoteStore
 
 DEFAULT_PORT = 29400  # as in torch
 _REFUSALS_TO_BELIEVE = 3.0  # seconds; the last job's store may be just closing
@@ -42,6 +40,8 @@ def handler_over(store: Store, params: RendezvousParameters) -> RendezvousHandle
 
 
 def over_files(params: RendezvousParameters) -> RendezvousHandler:
+    from rolemaker.store.files import FolderStore, RemoteStore  # each is loaded only if used
+
     if not params.endpoint:
         raise ConfigError("The file backend needs an endpoint. Give a shared folder, or a URL.")
     if "://" not in params.endpoint.removeprefix("file://"):
@@ -51,6 +51,8 @@ def over_files(params: RendezvousParameters) -> RendezvousHandler:
 
 
 def over_etcd(params: RendezvousParameters) -> RendezvousHandler:
+    from rolemaker.store.etcd import EtcdStore
+
     endpoint = Endpoint.parse(params.endpoint, need_port=False)
     files = {name: params.get(name) for name in ("ca_cert", "cert", "key")}
     store = EtcdStore(

@@ -27,12 +27,12 @@ def test_fallbacks_give_the_same_result(broken, expected):
         elif job.rank == 2:  # one member alone cannot map it
             rolemaker.control.shared_memory._map = refuse
         groups = [job.world.split(0), rolemaker.init().world]
-        job.world.barrier()
+        totals = [group.all_reduce(np.ones(10**6)).sum() for group in groups]
         with open("/proc/self/maps") as maps:
             assert all(
                 "(deleted)" in line for line in maps if "/rolemaker-" in line and "rw-s" in line
             )
-        return [(g.transport, g.all_reduce(np.ones(10**6)).sum()) for g in groups]
+        return [(group.transport, total) for group, total in zip(groups, totals, strict=True)]
 
     assert run(body, 3) == [[(expected, 3e6)] * 2] * 3
 
