@@ -1,4 +1,7 @@
-"""Wall time of 8 ranks from start, through a barrier, to exit: python benchmarks/startup.py"""
+"""Wall time of 8 ranks from start, through a barrier, to exit: python benchmarks/startup.py
+
+--torch adds torchrun, which listens on every interface: run it in a network namespace.
+"""
 
 import compileall
 import os
@@ -15,6 +18,13 @@ ENV = launcher.environment(os.environ)
 MPIRUN = [launcher.find_mpirun(), "-n", "8"]
 BARE = [sys.executable, "-c", "import numpy; from mpi4py import MPI; MPI.COMM_WORLD.Barrier()"]
 OURS = [sys.executable, "-c", "import rolemaker; rolemaker.init('symmetric').barrier()"]
+LAUNCH = [sys.executable, "-m", "rolemaker", "launch"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "8"]
+TORCHRUN += ["--local-addr", "127.0.0.1", "--no-python", sys.executable, "-c"]
+GLOO = [
+    "import torch.distributed as d; d.init_process_group('gloo'); d.barrier(); "
+    "d.destroy_process_group()"
+]
 
 
 def by_hand():
@@ -31,10 +41,15 @@ ways = {
 runtime.load()
 if not runtime.is_open_mpi():
     ways["by hand, rolemaker"] = by_hand
+ways["rolemaker launch"] = lambda: [subprocess.Popen([*LAUNCH, "-n", "8", "--no-python", *OURS])]
+if "--torch" in sys.argv:
+    ways["torchrun, Gloo"] = lambda: [
+        subprocess.Popen([*TORCHRUN, *GLOO], stderr=subprocess.DEVNULL)
+    ]
 
 compileall.compile_dir(os.path.dirname(rolemaker.__file__), quiet=1)  # as pip does for NumPy
 times = {name: [] for name in ways}
-for _ in range(10):
+for _ in range(8):
     for name, start in ways.items():
         began = time.perf_counter()
         assert not any([process.wait() for process in start()])  # noqa: C419 (wait for all)

@@ -31,6 +31,8 @@ def own_address(shared_with_other_hosts: bool, towards: Endpoint | None = None) 
     """
     if address := variable("ROLEMAKER_ADDRESS"):
         return Endpoint.parse(address, need_port=False).host
+    if (bind := _bind_address()) and bind not in ("0.0.0.0", "::"):
+        return bind
     if interface := variable("ROLEMAKER_INTERFACE"):
         interfaces = _interfaces()
         if interface not in interfaces:
@@ -42,6 +44,11 @@ def own_address(shared_with_other_hosts: bool, towards: Endpoint | None = None) 
     if not shared_with_other_hosts:
         return LOOPBACK
     return (towards and _source_address(towards)) or _reachable_address()
+
+
+def _bind_address() -> str | None:
+    bind = variable("ROLEMAKER_BIND")
+    return Endpoint.parse(bind, need_port=False).host if bind else None
 
 
 def _source_address(towards: Endpoint) -> str | None:
@@ -103,8 +110,19 @@ def listen(endpoint: Endpoint, or_own_address: bool = False) -> list[socket.sock
 
     With ``or_own_address``, an endpoint that is not this host's is taken to be forwarded to it.
     """
-    bind = variable("ROLEMAKER_BIND") if or_own_address else None
-    host = Endpoint.parse(bind, need_port=False).host if bind else endpoint.host
+    if bind := _bind_address():
+        for probe in () if or_own_address else _listen_on(endpoint.host, 0):
+            probe.close()  # it only showed that the endpoint is this host's
+        return _listen_on(bind, endpoint.port or 0)
+    try:
+        return _listen_on(endpoint.host, endpoint.port or 0)
+    except OSError as error:
+        if error.errno != errno.EADDRNOTAVAIL or not or_own_address:
+            raise
+    return [_listener(_reachable_address(), endpoint.port or 0)]
+
+
+def _listen_on(host: str, port: int) -> list[socket.socket]:
     try:
         addresses = _resolve(host)
     except OSError:
@@ -112,7 +130,6 @@ def listen(endpoint: Endpoint, or_own_address: bool = False) -> list[socket.sock
     if not Endpoint(host).is_loopback and any(Endpoint(each).is_loopback for each in addresses):
         addresses.append(_reachable_address())  # other hosts resolve this one's name differently
     listeners: list[socket.socket] = []
-    port = endpoint.port or 0
     with contextlib.ExitStack() as on_failure:
         for address in dict.fromkeys(addresses):
             try:
@@ -122,9 +139,9 @@ def listen(endpoint: Endpoint, or_own_address: bool = False) -> list[socket.sock
                 if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
                     raise
         on_failure.pop_all()
-    if not listeners and (bind or not or_own_address):
+    if not listeners:
         raise OSError(errno.EADDRNOTAVAIL, f"{host} is not an address of this host")
-    return listeners or [_listener(_reachable_address(), port)]
+    return listeners
 
 
 def _listener(address: str, port: int) -> socket.socket:

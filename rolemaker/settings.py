@@ -9,6 +9,8 @@ from typing import NamedTuple
 from rolemaker.errors import ConfigError
 from rolemaker.text import clean
 
+JOB_ID_VARIABLES = ("ROLEMAKER_JOB_ID", "SYS_JOB_ID")
+
 
 def variable(name: str, env: Mapping[str, str] = os.environ) -> str | None:
     """A variable's clean value. Empty counts as unset."""

@@ -30,9 +30,16 @@ class Hosts:
     def address(self, index):
         return f"{SUBNET}{index + 1}"
 
-    def on(self, index):
+    def on(self, index, name=None):
         """The start of a command that runs on one host."""
-        named = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', f"host{index}"]
+        named = [
+            "unshare",
+            "--uts",
+            "sh",
+            "-c",
+            'hostname "$0" && exec "$@"',
+            name or f"host{index}",
+        ]
         return ["ip", "netns", "exec", f"{self.prefix}-{index}", *named]
 
     def cut_off(self, index):

@@ -6,18 +6,19 @@ import itertools
 import os
 import re
 import socket
-import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from rolemaker.mpi import launcher
 from rolemaker.testing.processes import Crew
 
 ROOT = Path(__file__).parent.parent
+LAUNCH = [sys.executable, "-m", "rolemaker", "launch"]
 IN_CI = os.environ.get("ROLEMAKER_TESTS") == "all"
 
 
@@ -29,8 +30,7 @@ def need(is_present, what):
 
 @functools.cache
 def is_mpich():
-    version = subprocess.run([launcher.find_mpirun(), "--version"], capture_output=True, timeout=30)
-    return b"HYDRA" in version.stdout
+    return not launcher.is_open_mpi(launcher.find_mpirun())
 
 
 def environment(env=None):
@@ -63,6 +63,12 @@ def free_port(_handed_out=itertools.count()):  # noqa: B008
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))
             return port
+
+
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def eventually(condition, timeout=60):

@@ -4,7 +4,6 @@ import argparse
 import os
 import shutil
 import socket
-import subprocess
 import sys
 from collections.abc import Callable
 
@@ -64,12 +63,8 @@ def _library() -> str:
 
 def _mpirun() -> str:
     path = launcher.find_mpirun()
-    try:
-        version = subprocess.run([path, "--version"], capture_output=True, timeout=30).stdout
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise ConfigError(f"{path} does not run ({error}). Reinstall that MPI.") from None
     runtime.load()
-    if (b"Open MPI" in version or b"OpenRTE" in version) != runtime.is_open_mpi():
+    if launcher.is_open_mpi(path) != runtime.is_open_mpi():
         raise ConfigError(
             f"{path} does not belong to {runtime.library()}, so each process would run alone. "
             "Use that library's mpirun, or point MPI4PY_LIBMPI at this one's library."

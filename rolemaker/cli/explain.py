@@ -11,7 +11,7 @@ from rolemaker.cluster.variables import MOST_PROCESSES
 from rolemaker.errors import ConfigError
 from rolemaker.layout import Layout, Place
 from rolemaker.plan import Plan, Role
-from rolemaker.settings import variable
+from rolemaker.settings import JOB_ID_VARIABLES, variable
 from rolemaker.text import table, without_secrets
 
 
@@ -68,9 +68,10 @@ def _from_environment(
         if info.size and not parsed.needs_places:
             plan = Plan(parsed.plan([Place()] * info.size).roles, info.endpoints)
     is_placed = plan and info.rank is not None
-    url, job_id = variable("ROLEMAKER_RENDEZVOUS"), variable("ROLEMAKER_JOB_ID")
+    url, job_id = variable("ROLEMAKER_RENDEZVOUS"), None
+    for name in filter(variable, reversed(JOB_ID_VARIABLES)):
+        job_id, evidence["job id"] = variable(name), name
     evidence |= {"rendezvous": "ROLEMAKER_RENDEZVOUS"} if url else {}
-    evidence |= {"job id": "ROLEMAKER_JOB_ID"} if job_id else {}
     values = {
         "size": info.size,
         "rank": "handed out when connecting" if info.rank is None else info.rank,

@@ -10,6 +10,7 @@ from rolemaker import __version__
 from rolemaker.errors import ConfigError, RoleMakerError
 
 _COMMANDS = {
+    "launch": "start, watch and restart a job on one node or many",
     "explain": "show the roles that a layout, or this environment, gives",
     "doctor": "check MPI, shared memory and addresses, and say how to fix them",
 }
@@ -17,18 +18,22 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    parser = argparse.ArgumentParser(prog="rolemaker", description="Roles and collectives on MPI.")
-    parser.add_argument("--version", action="version", version=f"rolemaker {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name in arguments[:1]:  # the others' imports would slow this one's start
-            module = importlib.import_module(f"rolemaker.cli.{name}")
-            module.add_arguments(command)
-            command.set_defaults(run=module.run)
+    if arguments and arguments[0] in _COMMANDS:  # only its module is loaded, to start quickly
+        name, *arguments = arguments
+        command = importlib.import_module(f"rolemaker.cli.{name}")
+        parser = argparse.ArgumentParser(
+            f"rolemaker {name}", description=_COMMANDS[name], allow_abbrev=False
+        )
+        command.add_arguments(parser)
+    else:  # parsing then prints the help, the version or an error, and exits
+        parser = argparse.ArgumentParser("rolemaker", description="Roles and collectives on MPI.")
+        parser.add_argument("--version", action="version", version=f"rolemaker {__version__}")
+        choices = parser.add_subparsers(required=True, metavar="COMMAND")
+        for name, summary in _COMMANDS.items():
+            choices.add_parser(name, help=summary)
     options = parser.parse_args(arguments)
     try:
-        status: int = options.run(options)
+        status: int = command.run(options)
         sys.stdout.flush()
     except RoleMakerError as error:
         print(f"rolemaker: {error}", file=sys.stderr)

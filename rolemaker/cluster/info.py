@@ -18,7 +18,7 @@ class LaunchInfo:
     rank: int | None = None
     role: str | None = None
     plan: Plan | None = None
-    endpoints: tuple[str, ...] | None = None  # by rank, where there is no plan
+    endpoints: tuple[str, ...] | None = None  # by rank, unless the plan has them
     endpoint: str | None = None  # this process's own
     rendezvous: str | None = None  # where the processes meet, as a URL
     hosts_store: bool | None = None  # None: rank 0 does or, without ranks, whoever can

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from rolemaker.cluster import backup, mpirun
 from rolemaker.cluster.info import LaunchInfo
 from rolemaker.cluster.variables import MOST_PROCESSES, Variables
 from rolemaker.errors import ConfigError
@@ -11,8 +12,9 @@ from rolemaker.text import is_count, split_list
 
 def detect(env: Mapping[str, str]) -> LaunchInfo | None:
     found = Variables(env, "rolemaker")
-    if not found.has("ROLEMAKER_RANK", "ROLEMAKER_SIZE", "ROLEMAKER_ROLES"):
+    if not found.has("ROLEMAKER_RANK", "ROLEMAKER_SIZE", "ROLEMAKER_ROLES", "ROLEMAKER_ROLE"):
         return None
+    found = Variables(backup.restored(env, "ROLEMAKER_ENDPOINTS"), "rolemaker")
     plan = _plan(found)
     has_roles = found.has("ROLEMAKER_ROLES")
     size = found.number("size", "ROLEMAKER_SIZE", low=1, required=not has_roles)
@@ -20,13 +22,21 @@ def detect(env: Mapping[str, str]) -> LaunchInfo | None:
         found.reject("size", str(size), f"ROLEMAKER_ROLES adds up to {plan.size}.")
     size = plan.size if plan else size
     role = found.role("ROLEMAKER_ROLE")
-    names = ("ROLEMAKER_RANK", "JOB_COMPLETION_INDEX")
-    rank = found.number("rank", *names, below=size, required=not (has_roles and role))
+    names: tuple[str, ...] = ("ROLEMAKER_RANK", *mpirun.RANK_VARIABLES, "JOB_COMPLETION_INDEX")
+    if has_roles and role:  # the join, or MPI's order, supplies a rank of that role
+        names = names[:1]
+    rank = found.number("rank", *names, below=size)
+    if not found.has(*names) and not (has_roles and role):
+        found.problem("ROLEMAKER_RANK is not set. It gives the rank.")
     if plan and role and role not in (plan.roles if rank is None else [plan.roles[rank]]):
         found.reject("role", role, "ROLEMAKER_ROLES does not give it to this process.")
     endpoint = found.endpoint("endpoint", "ROLEMAKER_ENDPOINT")
+    endpoints = found.endpoints("endpoints", "ROLEMAKER_ENDPOINTS")
+    if endpoints and size not in (None, len(endpoints)):
+        found.problem(f"ROLEMAKER_ENDPOINTS lists {len(endpoints)}. Give one for each of {size}.")
     found.check()
-    return LaunchInfo(size, rank, role, plan, endpoint=endpoint, evidence=found.evidence)
+    listed = tuple(endpoints) if endpoints else None
+    return LaunchInfo(size, rank, role, plan, listed, endpoint, evidence=found.evidence)
 
 
 def _plan(found: Variables) -> Plan | None:

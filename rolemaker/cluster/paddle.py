@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from rolemaker.cluster import backup
 from rolemaker.cluster.info import LaunchInfo
 from rolemaker.cluster.variables import Variables, c10d_url
 from rolemaker.endpoint import Endpoint
@@ -24,10 +25,10 @@ _OWN_IDS = {Role.SERVER: "PADDLE_PSERVER_ID", Role.XPU: "PADDLE_XPU_ID"}
 
 def detect(env: Mapping[str, str]) -> LaunchInfo | None:
     found = Variables(env, "Paddle")
-    if not found.has(*_ROLE, _ID, _COUNT, _WORKERS, *_LISTS[Role.SERVER]):
+    if not found.has(*_ROLE, _ID, _COUNT, _WORKERS, *_LISTS[Role.SERVER], *_OWN_IDS.values()):
         return None
-    if not found.has(_WORKERS, "PADDLE_WORKER_ENDPOINT"):
-        found = _with_backup(env, found)
+    if not found.has("PADDLE_WORKER_ENDPOINT"):  # rpc mode has no lists
+        found = Variables(backup.restored(env, _WORKERS), "Paddle")
     has_roles = any(found.has(*names) for names in _LISTS.values())
     role = found.role(*_ROLE, among=_ROLE_WORDS, required=has_roles)
     workers = found.endpoints("workers", _WORKERS)
@@ -38,26 +39,6 @@ def detect(env: Mapping[str, str]) -> LaunchInfo | None:
     if has_roles or role not in (None, Role.WORKER):
         return _with_roles(found, role, workers, count)
     return _ranks_only(found, workers, count)
-
-
-def _with_backup(env: Mapping[str, str], found: Variables) -> Variables:
-    """A long list moves to a file. The file may hold secrets, so only that list is taken."""
-    path = found.text("backup file", "PADDLE_BACKUP_ENV_PATH")
-    if path is None:
-        return found
-    import json
-
-    try:
-        with open(path, "rb") as file:
-            workers = json.load(file).get(_WORKERS) or ""
-        workers = workers if isinstance(workers, str) else ",".join(workers)
-    except (OSError, ValueError, AttributeError, TypeError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "not a JSON object of strings"
-        found.reject("backup file", path, f"It should hold {_WORKERS}, but is: {reason}.")
-        return found
-    restored = Variables({**env, _WORKERS: workers}, "Paddle")
-    restored.evidence |= found.evidence
-    return restored
 
 
 def _ranks_only(found: Variables, workers: list[str] | None, count: int | None) -> LaunchInfo:

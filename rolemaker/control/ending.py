@@ -14,7 +14,7 @@ from rolemaker.control.link import Link
 from rolemaker.errors import RoleMakerError
 from rolemaker.mpi import runtime
 from rolemaker.roster import Roster
-from rolemaker.settings import Settings
+from rolemaker.settings import Settings, variable
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -35,6 +35,8 @@ _lifeline: "Lifeline | None" = None  # only in a world that rolemaker formed
 def open_link(settings: Settings, comm: "Intracomm", key: int) -> Link:
     """Make a link that will be ended properly, and free those that everyone has closed."""
     _install()
+    if _lifeline is None and (ticket := variable("ROLEMAKER_COORDINATOR")):
+        _join_launcher(ticket, settings)
     for old in [link for link in _links if link.refusal]:
         old.peers.retire()
         if old.is_drained():
@@ -49,8 +51,18 @@ def open_link(settings: Settings, comm: "Intracomm", key: int) -> Link:
     return _links[-1]
 
 
-def hold_lifeline(ticket: "Ticket", rank: int, roster: Roster, settings: Settings) -> None:
-    """With no launcher to do it, end this process when another dies."""
+def _join_launcher(ticket: str, settings: Settings) -> None:
+    """Under ``rolemaker launch`` a process exits as soon as it ends, so its status is seen."""
+    from mpi4py import MPI
+
+    from rolemaker.mpi.bootstrap import Ticket
+
+    runtime.mark_as_formed()
+    hold_lifeline(Ticket.parse(ticket.encode()), MPI.COMM_WORLD.rank, None, settings)
+
+
+def hold_lifeline(ticket: "Ticket", rank: int, roster: Roster | None, settings: Settings) -> None:
+    """Hear of the others' ends. With a ``roster`` no launcher watches, so a death ends this one."""
     global _lifeline
     from rolemaker.mpi.bootstrap import Lifeline
 
@@ -61,6 +73,7 @@ def hold_lifeline(ticket: "Ticket", rank: int, roster: Roster, settings: Setting
                 link.peers.gone |= (
                     {link.world_ranks.index(other)} if link.peers.is_retired else set()
                 )
+        if fate == _LEFT or roster is None:
             return
         names = [roster.name(each) for each in (other, rank)]
         if links:
@@ -94,6 +107,8 @@ def _install() -> None:
     from mpi4py import MPI
 
     atexit.register(_at_exit)
+    if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
+        util.Finalize(None, _at_exit, exitpriority=-100)  # its forked children skip atexit
     os.register_at_fork(after_in_child=_disown)
     # MPI runs this first if the program calls Finalize itself.
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _leave_all()), None)
@@ -105,6 +120,8 @@ def _install() -> None:
 
 
 def _disown() -> None:
+    global _lifeline
+    _lifeline = None
     for link in _links:
         link.refusal = "this is a forked child of a rank. Make the call in the parent"
     _links.clear()

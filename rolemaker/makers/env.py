@@ -11,7 +11,7 @@ from rolemaker.errors import ConfigError
 from rolemaker.layout import Layout, LayoutSpec, Place
 from rolemaker.makers import joining, startup
 from rolemaker.makers.base import RoleMakerBase
-from rolemaker.mpi import runtime
+from rolemaker.mpi import lineage, runtime
 from rolemaker.plan import Plan, Role
 from rolemaker.settings import variable
 
@@ -20,7 +20,7 @@ _ALONE = LaunchInfo(1, 0, plan=Plan([Role.WORKER]), source="none")
 
 def launch_info(source: str | None = None) -> LaunchInfo | None:
     """What the launcher says about this very process, or None if it was started alone."""
-    if runtime.belongs_to_parent():
+    if lineage.is_child_of_rank():
         return None
     info = cluster.detect(os.environ, source)
     is_chosen = source or variable("ROLEMAKER_LAUNCHER")

@@ -3,17 +3,18 @@
 import atexit
 import contextlib
 import functools
+import sys
 
 from rolemaker import network
 from rolemaker.cluster import LaunchInfo
 from rolemaker.control import ending
 from rolemaker.endpoint import Endpoint
-from rolemaker.errors import ConfigError
+from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.mpi import bootstrap
 from rolemaker.rendezvous import RendezvousParameters, backends, get_rendezvous_handler, static
 from rolemaker.rendezvous.parameters import parse_url
 from rolemaker.rendezvous.registry import is_backend
-from rolemaker.settings import Settings, variable
+from rolemaker.settings import JOB_ID_VARIABLES, Settings, variable
 
 
 def form_world(settings: Settings, info: LaunchInfo) -> int:
@@ -24,13 +25,16 @@ def form_world(settings: Settings, info: LaunchInfo) -> int:
     with contextlib.ExitStack() as stack:
         handler = stack.enter_context(get_rendezvous_handler(params))
         joined = handler.next_rendezvous()
-        address = functools.partial(
-            network.own_address, not joined.is_on_one_host, params.network_endpoint
-        )
-        spawn = functools.partial(
-            bootstrap.spawn_coordinator, size=joined.world_size, host_timeout=settings.host_timeout
-        )
-        ticket = bootstrap.share_ticket(joined, address, spawn, settings.join_timeout)
+        if joined.rank == 0:
+            address = network.own_address(not joined.is_on_one_host, params.network_endpoint)
+            spawn = functools.partial(
+                bootstrap.spawn_coordinator, size=info.size, host_timeout=settings.host_timeout
+            )
+            bootstrap.offer_ticket(joined.store, address, spawn)
+        data = joined.store.wait(bootstrap.TICKET_KEY, settings.join_timeout)
+        if data is None:
+            raise RendezvousError(f"{params.roster.name(0)} joined, then fell silent. See its log.")
+        ticket = bootstrap.Ticket.parse(data)
         ending.hold_lifeline(ticket, joined.rank, params.roster, settings)
         bootstrap.start_mpi(ticket, joined.rank, joined.world_size, settings.join_timeout)
         if joined.rank == 0:
@@ -62,13 +66,16 @@ def _parameters(settings: Settings, info: LaunchInfo, size: int) -> RendezvousPa
     config: dict[str, object] = {"join_timeout": settings.join_timeout, "membership": "static"}
     if settings.rendezvous is None and info.hosts_store is not None:
         config["is_host"] = info.hosts_store
+    torch = sys.modules.get("torch.distributed")
+    if url == info.rendezvous and "torch" in info.source and torch and torch.is_initialized():
+        options["host"] = "torch"  # its own store holds the port already
     rank: int | range | None = info.rank
     if rank is None and info.plan and info.role:
         ranks = info.plan.ranks(info.role)
         if ranks[-1] - ranks[0] >= len(ranks):
             raise ConfigError(f"The {info.role} ranks are not one run. Give each process its rank.")
         rank = range(ranks[0], ranks[-1] + 1)
-    job_id = variable("ROLEMAKER_JOB_ID") or variable("SYS_JOB_ID") or info.job_id or "default"
+    job_id = next(filter(None, map(variable, JOB_ID_VARIABLES)), info.job_id or "default")
     params = RendezvousParameters(backend, endpoint, job_id, size, size, rank=rank, plan=info.plan)
     params.config |= config | options
     if info.rank is not None and "host" not in options:

@@ -34,7 +34,7 @@ def link_for(settings: Settings, info: LaunchInfo) -> Link:
     """Connect the processes that ``info`` describes. The link's ranks are those of the job."""
     rank = info.rank
     if info.is_outsider or not _uses_launchers_world(info):
-        if info.size == 1 and not info.serves:
+        if info.size == 1 and info.serves <= 1:
             return Link(settings)
         from rolemaker.makers import forming  # a job under mpirun needs none of it
 
@@ -57,7 +57,13 @@ def _uses_launchers_world(info: LaunchInfo) -> bool:
     if lineage.has_lost_pmi_socket():
         return False
     sizes = mpirun.stated_sizes(os.environ).values()
-    return not info.source or (info.size in sizes if sizes else info.source != "torchrun")
+    if info.source and sizes and info.size not in sizes:
+        raise ConfigError(
+            f"The source {info.source!r} says that the job has {info.size} processes, but an MPI "
+            f"launcher says {max(sizes)}. To follow that one, set ROLEMAKER_LAUNCHER=mpirun; "
+            "otherwise unset its variables."
+        )
+    return bool(sizes) or info.source != "torchrun"
 
 
 def address_for(plan: Plan) -> str:

@@ -4,20 +4,18 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from rolemaker.cluster import paddle
 from rolemaker.cluster.variables import c10d_url
 from rolemaker.collectives.group import Group
 from rolemaker.control.link import Link
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
 from rolemaker.makers.env import EnvRoleMaker
-from rolemaker.mpi import runtime
 from rolemaker.plan import Plan
 from rolemaker.settings import variable
 
 
 class PaddleCloudRoleMaker(EnvRoleMaker):
-    """Roles from Paddle's variables or, where none is set, from any other launcher's.
+    """Roles from Paddle's variables, or from any other launcher's.
 
     The variables decide the mode. ``is_collective=True`` refuses a job that has servers.
     """
@@ -27,9 +25,6 @@ class PaddleCloudRoleMaker(EnvRoleMaker):
         self._is_collective = is_collective
 
     def assign(self) -> tuple[Plan, int]:
-        is_chosen = self._source or variable("ROLEMAKER_LAUNCHER")
-        if not (is_chosen or runtime.belongs_to_parent()) and paddle.detect(os.environ):
-            self._source = "paddle"
         plan, rank = super().assign()
         if self._is_collective and "server" in plan.counts:
             raise ConfigError(

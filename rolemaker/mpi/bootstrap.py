@@ -13,9 +13,11 @@ from rolemaker import auth, network
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.mpi import lineage, runtime
-from rolemaker.rendezvous.handler import RendezvousInfo, decode, encode
+from rolemaker.rendezvous.handler import decode, encode
 from rolemaker.settings import variable
+from rolemaker.store.base import Store
 
+TICKET_KEY = "coordinator"
 _COORDINATOR = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from rolemaker.mpi import coordinator; coordinator.main(*sys.argv[2:])"
@@ -27,6 +29,20 @@ class Ticket(NamedTuple):
 
     endpoint: Endpoint
     secret: str
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Ticket":
+        ticket = decode(data, endpoint=str, token=str)
+        return cls(
+            Endpoint.parse(ticket["endpoint"]), variable("ROLEMAKER_SECRET") or ticket["token"]
+        )
+
+    def variables(self) -> dict[str, str]:
+        """For a child of ``rolemaker launch``, to ``parse``. A job secret is inherited anyway."""
+        token = "" if variable("ROLEMAKER_SECRET") else self.secret
+        return {
+            "ROLEMAKER_COORDINATOR": json.dumps({"endpoint": str(self.endpoint), "token": token})
+        }
 
     def connect(self, **introduction: object) -> socket.socket:
         try:
@@ -46,32 +62,28 @@ class Ticket(NamedTuple):
         return self.connect(rank=rank, host=network.host_key())
 
 
-def share_ticket(
-    info: RendezvousInfo,
-    address: Callable[[], str],
-    start: Callable[[list[socket.socket], str], object],
-    timeout: float,
-) -> Ticket:
-    """Have the first member ``start`` a coordinator on ``address()``, and tell the others.
+def offer_ticket(
+    store: Store, address: str, start: Callable[[list[socket.socket], str], object]
+) -> None:
+    """``start`` a coordinator on ``address``, and put its ticket at ``TICKET_KEY``.
 
     Without a job secret, whoever can read the store can join.
     """
     secret = variable("ROLEMAKER_SECRET")
-    if info.rank == 0:
-        host, token = address(), "" if secret else os.urandom(16).hex()
-        listeners = network.listen(Endpoint(host, 0), or_own_address=True)
-        endpoint = Endpoint(host, listeners[0].getsockname()[1])
-        start(listeners, secret or token)
-        info.store.set("coordinator", encode({"endpoint": str(endpoint), "token": token}))
-    data = info.store.wait("coordinator", timeout)
-    if data is None:
-        raise RendezvousError("The first member joined, then fell silent. Look at its log.")
-    ticket = decode(data, endpoint=str, token=str)
-    return Ticket(Endpoint.parse(ticket["endpoint"]), secret or ticket["token"])
+    token = "" if secret else os.urandom(16).hex()
+    listeners = network.listen(Endpoint(address, 0), or_own_address=True)
+    endpoint = Endpoint(address, listeners[0].getsockname()[1])
+    start(listeners, secret or token)
+    store.set(TICKET_KEY, encode({"endpoint": str(endpoint), "token": token}))
+
+
+def pmi_variables(descriptor: int, rank: int, size: int) -> dict[str, str]:
+    return {"PMI_FD": str(descriptor), "PMI_RANK": str(rank), "PMI_SIZE": str(size)}
 
 
 def check_possible() -> None:
     """Raise, before anyone is kept waiting, if this process cannot join a new world."""
+    runtime.refuse_child()
     if runtime.is_running():
         raise ConfigError(
             f"MPI is already running here, as a world of {runtime.running_size()}, so this process "
@@ -172,7 +184,7 @@ def _as_pmi_client(descriptor: int, rank: int, size: int) -> Iterator[None]:
         for name in list(os.environ)
         if name.startswith(("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL"))
     }
-    ours = {"PMI_FD": str(descriptor), "PMI_RANK": str(rank), "PMI_SIZE": str(size)}
+    ours = pmi_variables(descriptor, rank, size)
     os.environ.update(ours)
     try:
         yield

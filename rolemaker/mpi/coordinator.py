@@ -47,7 +47,6 @@ class Coordinator(serving.Server):
     ) -> None:
         super().__init__(listeners, secret)
         self.size = size
-        self.stranded_by: int | None = None  # a rank that ended while others wait for it in MPI
         self._host_timeout = host_timeout
         self._name = f"rolemaker_{os.urandom(4).hex()}"
         self._values: dict[str, str] = {}
@@ -56,8 +55,15 @@ class Coordinator(serving.Server):
         self._in_barrier: dict[int, asyncio.StreamWriter] = {}
         self._ended: set[int] = set()
         self._unused: set[int] = set()  # ended without ever starting MPI
-        self._watchers: dict[int, asyncio.StreamWriter] = {}
+        self._is_used = False
+        self._watchers: dict[int, asyncio.StreamWriter | None] = {}  # None once ended
         self._news: list[bytes] = []
+        self._is_unattended = False
+
+    @property
+    def stranded_by(self) -> int | None:
+        """A rank that ended without starting MPI, while others wait for it there."""
+        return min(set(self._unused), default=None) if self._is_used else None
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         match json.loads(await asyncio.wait_for(reader.readline(), serving.SILENCE_LIMIT)):
@@ -83,7 +89,7 @@ class Coordinator(serving.Server):
             while line := await reader.readline():
                 head, _, value = line.decode().rstrip("\n").partition(" value=")
                 fields = dict(field.partition("=")[::2] for field in head.split())
-                has_spoken = True
+                has_spoken = self._is_used = True
                 stored += len(line) * (fields.get("cmd") == "put")
                 if stored > _MOST_BYTES_PER_RANK:
                     raise Refused
@@ -117,9 +123,7 @@ class Coordinator(serving.Server):
         return None
 
     def _check_barrier(self) -> None:
-        if self._in_barrier and self._unused:
-            self.stranded_by = min(self._unused)
-        elif len(self._in_barrier.keys() | self._ended) == self.size:
+        if len(self._in_barrier.keys() | self._ended) == self.size:
             while self._in_barrier:
                 self._in_barrier.popitem()[1].write(b"cmd=barrier_out rc=0\n")
 
@@ -138,17 +142,27 @@ class Coordinator(serving.Server):
             if fate == "died" and not isinstance(error, ConnectionResetError):
                 fate = f"is cut off from the network (silent for {self._host_timeout:g} s)"
         finally:
-            news = json.dumps([rank, fate]).encode() + b"\n"
-            self._news.append(news)
-            for other in self._watchers.values():
-                if other is not writer and not other.is_closing():
-                    other.write(news)
-            if len(self._news) == len(self._watchers):
-                self._loop.call_later(0 if len(self._news) == self.size else 5, self._stopping.set)
+            self._watchers[rank] = None
+            self._tell_all(rank, fate)
 
-    def end_if_unused(self, seconds: float) -> None:
-        """Give up if nobody connects, as when the process that started this one is killed."""
-        self._loop.call_later(seconds, lambda: None if self._watchers else self._stopping.set())
+    def _tell_all(self, rank: int, fate: str) -> None:
+        self._news.append(json.dumps([rank, fate]).encode() + b"\n")
+        for writer in filter(None, self._watchers.values()):
+            writer.write(self._news[-1])
+        if self._is_unattended and len(self._news) == self.size:
+            self._stopping.set()
+
+    def _give_up_on_latecomers(self) -> None:
+        for rank in range(self.size):
+            if rank not in self._watchers:
+                self._watchers[rank] = None
+                self._tell_all(rank, "joined, but then died or could not reach the coordinator")
+
+    def run_unattended(self) -> None:
+        """Serve until the job's last process has ended."""
+        self._is_unattended = True
+        self._loop.call_later(serving.SILENCE_LIMIT + self.size / 50, self._give_up_on_latecomers)
+        self.run()
 
 
 def main(size: str, host_timeout: str, *descriptors: str) -> None:
@@ -157,5 +171,4 @@ def main(size: str, host_timeout: str, *descriptors: str) -> None:
     coordinator = Coordinator(
         listeners, os.environ["ROLEMAKER_SECRET"], int(size), float(host_timeout)
     )
-    coordinator.end_if_unused(serving.SILENCE_LIMIT)
-    coordinator.run()
+    coordinator.run_unattended()

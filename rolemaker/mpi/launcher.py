@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Mapping
 
@@ -10,7 +11,7 @@ from rolemaker.errors import ConfigError
 from rolemaker.settings import variable
 
 # Open MPI refuses root, and more ranks than cores, unless told. Other launchers ignore these.
-_PERMISSIONS = {
+PERMISSIONS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
@@ -31,6 +32,15 @@ def find_mpirun(env: Mapping[str, str] = os.environ) -> str:
     return path
 
 
+def is_open_mpi(mpirun: str) -> bool:
+    """Whose that mpirun is."""
+    try:
+        version = subprocess.run([mpirun, "--version"], capture_output=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ConfigError(f"{mpirun} does not run ({error}). Reinstall that MPI.") from None
+    return b"Open MPI" in version or b"OpenRTE" in version
+
+
 def environment(base: Mapping[str, str]) -> dict[str, str]:
     """``base``, made fit for starting a new MPI job."""
-    return _PERMISSIONS | without_identity(base)
+    return PERMISSIONS | without_identity(base)

@@ -43,6 +43,14 @@ def belongs_to_parent() -> bool:
     return _is_inherited or lineage.is_child_of_rank()
 
 
+def refuse_child() -> None:
+    if belongs_to_parent():
+        raise ConfigError(
+            "This is a child of a process that uses MPI, so it cannot. Do this in the parent, or "
+            "start the child afresh (multiprocessing's 'spawn') with variables of its own."
+        )
+
+
 def load() -> None:
     """Load the MPI library without starting it."""
     if "mpi4py.MPI" in sys.modules:
@@ -77,8 +85,7 @@ def is_open_mpi() -> bool:
 def start(join_timeout: float) -> "Intracomm":
     """Start MPI unless the caller has, and return the world."""
     global _is_ours
-    if belongs_to_parent():
-        raise ConfigError("A rank's child process cannot use MPI. Do this in the rank itself.")
+    refuse_child()
     load()
     from mpi4py import MPI
 
@@ -141,9 +148,9 @@ def watchdog(join_timeout: float) -> Iterator[None]:
         timer.join()
 
 
-def unlink_mpich_files() -> None:
-    """Unlink MPICH's files that this process has mapped; it leaks them when a job aborts."""
-    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+def unlink_mpich_files(pid: int | None = None) -> None:
+    """Unlink MPICH's files that a process has mapped; it leaks them when a job aborts."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid or 'self'}/maps", "rb") as maps:
         for path in set(re.findall(rb"/dev/shm/mpich_\w+$", maps.read(), re.MULTILINE)):
             with contextlib.suppress(OSError):
                 os.unlink(path)

@@ -55,15 +55,21 @@ def over_etcd(params: RendezvousParameters) -> RendezvousHandler:
 
     endpoint = Endpoint.parse(params.endpoint, need_port=False)
     files = {name: params.get(name) for name in ("ca_cert", "cert", "key")}
+    prefix = f"{params.get('etcd_prefix', '/rolemaker')}/{job_prefix(params.run_id)}"
     store = EtcdStore(
         endpoint,
-        f"{params.get('etcd_prefix', '/rolemaker')}/{job_prefix(params.run_id)}",
+        prefix,
         ttl=max(1, int(min(params.get_as_seconds("ttl", 600), 10**9))),
-        read_timeout=params.get_as_seconds("read_timeout", 60),
+        read_timeout=_read_timeout(params),
+        patience=params.get_as_seconds("join_timeout", 600),
         protocol=params.get("protocol", "https" if any(files.values()) else "http"),
         **files,
     )
     return handler_over(store, params)
+
+
+def _read_timeout(params: RendezvousParameters) -> float:
+    return min(params.get_as_seconds("read_timeout", 60), 10**6)  # sockets take no infinity
 
 
 def over_c10d(params: RendezvousParameters) -> RendezvousHandler:
@@ -126,8 +132,7 @@ def _find(endpoint: Endpoint, secret: str | None, params: RendezvousParameters) 
     started, refused_since = time.monotonic(), None
     while True:
         try:
-            read_timeout = params.get_as_seconds("read_timeout", 60)
-            return c10d.C10dStore(endpoint, secret, read_timeout, min(10.0, limit))
+            return c10d.C10dStore(endpoint, secret, _read_timeout(params), min(10.0, limit))
         except c10d.NotAStore:
             refused_since = refused_since or time.monotonic()
             if time.monotonic() > min(refused_since + _REFUSALS_TO_BELIEVE, started + limit):

@@ -10,6 +10,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,8 +50,9 @@ class _Record:
     def ids(self) -> list[str]:
         return [member["id"] for member in self.members]
 
-    def reopened(self) -> "_Record":
-        return _Record(self.generation + 1, expected=self.ids if self.stage == "running" else [])
+    def reopened(self, lost: Collection[str] = ()) -> "_Record":
+        staying = [i for i in self.ids if i not in lost] if self.stage == "running" else []
+        return _Record(self.generation + 1, expected=staying)
 
 
 class DynamicRendezvous(RendezvousHandler):
@@ -100,7 +102,8 @@ class DynamicRendezvous(RendezvousHandler):
         if record.stage == "closed":
             return record.reopened()
         if record.stage == "running":
-            return record.reopened() if self._may_reopen(record) else record
+            lost = list(filter(self._is_dead, record.ids))
+            return record.reopened(lost) if self._may_reopen(record) else record
         members = [member for member in record.members if not self._is_dead(member["id"])]
         awaited = [i for i in record.expected if i not in record.ids and not self._is_dead(i)]
         if self._id not in record.ids:
@@ -118,6 +121,9 @@ class DynamicRendezvous(RendezvousHandler):
             is_due = (
                 len(members) == params.max_nodes or has_survivors or quiet_time >= self._last_call
             )
+            # Stated ranks are given up only to go on without a member that was lost.
+            has_gap = any((member["rank"] or 0) >= len(members) for member in members)
+            is_due = is_due and (has_survivors or not has_gap)
             if is_due and all([self._is_alive(member["id"]) for member in members]):  # noqa: C419
                 return _Record(record.generation, "running", _ranked(members, record.expected))
         return dataclasses.replace(record, members=members)
@@ -193,10 +199,18 @@ class DynamicRendezvous(RendezvousHandler):
         if record != self._joined:
             return record is None or record.stage != "closed"
         # Each watches one neighbour, so the store's load grows only with the number of members.
-        if not self._is_dead(ids[ids.index(self._id) - 1]):
+        neighbour = ids[ids.index(self._id) - 1]
+        if not self._is_dead(neighbour):
             return False
-        self._store.compare_set("record", data, encode(dataclasses.asdict(self._joined.reopened())))
+        wanted = self._joined.reopened([neighbour])
+        self._store.compare_set("record", data, encode(dataclasses.asdict(wanted)))
         return True
+
+    def lost_ranks(self) -> list[int]:
+        data = self._store.get("record")
+        record = _Record.parse(data) if data else self._joined
+        kept = record.ids + record.expected
+        return [rank for rank, member in enumerate(self._joined.ids) if member not in kept]
 
     def set_closed(self) -> None:
         data = self._store.get("record")

@@ -38,6 +38,10 @@ class RendezvousHandler(ABC):
         """Whether the members should meet again, since one was lost, added or restarted."""
         return False
 
+    def lost_ranks(self) -> list[int]:
+        """Once ``has_changed()``: the members of this generation that fell silent."""
+        return []
+
     def set_closed(self) -> None:  # noqa: B027 (optional)
         """End the run for all: no generation follows, and members that wait are turned away."""
 

@@ -28,6 +28,7 @@ _CLAIM = {"id": str, "who": str, "host": str, "size": int, "first": int, "stop":
 _ROUND = {"name": str, "generation": int}
 _OVER = "over"  # the key that tells a host outside the job that it is no longer needed
 _FORMED = b"formed"
+_HEARTBEAT_PATIENCE = 3.0
 _LAST_WORD = 1.0  # for late claims to hear why the round failed
 
 
@@ -38,13 +39,16 @@ class StaticRendezvous(RendezvousHandler):
         rank = range(params.max_nodes) if params.rank is None else params.rank
         self._ranks = rank if isinstance(rank, range) else range(rank, rank + 1)
         self._round: dict[str, Any] = {}
+        self._id = ""
+        self._dead: set[str] = set()
         self._restarts = itertools.count()
 
     def next_rendezvous(self) -> RendezvousInfo:
         params, finished = self._params, self._round
         deadline = time.monotonic() + params.get_as_seconds("join_timeout", 600)
+        self._id = os.urandom(8).hex()
         claim = {
-            "id": os.urandom(8).hex(),
+            "id": self._id,
             "who": f"pid {os.getpid()} on {socket.gethostname()}",
             "host": network.host_key(),
             "size": params.max_nodes,
@@ -52,6 +56,11 @@ class StaticRendezvous(RendezvousHandler):
             "stop": self._ranks.stop,
         }
         current = self._current_round()
+        if self._store.is_fresh and self._store.get(_OVER) == _FORMED:
+            raise RendezvousError(
+                f"The port of {params.endpoint} is busy with a job that has all its processes. "
+                "Give each job its own port."
+            )
         # Whoever could be rank 0 may lead, and the last to try does.
         if 0 in self._ranks and not (self._store.is_fresh and current not in (None, finished)):
             generation = current["generation"] + 1 if current else 0
@@ -68,12 +77,37 @@ class StaticRendezvous(RendezvousHandler):
             if self._round is finished:
                 time.sleep(0.01)
             else:
+                self._beat()
                 key = f"{self._round['name']}/answers/{claim['id']}"
                 answer = self._store.wait(key, min(0.5, max(0.0, deadline - time.monotonic())))
             if answer is None and time.monotonic() > deadline:
-                claims = self._claims() if self._round is not finished else []
-                raise RendezvousError(self._conflict(claims) or self._absence(claims))
+                raise RendezvousError(self._own_verdict(self._round is not finished))
         return self._info(answer)
+
+    def _own_verdict(self, has_round: bool) -> str:
+        """At the deadline, with no word from a leader."""
+        claims = self._claims() if has_round else []
+        self._drop_the_dead([claim for claim in claims if claim["id"] == self._round["name"]])
+        if self._round.get("name") in self._dead:  # an earlier job's round
+            claims = []
+        return self._conflict(claims) or self._absence(claims)
+
+    def _drop_the_dead(self, claims: list[Claim]) -> None:
+        """Watch those members' heartbeats for a moment. Waiting members beat twice a second."""
+
+        def beat(claim: Claim) -> bytes | None:
+            return self._store.get(f"{self._round['name']}/beats/{claim['id']}")
+
+        silent = {claim["id"]: (claim, beat(claim)) for claim in claims if claim["id"] != self._id}
+        until = time.monotonic() + _HEARTBEAT_PATIENCE + len(silent) / 200
+        while silent and time.monotonic() < until:
+            time.sleep(0.1)
+            self._beat()
+            silent = {name: pair for name, pair in silent.items() if beat(pair[0]) == pair[1]}
+        self._dead |= silent.keys()
+
+    def _beat(self) -> None:
+        self._store.set(f"{self._round['name']}/beats/{self._id}", b"%d" % time.monotonic_ns())
 
     def _info(self, data: bytes) -> RendezvousInfo:
         if error := decode(data, error=str)["error"]:
@@ -104,7 +138,8 @@ class StaticRendezvous(RendezvousHandler):
 
     def _claims(self) -> list[Claim]:
         items = self._store.items(f"{self._round['name']}/claims")
-        return [decode(item, **_CLAIM) for item in dict.fromkeys(items)]
+        claims = (decode(item, **_CLAIM) for item in dict.fromkeys(items))
+        return [claim for claim in claims if claim["id"] not in self._dead]
 
     def _lead(self, deadline: float) -> None:
         """Answer every claim, unless another leader takes over."""
@@ -112,6 +147,11 @@ class StaticRendezvous(RendezvousHandler):
         while self._current_round() == self._round:
             if count != (count := len(self._store.items(f"{self._round['name']}/claims"))):
                 claims = self._claims()
+                # A claim may have outlived its process, which may since have been replaced.
+                is_old = time.monotonic() - started > _HEARTBEAT_PATIENCE + count / 200
+                if self._conflict(claims) or (is_old and len(claims) == self._params.max_nodes):
+                    self._drop_the_dead(claims)
+                    claims = [claim for claim in claims if claim["id"] not in self._dead]
                 if conflict := self._conflict(claims):
                     return self._refuse(conflict)
             if len(claims) == self._params.max_nodes:
@@ -121,6 +161,7 @@ class StaticRendezvous(RendezvousHandler):
                 return None
             if time.monotonic() > deadline:
                 return self._refuse(self._absence(claims), patience=0.0)
+            self._beat()
             # Each look reads every claim, so larger and slower joins look less often.
             time.sleep(min(0.1, (time.monotonic() - started) / 16) + 0.002 + count * 1e-4)
         return None

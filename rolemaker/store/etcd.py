@@ -9,6 +9,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Iterator
 from typing import Any
 
+from rolemaker import network
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.store.base import Store
@@ -27,6 +28,7 @@ class EtcdStore(Store):
         *,
         ttl: int = 600,
         read_timeout: float = 60.0,
+        patience: float = 0.0,
         protocol: str = "http",
         ca_cert: str | None = None,
         cert: str | None = None,
@@ -45,6 +47,12 @@ class EtcdStore(Store):
         )
         self._client.session.trust_env = False  # never through http_proxy
         self._client.session.cert = (cert, key) if cert and key else cert
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline:  # etcd may be starting along with the job
+            with contextlib.suppress(OSError):
+                network.connect(Endpoint(endpoint.host, endpoint.port or 2379), 10).close()
+                break
+            time.sleep(0.25)
         self.get("")  # fails here if etcd cannot be reached
 
     def get(self, key: str) -> bytes | None:

@@ -4,15 +4,12 @@ import contextlib
 import os
 import subprocess
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import psutil
+from rolemaker import descendants
 
-# Launchers put ranks in new sessions, and orphans lose their parent; the environment stays.
-_MARK = "ROLEMAKER_TEST_RUN"
 _TIME_TO_END = 2.0
 
 
@@ -46,14 +43,18 @@ class Crew:
 
     def __init__(self) -> None:
         self.leftovers = 0  # outlived processes that had all ended by themselves
-        self._mark = os.urandom(8).hex()
+        self._mark = descendants.new_mark()
         self._folder = tempfile.TemporaryDirectory(prefix="rolemaker-")
         self._started: list[subprocess.Popen[bytes]] = []
 
     def start(self, command: Sequence[str], env: Mapping[str, str]) -> Started:
-        started = Started(command, {**env, _MARK: self._mark}, self._folder.name)
+        started = Started(command, descendants.with_mark(env, self._mark), self._folder.name)
         self._started.append(started.process)
         return started
+
+    def alive(self) -> set[Any]:
+        """The processes that were started here, or by those, and still run."""
+        return descendants.find([self._mark])
 
     def __enter__(self) -> "Crew":
         return self
@@ -65,7 +66,8 @@ class Crew:
         for process in running:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_TIME_TO_END)
-        self.leftovers = _end_marked(self._mark, patience=0 if running else _TIME_TO_END)
+        patience = 0 if running else _TIME_TO_END
+        self.leftovers = descendants.end(self.alive, patience, first_signals=())
         for process in running:
             process.wait()
         self._folder.cleanup()
@@ -75,25 +77,3 @@ def run_to_end(command: Sequence[str], env: Mapping[str, str], timeout: float) -
     with Crew() as crew:
         outcome = crew.start(command, env).outcome(timeout)
     return outcome._replace(leftovers=crew.leftovers)
-
-
-def _end_marked(mark: str, patience: float) -> int:
-    """Kill what carries the mark and is still there after ``patience``, and count it."""
-    deadline = time.monotonic() + patience
-    killed: set[int] = set()
-    while processes := _marked(mark):
-        for process in processes if time.monotonic() >= deadline else ():
-            killed.add(process.pid)
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        time.sleep(0.02)
-    return len(killed)
-
-
-def _marked(mark: str) -> list[psutil.Process]:
-    found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.environ().get(_MARK) == mark:
-                found.append(process)
-    return found

@@ -247,3 +247,42 @@ def test_a_host_that_is_cut_off_is_noticed(mpich, hosts, tmp_path):
     ]
     assert "host host1) is cut off from the network" in outcomes[0].stderr
     assert "host host0) cannot be reached from here" in outcomes[1].stderr
+
+
+def test_mpirun_inside_a_job_of_one_is_never_run_as_worlds_of_one():
+    outcome = mpirun(2, SUMS, env={"TORCHELASTIC_RUN_ID": "x", "RANK": 0, "WORLD_SIZE": 1})
+    assert outcome.status != 0
+    assert "ROLEMAKER_LAUNCHER=mpirun" in outcome.stderr
+
+
+def test_ranks_that_multiprocessing_forked_end_in_good_order(mpich, tmp_path):
+    source = """
+    import multiprocessing
+    def main(rank):
+        os.environ.update(ROLEMAKER_RANK=str(rank), ROLEMAKER_SIZE="2")
+        rolemaker.init().barrier()
+        time.sleep(rank)
+    ranks = [multiprocessing.get_context("fork").Process(target=main, args=(r,)) for r in (0, 1)]
+    for action in ("start", "join"):
+        [getattr(rank, action)() for rank in ranks]
+    assert [rank.exitcode for rank in ranks] == [0, 0]
+    """
+    env = {"ROLEMAKER_RENDEZVOUS": f"127.0.0.2:{free_port()}", "ROLEMAKER_BIND": "127.0.0.2"}
+    assert_quiet(execute([sys.executable, write_script(tmp_path, source)], env))
+
+
+@pytest.mark.parametrize("is_replaced", [True, False])
+def test_a_process_that_dies_after_joining(mpich, tmp_path, is_replaced):
+    envs = [environment(env) for env in by_hand(3, str(tmp_path), ROLEMAKER_JOIN_TIMEOUT=15)]
+    command = [sys.executable, str(SUMS)]
+    with Crew() as crew:
+        first, doomed = (crew.start(command, env) for env in envs[:2])
+        eventually(lambda: len(list(tmp_path.glob("*/*/claims/*.value"))) == 2)
+        doomed.process.kill()
+        if is_replaced:
+            crew.start(command, envs[1])
+            eventually(lambda: len(list(tmp_path.glob("*/*/claims/*.value"))) == 3)
+        crew.start(command, envs[2])
+        outcome = first.outcome(60)
+    assert outcome.status == (0 if is_replaced else 1)
+    assert is_replaced or "worker 1 (rank 1)" in outcome.stderr

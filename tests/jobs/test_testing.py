@@ -4,8 +4,8 @@ import subprocess
 import threading
 import time
 
-import psutil
 import pytest
+from support import is_running
 
 from rolemaker import ConfigError, LaunchError, StallError
 from rolemaker.testing import run
@@ -40,8 +40,7 @@ def test_a_timeout_leaves_no_process(tmp_path):
     with pytest.raises(StallError, match="no result came from rank 1"):
         run(body, 2, timeout=6)
     pids = [int(pid) for path in tmp_path.iterdir() for pid in path.read_text().split()]
-    alive = [p for p in psutil.process_iter() if p.pid in pids and p.status() != "zombie"]
-    assert (len(pids), alive) == (4, [])
+    assert (len(pids), any(map(is_running, pids))) == (4, False)
 
 
 def test_a_rank_that_dies_is_reported():

@@ -210,3 +210,13 @@ def test_plugins(tmp_path, monkeypatch):
         register("c10d", handler)
     with pytest.warns(RuntimeWarning, match="broken"):
         assert detect({"MINE": "3", "RANK": "0"}).rank == 3
+
+
+def test_an_earlier_jobs_claims_are_not_blamed(tmp_path):
+    def join(rank):
+        params = RendezvousParameters("file", str(tmp_path), "job", 3, 3, rank=rank)
+        params.config |= {"membership": "static", "join_timeout": 0.5}
+        return lambda: get_rendezvous_handler(params).next_rendezvous()
+
+    together(join(0), join(1))
+    assert "rank 0 did not come" in str(caught(join(1)))

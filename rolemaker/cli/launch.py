@@ -1,0 +1,101 @@
+"""``rolemaker launch``."""
+
+import argparse
+import dataclasses
+import shlex
+import socket
+from typing import Any
+
+from rolemaker import launch
+from rolemaker.launch import open_mpi, placement
+from rolemaker.text import is_count, split_list, table, without_secrets
+
+
+def _process_count(text: str) -> int:
+    if text in ("auto", "cpu"):
+        return placement.cores()
+    if not is_count(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor 'auto'")
+    return int(text)
+
+
+def _pairs(text: str) -> dict[str, str]:
+    pairs = [item.partition("=") for item in split_list(text.replace(";", ","))]
+    if not all(key and value for key, _, value in pairs):
+        raise argparse.ArgumentTypeError("write key=value,key=value")
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def option(group: Any, name: str, help: str, *short: str, **keywords: Any) -> None:
+        group.add_argument(*short, f"--{name}", help=help, default=argparse.SUPPRESS, **keywords)
+        if "-" in name:  # torchrun takes both spellings
+            spelling = "--" + name.replace("-", "_")
+            group.add_argument(
+                spelling, help=argparse.SUPPRESS, default=argparse.SUPPRESS, **keywords
+            )
+
+    flag: dict[str, Any] = {"action": "store_true"}
+    count: dict[str, Any] = {"type": int, "metavar": "N"}
+    parser.usage = "%(prog)s [options] SCRIPT [ARGUMENT ...]"
+    group = parser.add_argument_group("processes on this node")
+    option(group, "servers", "so many servers", **count)
+    option(group, "workers", "so many workers", **count)
+    option(group, "nproc-per-node", "so many, or auto", "-n", type=_process_count, metavar="N")
+    option(group, "layout", "with -n: the whole job's roles; by default the script decides")
+    option(group, "role", "with -n: the role of all on this node")
+    option(group, "run-mode", "which of Paddle's variables to set", metavar="collective|ps|rpc")
+    option(group, "module", "run SCRIPT as python -m does", "-m", **flag)
+    option(group, "no-python", "run SCRIPT as a program", **flag)
+    group = parser.add_argument_group("several nodes")
+    option(group, "nnodes", "how many (1)", metavar="MIN[:MAX]")
+    option(group, "node-rank", "this node's place; by default in order of arrival", **count)
+    option(group, "master-addr", "the first node's address", metavar="HOST")
+    option(group, "master-port", "a free port there (29500)", type=int, metavar="PORT")
+    option(group, "rdzv-backend", "c10d, static, file, etcd or a plugin", metavar="NAME")
+    option(group, "rdzv-endpoint", "where the nodes meet", metavar="ENDPOINT")
+    option(group, "rdzv-id", "the job's id, the same on every node", metavar="ID")
+    option(group, "rdzv-conf", "the backend's options", type=_pairs, metavar="KEY=VALUE,...")
+    option(group, "local-addr", "this node's address, as the others reach it", metavar="HOST")
+    option(group, "standalone", "one node, ignoring the rendezvous options", **flag)
+    group = parser.add_argument_group("failures and output")
+    option(group, "max-restarts", "restart so often after a failure (0)", **count)
+    option(group, "grace", "between SIGTERM and SIGKILL (10)", type=float, metavar="SECONDS")
+    option(group, "log-dir", "also write workerlog.<rank> files here", metavar="FOLDER")
+    option(group, "show", "print only these roles and ranks", type=split_list, metavar="worker,0")
+    option(group, "dry-run", "print the plan, and start nothing", **flag)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.command[:1] == ["--"]:
+        del options.command[0]
+    names = {field.name for field in dataclasses.fields(launch.LaunchConfig)}
+    config = launch.LaunchConfig(**{k: v for k, v in vars(options).items() if k in names})
+    if "dry_run" not in options:
+        return launch.run(config)
+    print(_plan(config))
+    return 0
+
+
+def _plan(config: launch.LaunchConfig) -> str:
+    params = config.rendezvous()
+    nodes, node = max(params.min_nodes, (config.node_rank or 0) + 1), config.node_rank or 0
+    ports, terms = [0] * config.local_size, placement.terms_of(config)
+    offer = placement.Offer(
+        socket.gethostname(), "host", ports, [0, 0], config.local_roles(), terms
+    )
+    placed = placement.Placement(config, [offer] * nodes, node)
+    facts = [
+        ("command", shlex.join(open_mpi.command(config) or config.arguments())),
+        ("run mode", placed.run_mode),
+        (
+            "processes",
+            placed.plan.summary() if placed.plan else f"{placed.size}, roles by the script",
+        ),
+    ]
+    if params.max_nodes > 1:
+        facts.append(("nodes", f"{config.nnodes}; shown as node {node} of {nodes} that are alike"))
+        facts.append(("rendezvous", f"{params.backend} at {without_secrets(params.endpoint)}"))
+    rows = [(str(rank), placed.roster.roles([rank])) for rank in placed.local_ranks]
+    return table(facts, indent="") + "\n\n" + table([("rank", "on this node"), *rows], indent="")

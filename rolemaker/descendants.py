@@ -1,0 +1,80 @@
+"""Finding and ending all that a process started.
+
+A descendant may leave its process group and lose its parent, but it keeps its environment. So each
+child is given a mark there, added to the marks of any outer launcher.
+"""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Collection, Mapping
+
+import psutil
+
+_MARKS = "ROLEMAKER_MARKS"
+
+
+def new_mark() -> str:
+    return os.urandom(6).hex()
+
+
+def with_mark(env: Mapping[str, str], mark: str) -> dict[str, str]:
+    return {**env, _MARKS: f"{env.get(_MARKS, '')} {mark}".strip()}
+
+
+def find(marks: Collection[str], sessions: Collection[int] = ()) -> set[psutil.Process]:
+    """The live processes that carry one of ``marks`` or are in one of ``sessions``, with their
+    children."""
+    found, children = set(), dict[int, list[psutil.Process]]()
+    for process in map(_live, psutil.pids()):
+        if process is None or process.pid == os.getpid():
+            continue
+        with contextlib.suppress(psutil.Error, OSError):
+            children.setdefault(process.ppid(), []).append(process)
+            if os.getsid(process.pid) in sessions or any(
+                mark in marks for mark in process.environ().get(_MARKS, "").split()
+            ):
+                found.add(process)
+    pending = list(found)
+    while pending:
+        offspring = children.pop(pending.pop().pid, [])
+        found.update(offspring)
+        pending += offspring
+    return found
+
+
+def _live(pid: int) -> psutil.Process | None:
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        # A process whose main thread has ended looks like a zombie while others still run.
+        if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+            return process
+    return None
+
+
+def end(
+    look: Callable[[], set[psutil.Process]],
+    grace: float,
+    is_urgent: Callable[[], bool] = bool,
+    first_signals: Collection[int] = (signal.SIGTERM, signal.SIGCONT),
+) -> int:
+    """Send SIGTERM once, wait up to ``grace`` seconds, and kill the rest. Returns how many were
+    killed."""
+    known, deadline = look(), time.monotonic() + grace
+    for process in known:
+        for number in first_signals if grace else ():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+    killed: set[psutil.Process] = set()
+    unkillable_at = deadline + 10  # stuck in the kernel, or another user's
+    while known and time.monotonic() < unkillable_at:
+        if time.monotonic() >= deadline or is_urgent():
+            killed |= known
+            for process in known:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        time.sleep(0.01)
+        # Look again at the end, for any that were started meanwhile.
+        known = {process for process in known if _live(process.pid) == process} or look()
+    return len(killed)

@@ -1,0 +1,128 @@
+"""One generation's processes on this node."""
+
+import functools
+import queue
+import signal
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rolemaker.errors import LaunchError
+from rolemaker.launch.config import LaunchConfig
+from rolemaker.launch.logs import ChildLog, Console
+from rolemaker.launch.process import ProcessContext, terminate_all
+from rolemaker.mpi import runtime
+
+_MOST_LINES_REPEATED = 30
+
+
+class Failure(NamedTuple):
+    status: int  # as a shell would give it
+    report: str
+    is_consequence: bool = False  # of a peer's leaving, so that peer's own failure comes first
+
+
+class Child(NamedTuple):
+    name: str
+    process: ProcessContext
+    log: ChildLog
+
+
+class Children:
+    def __init__(
+        self, config: LaunchConfig, console: Console, env: Mapping[str, str], folder: str
+    ) -> None:
+        self._config, self._console, self._env, self._folder = config, console, env, folder
+        self._children: list[Child] = []
+        self._ended: queue.SimpleQueue[Child | None] = queue.SimpleQueue()
+        self.running = 0
+
+    def start(
+        self,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        *,
+        rank: int,
+        name: str,
+        label: str,
+        attempt: int = 0,
+        pass_fds: Sequence[int] = (),
+    ) -> None:
+        config = self._config
+        wanted = {str(item).lower() for item in config.show or ()}
+        is_shown = config.show is None or bool(wanted & {str(rank), label.split(" ")[0]})
+        path = Path(config.log_dir, f"workerlog.{rank}").absolute() if config.log_dir else None
+        try:
+            if path:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            log = ChildLog(
+                self._console, label, rank, is_shown, path, f"{label}, attempt {attempt}"
+            )
+        except OSError as error:
+            raise LaunchError(f"The output of {name} cannot be kept: {error}.") from None
+        process = ProcessContext(
+            command,
+            self._env,
+            variables=variables,
+            rank=rank,
+            backup_dir=self._folder,
+            stdout=log.write_ends[0],
+            stderr=log.write_ends[1],
+            pass_fds=pass_fds,
+        )
+        child = Child(name, process, log)
+        self._children.append(child)
+        process.start()
+        log.release_write_ends()
+        self.running += 1
+        threading.Thread(target=functools.partial(self._await, child), daemon=True).start()
+
+    def _await(self, child: Child) -> None:
+        child.process.wait()
+        self._ended.put(child)
+
+    def wake(self) -> None:
+        """End the current ``next_failure``. Safe in a signal handler."""
+        self._ended.put(None)
+
+    def next_failure(self, timeout: float) -> Failure | None:
+        """Wait for a child to end. None if none did, or if it ended well."""
+        try:
+            child = self._ended.get(timeout=timeout)
+        except queue.Empty:
+            return None
+        if child is None:
+            return None
+        self.running -= 1
+        return _failure_of(child) if child.process.exit_code() else None
+
+    def send_signal(self, number: int) -> None:
+        for child in self._children:
+            child.process.send_signal(number)
+
+    def stop(self, is_urgent: Callable[[], bool], is_impatient: Callable[[], bool]) -> None:
+        """``is_urgent`` cuts the grace period short, and ``is_impatient`` the wait for output."""
+        processes = [child.process for child in self._children]
+        for process in filter(ProcessContext.alive, processes):
+            runtime.unlink_mpich_files(process.pid)
+        terminate_all(processes, self._config.grace, is_urgent)
+        while self._children:
+            self._children.pop().log.close(is_impatient)
+
+
+def _failure_of(child: Child) -> Failure:
+    code = child.process.exit_code() or 0
+    child.log.await_end(0.3)
+    tail = child.log.tail
+    start = tail.rfind("Traceback (most recent call last):")
+    lines = tail[max(0, start) :].splitlines()[-(_MOST_LINES_REPEATED if start >= 0 else 5) :]
+    how = f"exited with status {code}" if code > 0 else f"was killed by {signal_name(-code)}"
+    parts = [f"{child.name} {how}.", *(f"  | {line[:500]}" for line in lines)]
+    parts += [f"  log: {child.log.path}"] if child.log.path else []
+    is_consequence = code == 1 and any(line.startswith("rolemaker.PeerError") for line in lines)
+    return Failure(code if code > 0 else 128 - code, "\n".join(parts), is_consequence)
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

@@ -1,0 +1,174 @@
+"""What to launch, and where."""
+
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rolemaker.endpoint import Endpoint
+from rolemaker.errors import ConfigError
+from rolemaker.layout import Layout, LayoutSpec
+from rolemaker.plan import Role, role_name
+from rolemaker.rendezvous import RendezvousParameters
+from rolemaker.rendezvous.parameters import parse_url
+from rolemaker.rendezvous.registry import is_backend
+from rolemaker.settings import seconds
+from rolemaker.text import is_count
+
+MOST_PER_NODE = 4096
+_MASTER_PORT = 29500  # as in torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchConfig:
+    """The options of ``rolemaker launch``, under the same names.
+
+    ``command`` is a script and its arguments; with ``module``, a module; with ``no_python``, a
+    program.
+    """
+
+    command: Sequence[str] = field(kw_only=False)
+    module: bool = False
+    no_python: bool = False
+    nproc_per_node: int | None = None
+    servers: int | None = None
+    workers: int | None = None
+    role: str | None = None
+    layout: LayoutSpec = None
+    run_mode: str | None = None
+    nnodes: int | str = 1
+    node_rank: int | None = None
+    rdzv_backend: str | None = None
+    rdzv_endpoint: str | None = None
+    rdzv_id: str = "none"
+    rdzv_conf: Mapping[str, Any] = field(default_factory=dict)
+    master_addr: str | None = None
+    master_port: int | None = None
+    local_addr: str | None = None
+    standalone: bool = False
+    max_restarts: int = 0
+    grace: float = 10.0
+    log_dir: str | os.PathLike[str] | None = None
+    show: Sequence[str | int] | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in ("nproc_per_node", "servers", "workers", "max_restarts", "master_port"):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < 0):
+                raise ConfigError(f"{_flag(name)} is {value!r}. Give a whole number from 0 up.")
+        has_counts = self.servers is not None or self.workers is not None
+        given = {
+            "--servers or --workers": has_counts,
+            "--layout": self.layout is not None,
+            "--role": self.role is not None,
+        }
+        _require(sum(given.values()) <= 1, f"Give only one of {', '.join(given)}.")
+        _require(
+            not (has_counts and self.nproc_per_node is not None),
+            "Give either --nproc-per-node, or --servers and --workers.",
+        )
+        _require(
+            1 <= self.local_size <= MOST_PER_NODE, f"Ask for 1 to {MOST_PER_NODE} processes a node."
+        )
+        _require(not (self.module and self.no_python), "Give only one of -m and --no-python.")
+        _require(
+            self.run_mode in (None, "collective", "ps", "rpc"),
+            f"--run-mode is {self.run_mode!r}. Use collective, ps or rpc.",
+        )
+        _require(
+            self.run_mode != "ps" or any(given.values()),
+            "--run-mode ps needs roles. Give --servers and --workers, or a --layout.",
+        )
+        seconds(self.grace, "--grace")
+        Layout.parse(self.layout)
+        self.local_roles()
+        self.rendezvous()
+        self._check_command()
+
+    def _check_command(self) -> None:
+        _require(
+            bool(self.command) and not isinstance(self.command, str),
+            "Give a script to run, followed by its arguments.",
+        )
+        name = os.fspath(self.command[0])
+        if self.no_python:
+            _require(bool(shutil.which(name)), f"{name!r} is not a program. Give its path.")
+        elif not self.module:
+            _require(
+                os.path.exists(name),
+                f"There is no script {name!r}. Use -m for a module, or --no-python for a program.",
+            )
+
+    @property
+    def local_size(self) -> int:
+        """How many processes this node runs."""
+        if self.servers is None and self.workers is None:
+            return 1 if self.nproc_per_node is None else self.nproc_per_node
+        return (self.servers or 0) + (self.workers or 0)
+
+    def local_roles(self) -> list[str] | None:
+        """The roles of this node's processes, unless a layout or the script decides them."""
+        if self.role is not None:
+            return [role_name(self.role)] * self.local_size
+        roles = [Role.SERVER] * (self.servers or 0) + [Role.WORKER] * (self.workers or 0)
+        return roles or None
+
+    def arguments(self) -> list[str]:
+        """The command line of each process."""
+        start = [] if self.no_python else [sys.executable, *["-m"] * self.module]
+        return [*start, *map(os.fspath, self.command)]
+
+    def rendezvous(self) -> RendezvousParameters:
+        """How this node meets the others."""
+        least, _, most = (part.strip() for part in str(self.nnodes).partition(":"))
+        most = most or least
+        _require(
+            is_count(least) and is_count(most), f"--nnodes is {self.nnodes!r}. Give N or MIN:MAX."
+        )
+        backend, options = (self.rdzv_backend or "c10d").lower(), dict[str, Any]()
+        if self.standalone:
+            _require(int(most) == 1, "--standalone runs one node. Drop it, or --nnodes.")
+        if self.standalone or (int(most) == 1 and not self.rdzv_endpoint):
+            backend, endpoint = "c10d", "127.0.0.1:0"
+        elif self.rdzv_endpoint and self.rdzv_backend is None:
+            backend, endpoint, options = parse_url(self.rdzv_endpoint, is_backend)
+        elif self.rdzv_endpoint:
+            endpoint = self.rdzv_endpoint
+        else:
+            _require(
+                bool(self.master_addr) and backend in ("c10d", "static"),
+                "Several nodes need a place to meet. Give each the same --master-addr (the first "
+                "node's address), or the same --rdzv-endpoint.",
+            )
+            host = Endpoint.parse(self.master_addr or "", need_port=False).host
+            endpoint = str(Endpoint(host, self.master_port or _MASTER_PORT))
+        if backend == "static":
+            _require(
+                int(least) == int(most), "The static backend has one size. Use c10d for MIN:MAX."
+            )
+        params = RendezvousParameters(
+            backend,
+            endpoint,
+            self.rdzv_id,
+            int(least),
+            int(most),
+            self.local_addr,
+            rank=self.node_rank,
+        )
+        # Even a fixed set of nodes needs heartbeats, to notice that one is lost.
+        params.config |= {"membership": "dynamic", **options, **self.rdzv_conf}
+        if backend == "c10d" and (self.rdzv_endpoint or not self.master_addr):
+            params.config.setdefault("host", "any")
+        return params
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ConfigError(message)

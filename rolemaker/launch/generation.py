@@ -1,0 +1,170 @@
+"""One attempt at the job, across all nodes: starting it, and agreeing on how it ended."""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rolemaker import network
+from rolemaker.endpoint import Endpoint
+from rolemaker.errors import RendezvousError
+from rolemaker.launch.children import Children, Failure
+from rolemaker.launch.config import LaunchConfig
+from rolemaker.launch.placement import Offer, Placement, terms_of
+from rolemaker.mpi import bootstrap
+from rolemaker.mpi.coordinator import Coordinator
+from rolemaker.rendezvous import RendezvousHandler, RendezvousInfo
+from rolemaker.rendezvous.handler import decode, encode
+from rolemaker.settings import Settings
+
+_POLL = 0.25  # for news from other nodes
+_WAIT_FOR_CAUSE = 2.0  # after a process has failed only because a peer left
+
+
+class Verdict(NamedTuple):
+    """How a generation ended. The first node to store one decides for all."""
+
+    status: int = 0
+    report: str = ""
+    is_growth: bool = False  # a node has come, which is no failure
+
+
+class Superseded(Exception):
+    """The nodes changed before this generation had started."""
+
+
+class Generation:
+    def __init__(
+        self,
+        config: LaunchConfig,
+        handler: RendezvousHandler,
+        info: RendezvousInfo,
+        children: Children,
+    ) -> None:
+        self.children = children
+        self.info = info
+        self._config, self._handler = config, handler
+        self._params = config.rendezvous()
+        self._hosts: list[str] = []
+        self._coordinator: Coordinator | None = None
+        self._placement: Placement
+        self._done_at = 0.0
+
+    def start(self) -> None:
+        config, info = self._config, self.info
+        address = self._address()
+        with contextlib.ExitStack() as held:  # so that no port is picked twice
+            holders = [
+                held.enter_context(network.hold_port(address)) for _ in range(config.local_size + 2)
+            ]
+            *ports, torch_port, paddle_port = (holder.getsockname()[1] for holder in holders)
+            if self._params.max_nodes == 1 and config.master_port:
+                torch_port = paddle_port = config.master_port
+            masters, roles = [torch_port, paddle_port], config.local_roles()
+            offer = Offer(socket.gethostname(), address, ports, masters, roles, terms_of(config))
+            info.store.set(f"offers/{info.rank}", encode(offer._asdict()))
+            offers = [Offer.parse(self._await(f"offers/{node}")) for node in range(info.world_size)]
+            self._hosts = [each.host for each in offers]
+            placement = self._placement = Placement(config, offers, info.rank)
+            if info.rank == 0:
+                bootstrap.offer_ticket(info.store, address, self._start_coordinator)
+            ticket = bootstrap.Ticket.parse(self._await(bootstrap.TICKET_KEY))
+        for rank in placement.local_ranks:
+            with ticket.connect_pmi(rank) as pmi:
+                self.children.start(
+                    config.arguments(),
+                    placement.variables(rank, info.restart_count)
+                    | bootstrap.pmi_variables(pmi.fileno(), rank, placement.size)
+                    | ticket.variables(),
+                    rank=rank,
+                    name=placement.roster.name(rank),
+                    label=placement.roster.roles([rank]),
+                    attempt=info.restart_count,
+                    pass_fds=[pmi.fileno()],
+                )
+
+    def _address(self) -> str:
+        config = self._config
+        is_alone = self._params.max_nodes == 1
+        if given := config.local_addr or (is_alone and config.master_addr):
+            return Endpoint.parse(given, need_port=False).host
+        return network.own_address(not self.info.is_on_one_host, self._params.network_endpoint)
+
+    def _await(self, key: str) -> bytes:
+        deadline = time.monotonic() + self._params.get_as_seconds("join_timeout", 600)
+        while (value := self.info.store.wait(key, _POLL)) is None:
+            if self._handler.has_changed():
+                raise Superseded
+            if time.monotonic() > deadline:
+                raise RendezvousError(f"A node joined, but never sent its {key}. Look at its log.")
+        return value
+
+    def _start_coordinator(self, listeners: list[socket.socket], secret: str) -> None:
+        host_timeout = Settings.read().host_timeout
+        self._coordinator = Coordinator(listeners, secret, self._placement.size, host_timeout)
+        self._coordinator.start()
+
+    def watch(self, interruption: Callable[[], Verdict | None]) -> Verdict:
+        """Wait until the generation has ended on any node, or succeeded on all."""
+        consequence: tuple[Failure, float] | None = None
+        is_done = False
+        while True:
+            failure = self.children.next_failure(0.02 if is_done and self._is_ending() else _POLL)
+            if verdict := interruption():
+                return self.propose(verdict)
+            if failure and not failure.is_consequence:
+                return self.propose(Verdict(failure.status, failure.report))
+            if (failure := failure or self._stranding()) and not consequence:
+                consequence = failure, time.monotonic() + _WAIT_FOR_CAUSE
+            if consequence and time.monotonic() > consequence[1]:
+                return self.propose(Verdict(*consequence[0][:2]))
+            if not (is_done or consequence or self.children.running):
+                is_done = True
+                self.info.store.add_item("done", b"%d" % self.info.rank)
+                self._done_at = time.monotonic()
+            if is_done and len(self.info.store.items("done")) == self.info.world_size:
+                return self.propose(Verdict())
+            if self._params.max_nodes > 1 and (verdict := self._news()):
+                return verdict
+
+    def _is_ending(self) -> bool:
+        """Nodes tend to finish together, so look often at first."""
+        return time.monotonic() < self._done_at + 1
+
+    def _stranding(self) -> Failure | None:
+        rank = self._coordinator.stranded_by if self._coordinator else None
+        if rank is None:
+            return None
+        name = self._placement.roster.name(rank)
+        report = f"{name} ended without starting MPI, while others wait for it there."
+        return Failure(1, report, is_consequence=True)
+
+    def _news(self) -> Verdict | None:
+        has_changed = self._handler.has_changed()
+        if data := self.info.store.get("verdict"):
+            return _parsed(data)
+        if not has_changed:
+            return None
+        lost = [f"node {node} (host {self._hosts[node]})" for node in self._handler.lost_ranks()]
+        if lost:
+            return self.propose(Verdict(1, f"{' and '.join(lost)} stopped answering."))
+        return self.propose(Verdict(0, "a node has joined.", is_growth=True))
+
+    def propose(self, verdict: Verdict) -> Verdict:
+        try:
+            data = self.info.store.compare_set("verdict", None, encode(verdict._asdict()))
+        except RendezvousError:
+            if not verdict.status:
+                raise
+            return verdict  # a failure here says more than the loss of the store
+        return _parsed(data) if data else verdict
+
+    def close(self) -> None:
+        if self._coordinator:
+            self._coordinator.stop()
+
+
+def _parsed(data: bytes) -> Verdict:
+    verdict = decode(data, status=int, report=str, is_growth=bool)
+    return Verdict(*(verdict[name] for name in Verdict._fields))

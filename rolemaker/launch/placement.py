@@ -1,0 +1,161 @@
+"""Putting the nodes' offers together, and telling each child where it is."""
+
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rolemaker.cluster.detection import without_identity
+from rolemaker.endpoint import Endpoint
+from rolemaker.errors import ConfigError
+from rolemaker.launch.config import LaunchConfig
+from rolemaker.layout import Layout, Place
+from rolemaker.plan import Plan, Role
+from rolemaker.rendezvous.handler import decode
+from rolemaker.roster import Roster
+from rolemaker.settings import variable
+from rolemaker.text import table
+
+_THREAD_COUNTS = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+_PADDLE_ROLES = {Role.WORKER: "TRAINER", Role.SERVER: "PSERVER", Role.XPU: "XPU"}
+
+
+class Offer(NamedTuple):
+    """What one node brings to a generation."""
+
+    host: str
+    address: str
+    ports: list[int]  # one for each process
+    master_ports: list[int]  # for torch and for Paddle; the first node's are used
+    roles: list[str] | None
+    terms: str  # the options that all nodes must share
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Offer":
+        kinds = (str, str, list, list, list | None, str)
+        offer = decode(data, **dict(zip(cls._fields, kinds, strict=True)))
+        return cls(*(offer[name] for name in cls._fields))
+
+
+def terms_of(config: LaunchConfig) -> str:
+    roles = "roles by node" if config.local_roles() else "roles by script"
+    roles = roles if config.layout is None else f"layout {Layout.parse(config.layout).text}"
+    return f"{roles}, run mode {config.run_mode or 'by roles'}, {config.max_restarts} restarts"
+
+
+class Placement:
+    """All processes of one generation. Ranks follow the nodes' order."""
+
+    def __init__(self, config: LaunchConfig, offers: Sequence[Offer], node: int) -> None:
+        if len({offer.terms for offer in offers}) > 1:
+            rows = table((f"node {at} ({o.host})", o.terms) for at, o in enumerate(offers))
+            raise ConfigError(f"The nodes disagree:\n{rows}\nGive all of them the same.")
+        self._config, self._offers, self._node = config, offers, node
+        nodes = [at for at, offer in enumerate(offers) for _ in offer.ports]
+        first = nodes.index(node)
+        self.local_ranks = range(first, first + len(offers[node].ports))
+        self.endpoints = [str(Endpoint(o.address, port)) for o in offers for port in o.ports]
+        self.size = len(nodes)
+        self.plan: Plan | None = None
+        if config.layout is not None:
+            self.plan = Layout.parse(config.layout).plan(list(map(Place, nodes)))
+        elif offers[0].roles:
+            self.plan = Plan([role for offer in offers for role in offer.roles or ()])
+        self.roster = Roster([offers[at].host for at in nodes], self.plan)
+        has_servers = self.plan is not None and Role.SERVER in self.plan.counts
+        self.run_mode = config.run_mode or ("ps" if has_servers else "collective")
+
+    def variables(self, rank: int, restart_count: int) -> dict[str, str]:
+        """Ours, torchrun's and Paddle's."""
+        config, plan, first = self._config, self.plan, self._offers[0]
+        local_rank, local_size = self.local_ranks.index(rank), len(self.local_ranks)
+        values: dict[str, Any] = {
+            "ROLEMAKER_RANK": rank,
+            "ROLEMAKER_SIZE": self.size,
+            "ROLEMAKER_ENDPOINTS": ",".join(self.endpoints),
+            "ROLEMAKER_RESTART_COUNT": restart_count,
+            "RANK": rank,
+            "WORLD_SIZE": self.size,
+            "LOCAL_RANK": local_rank,
+            "LOCAL_WORLD_SIZE": local_size,
+            "GROUP_RANK": self._node,
+            "GROUP_WORLD_SIZE": len(self._offers),
+            "ROLE_NAME": plan.roles[rank] if plan else "default",
+            "ROLE_RANK": plan.role_rank(rank) if plan else rank,
+            "ROLE_WORLD_SIZE": plan.counts[plan.roles[rank]] if plan else self.size,
+            "MASTER_ADDR": first.address,
+            "MASTER_PORT": first.master_ports[0],
+            "TORCHELASTIC_RUN_ID": config.rdzv_id,
+            "TORCHELASTIC_RESTART_COUNT": restart_count,
+            "TORCHELASTIC_MAX_RESTARTS": config.max_restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+            **({"ROLEMAKER_ROLES": runs_of(plan)} if plan else {}),
+            **self._paddle_variables(rank, local_rank),
+        }
+        return {name: str(value) for name, value in values.items()}
+
+    def _paddle_variables(self, rank: int, local_rank: int) -> dict[str, Any]:
+        first, plan, own = self._offers[0], self.plan, self.endpoints[rank]
+        master = Endpoint(first.address, first.master_ports[1])
+        ranks = {"PADDLE_TRAINER_ID": rank, "PADDLE_TRAINERS_NUM": self.size}
+        if self.run_mode == "rpc":
+            return ranks | {"PADDLE_MASTER_ENDPOINT": master, "PADDLE_WORKER_ENDPOINT": own}
+        if self.run_mode == "collective" or plan is None:
+            return ranks | {
+                "PADDLE_MASTER": master,
+                "PADDLE_TRAINER_ENDPOINTS": ",".join(self.endpoints),
+                "PADDLE_CURRENT_ENDPOINT": own,
+                "PADDLE_GLOBAL_RANK": rank,
+                "PADDLE_GLOBAL_SIZE": self.size,
+                "PADDLE_LOCAL_RANK": local_rank,
+                "PADDLE_RANK_IN_NODE": local_rank,
+                "PADDLE_LOCAL_SIZE": len(self.local_ranks),
+                "PADDLE_NNODES": len(self._offers),
+            }
+        word = _PADDLE_ROLES.get(plan.roles[rank], plan.roles[rank].upper())
+        lists = {
+            name: ",".join(self.endpoints[each] for each in plan.ranks(role))
+            for name, role in (
+                ("PADDLE_TRAINER_ENDPOINTS", Role.WORKER),
+                ("PADDLE_PSERVERS_IP_PORT_LIST", Role.SERVER),
+                ("PADDLE_XPU_ENDPOINTS", Role.XPU),
+            )
+            if role in plan.counts
+        }
+        own_id = (
+            {f"PADDLE_{word}_ID": plan.role_rank(rank)} if word in _PADDLE_ROLES.values() else {}
+        )
+        return {
+            **lists,
+            **own_id,
+            "TRAINING_ROLE": word,
+            "PADDLE_ROLE": word,
+            "POD_IP": self._offers[self._node].address,
+            "PADDLE_PORT": Endpoint.parse(own).port,
+            "PADDLE_TRAINERS_NUM": len(plan.ranks(Role.WORKER)),
+            "PADDLE_NNODES": len(self._offers),
+        }
+
+
+def runs_of(plan: Plan) -> str:
+    """The value of ``ROLEMAKER_ROLES``."""
+    return ",".join(f"{role}:{len(list(run))}" for role, run in itertools.groupby(plan.roles))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def inherited(config: LaunchConfig, env: Mapping[str, str]) -> dict[str, str]:
+    """What children inherit: no outer launcher's variables, and a fair share of the cores."""
+    kept = without_identity(env) | dict(config.env)
+    kept["PYTHONUNBUFFERED"] = variable("PYTHONUNBUFFERED", kept) or "1"
+    if not variable("OMP_NUM_THREADS", kept):  # which the other libraries obey too
+        share = str(max(1, cores() // config.local_size))
+        kept |= {name: variable(name, kept) or share for name in _THREAD_COUNTS}
+    return kept

@@ -1,0 +1,8 @@
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+total = torch.tensor([dist.get_rank() + 1])
+dist.all_reduce(total)
+print("RESULT", total.item())
+dist.destroy_process_group()
