@@ -26,5 +26,5 @@ $(VENV)/.installed: setup.cfg
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,examples]"
 	touch $@

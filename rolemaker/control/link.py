@@ -114,9 +114,16 @@ class Link:
         return self._mail is not None and self._mail.Compare(comm) != MPI.UNEQUAL
 
     def next_letter(
-        self, wait: Wait, address: Hashable, sources: Collection[int]
+        self,
+        wait: Wait,
+        address: Hashable,
+        sources: Collection[int],
+        nap: float = waiting.SHORT_NAP,
     ) -> tuple[int, Any]:
-        """Wait for a letter from any of ``sources``, and return its sender and content."""
+        """Wait for a letter from any of ``sources``, and return its sender and content.
+
+        ``nap`` applies where no bell will ring.
+        """
         mailbox = self.mailbox
 
         def has_come() -> bool:
@@ -125,7 +132,8 @@ class Link:
 
         while (letter := mailbox.take(address, sources)) is None:
             will_ring = mailbox.bells.keys() >= set(sources)  # not for letters from other hosts
-            self.watch.wait(wait, has_come, mailbox.bells.get(self.rank), will_ring=will_ring)
+            bell = mailbox.bells.get(self.rank)
+            self.watch.wait(wait, has_come, bell, longest_nap=None if will_ring else nap)
         return letter
 
     def finish(self, wait: Wait, requests: "Sequence[Request]") -> None:

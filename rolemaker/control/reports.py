@@ -34,8 +34,17 @@ def timed_out(
 def message_timed_out(roster: Roster, wait: Wait, missing: Collection[int]) -> StallError:
     return StallError(
         f"{wait.label} timed out after {wait.timeout:g} s, waiting for {roster.name(*missing)}. "
-        f"Check that each send has a receive with the same tag. {_MORE_TIME}",
+        f"{wait.advice} {_MORE_TIME}",
         missing,
+    )
+
+
+def silent(roster: Roster, wait: Wait) -> StallError:
+    return StallError(
+        f"{wait.label} gave up on {roster.name(*wait.peers)}, which has answered nothing for "
+        f"{wait.silence_limit:g} s. It is stopped or cut off; if it is only in long C code that "
+        "holds the GIL, raise ROLEMAKER_HOST_TIMEOUT.",
+        wait.peers,
     )
 
 

@@ -1,7 +1,8 @@
 """What a process knows of its groups and waits, and what it tells others who ask."""
 
+import math
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -47,11 +48,15 @@ class Wait:
     address: Hashable = None
     peers: Collection[int] = ()  # for a message: who could end the wait
     arrived: Callable[[], Collection[int]] | None = None  # members known to be here without asking
+    silence_limit = math.inf  # for how long ``peers`` may leave every question unanswered
+    advice = "Check that each send has a receive with the same tag."
+    heard_at = 0.0
     line = ""
     next_look = 0.0
     look: "Inquiry | None" = None
     last_look: "dict[int, Status] | None" = None
     roll_call: "Inquiry | None" = None
+    unheard: Set[int] = frozenset()  # absentees that did not answer the last look
     has_warned = False
     verdict: RoleMakerError | None = None
 

@@ -39,10 +39,13 @@ class Watch:
         ready: Callable[[], object],
         bell: Doorbell | None = None,
         awake: float = waiting.AWAKE,
-        will_ring: bool = True,
+        longest_nap: float | None = None,
     ) -> None:
-        """Return once ``ready()`` is true, or raise an error that says why it will not be."""
-        nap = waiting.LONG_NAP if will_ring and not self.drives_users_mpi else waiting.SHORT_NAP
+        """Return once ``ready()`` is true, or raise an error that says why it will not be.
+
+        ``longest_nap`` is for a wait whose end may ring no bell.
+        """
+        nap = longest_nap or (waiting.SHORT_NAP if self.drives_users_mpi else waiting.LONG_NAP)
 
         def pump_and_look() -> object:
             self._peers.mailbox.pump()
@@ -118,6 +121,11 @@ class Watch:
         look, wait.look = wait.look.answers, None
         now = time.monotonic()
         wait.next_look = now + LOOK_INTERVAL * max(1, len(peers.others) / 64)
+        if look.keys() & wait.peers or not wait.heard_at:
+            wait.heard_at = now
+        elif now > wait.heard_at + wait.silence_limit:
+            peers.overdue.update(wait.peers)
+            raise reports.silent(self._roster, wait)
         last_look, wait.last_look = wait.last_look, None
         if peers.rank in deadlock.stuck(look):
             stuck = deadlock.stuck_in_both(last_look or {}, look)
@@ -149,6 +157,10 @@ class Watch:
                 if other.subject == own.subject and (other.has_warned or is_before):
                     return
         missing = self._missing(wait, look)
+        unheard = missing - look.keys()
+        if not unheard <= wait.unheard:  # on a crowded host one answer may just be late
+            wait.unheard, wait.next_look = unheard, time.monotonic() + SECOND_LOOK
+            return
         idle = [look[rank].idle if rank in look else math.inf for rank in missing]
         # A collective needs all of its absentees; a receive needs only one.
         due_in = self._warn_after - (max if wait.number else min)(idle or [0.0])

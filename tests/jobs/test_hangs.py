@@ -236,7 +236,11 @@ def test_a_long_wait_is_logged_once_and_only_while_nothing_moves(tmp_path, path)
     )
     outcome = mpirun(5, script, env=path)
     assert outcome.status == 0
-    head, absentee, _ = outcome.stderr.splitlines()
+    # On a busy machine, connecting may itself be a long wait.
+    (warning,) = [
+        text for text in outcome.stderr.split("rolemaker: ") if "world.barrier at" in text
+    ]
+    head, absentee, _ = warning.splitlines()
     assert "world.barrier at job.py:12 has waited" in head
     assert re.fullmatch(r" +worker 1 \(rank 4, host \S+\) +last seen at job.py:11", absentee)
 
@@ -293,7 +297,7 @@ def test_daemon_threads_may_wait_on_at_exit(tmp_path):
     import threading
     job = rolemaker.init()
     for tag in range(8):
-        threading.Thread(target=job.world.recv_any, args=(tag,), daemon=True).start()
+        threading.Thread(target=job.world.recv, args=(job.rank, tag), daemon=True).start()
     job.barrier()
     """
     assert_quiet(mpirun(3, write_script(tmp_path, source)))

@@ -99,8 +99,6 @@ def test_unchanged_foreign_scripts(hosts, script, package):
     outcomes = on_nodes(
         hosts,
         ["-n 1", "-n 2"],
-        "--run-mode",
-        mode,
         DATA / f"{script}.py",
         env=env,
         is_resolvable=True,

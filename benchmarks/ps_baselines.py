@@ -1,0 +1,132 @@
+"""The servers that one would write without rolemaker.ps. Each returns a worker's time per round."""
+
+import numpy as np
+
+from rolemaker import network
+
+RATE = 0.01
+PUSH, ROWS, STOP = 0, 1, 2
+
+
+def _serve(job, on_push):
+    """Call ``on_push(source, count)`` for each push, until every worker has stopped."""
+    from mpi4py import MPI
+
+    comm, status, running = job.world.comm, MPI.Status(), job.worker_num()
+    while running:
+        comm.Probe(MPI.ANY_SOURCE, MPI.ANY_TAG, status)
+        if status.tag == STOP:
+            comm.Recv(bytearray(), status.source, STOP)
+            running -= 1
+        else:
+            on_push(status.source, status.Get_count())
+
+
+def _work(job, round_trip, measure):
+    seconds = measure(job, round_trip)
+    for server in job.servers.members:
+        job.world.comm.Send(b"", server, STOP)
+    return seconds
+
+
+def dense(job, gradient, weights, measure):
+    """Preallocated buffers, an update in place, and all servers addressed at once."""
+    from mpi4py import MPI
+
+    comm, servers = job.world.comm, job.servers.members
+    if job.is_server():
+        values, change = np.zeros((2, gradient.size // len(servers)), np.float32)
+
+        def on_push(source, _):
+            comm.Recv(change, source, PUSH)
+            np.multiply(change, RATE, out=change)
+            np.subtract(values, change, out=values)
+            comm.Send(values, source, ROWS)
+
+        return _serve(job, on_push)
+    shares = list(
+        zip(servers, *(np.split(x, len(servers)) for x in (gradient, weights)), strict=True)
+    )
+
+    def round_trip():
+        requests = [comm.Isend(change, server, PUSH) for server, change, _ in shares]
+        MPI.Request.Waitall(
+            requests + [comm.Irecv(room, server, ROWS) for server, _, room in shares]
+        )
+
+    return _work(job, round_trip, measure)
+
+
+def sparse(job, all_ids, gradient, next_ids, measure):
+    from mpi4py import MPI
+
+    comm, servers, width = job.world.comm, job.servers.members, gradient.shape[1]
+    if job.is_server():
+        own = all_ids[all_ids % len(servers) == job.role_rank]
+        table = dict(zip(own.tolist(), np.zeros((own.size, width), np.float32), strict=True))
+
+        def on_push(source, count):
+            ids, changes = np.empty(count // 8, np.int64), np.empty((count // 8, width), np.float32)
+            comm.Recv(ids, source, PUSH)
+            comm.Recv(changes, source, ROWS)
+            changes *= RATE
+            rows = [table[each] for each in ids.tolist()]
+            for row, change in zip(rows, changes, strict=True):
+                row -= change
+            comm.Send(np.array(rows), source, ROWS)
+
+        return _serve(job, on_push)
+
+    def round_trip():
+        ids, result, requests, rooms = next_ids(), np.empty_like(gradient), [], []
+        for at, server in enumerate(servers):
+            places = np.flatnonzero(ids % len(servers) == at)
+            rooms.append((places, np.empty((places.size, width), np.float32)))
+            requests += [
+                comm.Isend(ids[places], server, PUSH),
+                comm.Isend(gradient[places], server, ROWS),
+            ]
+            requests.append(comm.Irecv(rooms[-1][1], server, ROWS))
+        MPI.Request.Waitall(requests)
+        for places, rows in rooms:
+            result[places] = rows
+
+    return _work(job, round_trip, measure)
+
+
+_values = []
+
+
+def _push_pull(change):
+    return _values[0].sub_(change, alpha=RATE)
+
+
+def torch_rpc(job, gradient, measure):
+    """Starts RPC once, and returns the function that measures."""
+    import atexit
+
+    import torch
+    from torch.distributed import rpc
+
+    torch.set_num_threads(1)
+    with network.hold_port(network.LOOPBACK) as holder:
+        port = job.world.broadcast(holder.getsockname()[1])
+    shares = torch.from_numpy(gradient).chunk(job.server_num())
+    shares = [share.clone() for share in shares]  # a view would be sent with its whole storage
+    _values.append(torch.zeros_like(shares[0]))
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"tcp://{network.LOOPBACK}:{port}")
+    rpc.init_rpc(str(job.rank), rank=job.rank, world_size=job.size, rpc_backend_options=options)
+    atexit.register(rpc.shutdown)
+
+    def round_trip():
+        calls = zip(job.servers.members, shares, strict=True)
+        torch.futures.wait_all(
+            [rpc.rpc_async(server, _push_pull, (share,)) for server, share in calls]
+        )
+
+    def way():
+        seconds = measure(job, round_trip) if job.is_worker() else None
+        job.barrier()
+        return seconds
+
+    return way

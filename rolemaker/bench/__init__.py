@@ -1,0 +1,1 @@
+"""Timing collectives, for ``rolemaker bench`` and the scripts in benchmarks/."""

@@ -1,0 +1,301 @@
+"""The workers' side."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rolemaker.errors import ConfigError, RoleMakerError
+from rolemaker.makers.base import GroupSpec, RoleMakerBase
+from rolemaker.ps import checkpoint
+from rolemaker.ps.connection import ClientStats as ClientStats
+from rolemaker.ps.connection import Flight, Local, Part, Remote
+from rolemaker.ps.engine import Engine, Op
+from rolemaker.ps.session import Session
+from rolemaker.ps.splitting import Splitter
+from rolemaker.ps.tables import Dense, Sparse
+
+Names = str | Sequence[str] | Mapping[str, Any]
+
+
+def connect(
+    job: RoleMakerBase,
+    tables: Mapping[str, Dense | Sparse] | None = None,
+    readonly: bool = False,
+    *,
+    group: GroupSpec = "all",
+    timeout: float | None = None,
+    staleness: int | None = 0,
+    combine: str = "sum",
+    restore: str | os.PathLike[str] | None = None,
+) -> "Client":
+    """Connect to the servers of ``group``. A ``readonly`` client only pulls, and counts in no step.
+
+    A process that is alone keeps ``tables`` itself, with ``staleness``, ``combine`` and ``restore``
+    as for ``serve``. Where there are servers, theirs apply.
+    """
+    session = Session(job, group, "connect")
+    if job.is_server():
+        raise ConfigError(f"server {job.role_rank} called connect. Servers call serve.")
+    if session.servers:
+        session.begin()
+        return Client(Remote(session), readonly, timeout)
+    if tables is None or len(session.clients) > 1:
+        raise ConfigError(
+            f"There is no server among {job.plan.summary()}. Use a layout such as "
+            "'server:1,worker:*', or, in a process that runs alone, pass tables to connect."
+        )
+    engine = Engine(tables, [job.rank], (0, 1), staleness, combine, restore)
+    return Client(Local(engine, session), readonly, timeout)
+
+
+class Pending:
+    """A request on its way, as the calls that start with ``i`` return it."""
+
+    def __init__(self, link: Remote | Local, flight: Flight, result: Callable[[], Any]) -> None:
+        self._link, self._flight, self._result = link, flight, result
+
+    def test(self) -> bool:
+        """Whether ``wait`` would return at once."""
+        return self._link.has_landed(self._flight)
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """What the blocking call would have returned. After a timeout it may be called again."""
+        self._link.land(self._link.limit("wait", timeout), self._flight)
+        return self._result()
+
+
+class Client:
+    """One process's connection to the tables, for one thread at a time. A context manager.
+
+    Several tables travel in one round trip: ``pull(["w", "b"])`` gives a list,
+    ``pull({"w": None, "emb": ids})`` a dict, and ``push`` takes ``{"w": g, "emb": (rows, ids)}``.
+    """
+
+    def __init__(self, link: Remote | Local, readonly: bool, timeout: float | None) -> None:
+        self._link, self._is_readonly, self._is_closed = link, readonly, False
+        hello = Op("hello", detail={"readonly": readonly, "tag": link.tag})
+        answers = self._ask("connect", timeout, hello)
+        link.tags = [answer.pop("tag", 0) for answer in answers]
+        if odd := [at for at, answer in enumerate(answers) if answer != answers[0]]:
+            self.close()
+            raise ConfigError(
+                f"Servers 0 and {odd[0]} disagree:\n  {answers[0]}\n  {answers[odd[0]]}\n"
+                "Pass the same tables and options to serve on every server."
+            )
+        self._splitter = Splitter(answers[0]["forms"], link.count)
+        self._steps: int = answers[0]["step"]
+
+    @property
+    def steps(self) -> int:
+        """How many steps this worker has ended, counting those of a restored checkpoint."""
+        return self._steps
+
+    @property
+    def stats(self) -> ClientStats:
+        """This client's measurements so far."""
+        return self._link.stats
+
+    def pull(
+        self, names: Names, ids: Any = None, *, out: Any = None, timeout: float | None = None
+    ) -> Any:
+        """A dense table, or the rows for ``ids`` in their order and shape."""
+        return self._request("pull", timeout, None, False, (names, ids, out), is_blocking=True)
+
+    def push(
+        self,
+        name: str | Mapping[str, Any],
+        values: Any = None,
+        ids: Any = None,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        """Send a gradient, or values to add. Returns once the arrays may be reused."""
+        self._request("push", timeout, _pushes(name, values, ids), False, None, is_blocking=True)
+
+    def push_pull(
+        self,
+        name: str | Mapping[str, Any],
+        values: Any = None,
+        ids: Any = None,
+        *,
+        step: bool = False,
+        pull: Names | None = None,
+        out: Any = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """``push``, then ``step()`` if asked, then ``pull``, in one round trip.
+
+        It pulls what it pushed, or else what ``pull`` names.
+        """
+        pushes = _pushes(name, values, ids)
+        pulls = _pulls(name, ids, pushes, pull, out)
+        return self._request("push_pull", timeout, pushes, step, pulls, is_blocking=True)
+
+    def ipull(self, names: Names, ids: Any = None) -> Pending:
+        """Start a ``pull``."""
+        return self._request("ipull", None, None, False, (names, ids, None))  # type: ignore[no-any-return]
+
+    def ipush(self, name: str | Mapping[str, Any], values: Any = None, ids: Any = None) -> Pending:
+        """Start a ``push`` of copies of the arrays."""
+        return self._request("ipush", None, _pushes(name, values, ids), False, None)  # type: ignore[no-any-return]
+
+    def ipush_pull(
+        self,
+        name: str | Mapping[str, Any],
+        values: Any = None,
+        ids: Any = None,
+        *,
+        step: bool = False,
+        pull: Names | None = None,
+    ) -> Pending:
+        """Start a ``push_pull`` of copies of the arrays."""
+        pushes = _pushes(name, values, ids)
+        pulls = _pulls(name, ids, pushes, pull, None)
+        return self._request("ipush_pull", None, pushes, step, pulls)  # type: ignore[no-any-return]
+
+    def step(self, timeout: float | None = None) -> None:
+        """End this worker's iteration. It is the next pull that waits for the other workers."""
+        self._request("step", timeout, {}, True, None, is_blocking=True)
+
+    def sync(self, timeout: float | None = None) -> None:
+        """Wait until every worker has called this or left, and all their pushes are applied."""
+        self._steps = self._ask("sync", timeout, Op("sync"), Op("synced"))[0]
+
+    def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> None:
+        """Write a checkpoint to the folder ``path``, which the servers and this client must share.
+
+        It replaces the folder's last one atomically. One client's call is enough.
+        """
+        folder = Path(path).expanduser().absolute()
+        try:
+            # The first server is taken first, and freed last, as a lock against other savers.
+            marks = self._ask("save", timeout, Op("freeze"), servers=[0])
+            marks += self._ask("save", timeout, Op("freeze"), servers=range(1, self._link.count))
+            cut = {client: max(mark[client] for mark in marks) for client in marks[0]}
+            detail = {"folder": folder, "token": os.urandom(6).hex()}
+            written = self._ask(
+                "save", timeout, Op("catch_up", detail=cut), Op("write", detail=detail)
+            )
+            for answer in written:
+                if isinstance(answer, OSError):
+                    raise answer
+            step, updates = written[0]["step"], written[0]["updates"]
+            parts = [answer["part"] for answer in written]
+            checkpoint.commit(folder, step, self._splitter.forms, updates, parts)
+        except OSError as error:
+            if isinstance(error, RoleMakerError):
+                raise
+            raise ConfigError(
+                f"No checkpoint was saved in {folder} ({error}); any earlier one is whole. "
+                "Give a folder with room, that every server can write to."
+            ) from None
+        finally:
+            self._send_to_all("save", math.inf, Op("thaw"))
+
+    def close(self, timeout: float | None = None) -> None:
+        """Tell the servers that this client is done, and wait until they have all its pushes."""
+        if not self._is_closed:
+            try:
+                self._ask("close", timeout, Op("close"))
+            finally:
+                self._is_closed = True
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        elif not self._is_closed:  # the servers may be the trouble, so do not wait for them
+            self._send_to_all("close", 0, Op("close"))
+            self._is_closed = True
+
+    def _send_to_all(self, call: str, timeout: float, op: Op) -> None:
+        with contextlib.suppress(RoleMakerError):
+            parts = {server: [Part(op)] for server in range(self._link.count)}
+            self._link.send(self._limit(call, timeout), parts)
+
+    def _limit(self, call: str, timeout: float | None) -> Any:
+        if self._is_closed:
+            raise RoleMakerError(f"ps.{call} is refused: the client is closed. Connect again.")
+        return self._link.limit(call, timeout)
+
+    def _ask(
+        self, call: str, timeout: float | None, *ops: Op, servers: Sequence[int] | None = None
+    ) -> list[Any]:
+        """Each server's answer to the last of ``ops``."""
+        wait, servers = (
+            self._limit(call, timeout),
+            range(self._link.count) if servers is None else servers,
+        )
+        flight = self._link.send(wait, {server: list(map(Part, ops)) for server in servers})
+        self._link.land(wait, flight)
+        return [flight.results[server][-1] for server in servers]
+
+    def _request(
+        self,
+        call: str,
+        timeout: float | None,
+        pushes: Mapping[str, tuple[Any, Any]] | None,
+        ends_step: bool,
+        pulls: tuple[Names, Any, Any] | None,
+        is_blocking: bool = False,
+    ) -> Any:
+        wait, splitter = self._limit(call, timeout), self._splitter
+        if pushes is not None and self._is_readonly:
+            raise ConfigError(f"A read-only client called {call}. Connect with readonly=False.")
+        by_op = [splitter.push(name, *arrays) for name, arrays in (pushes or {}).items()]
+        by_op += [[Part(Op("step"))] * self._link.count] * ends_step
+        result: Callable[[], Any] = type(None)
+        if pulls:
+            # A pull that is given up goes on, and must not write to the caller's array.
+            parts, result = _split_pulls(splitter, *pulls, is_blocking and wait.timeout == math.inf)
+            by_op += parts
+        by_server = dict(enumerate(map(list, zip(*by_op, strict=True))))
+        flight = self._link.send(wait, by_server, may_borrow=is_blocking)
+        self._steps += ends_step
+        if not is_blocking:
+            return Pending(self._link, flight, result)
+        if pulls:
+            self._link.land(wait, flight)
+        return result()
+
+
+def _pushes(name: Any, values: Any, ids: Any) -> dict[str, tuple[Any, Any]]:
+    if isinstance(name, str):
+        return {name: (values, ids)}
+    if not isinstance(name, Mapping) or values is not None or ids is not None:
+        raise ConfigError("push takes (name, values, ids), or one dict of tables and nothing else.")
+    is_pair = {key: isinstance(item, tuple) and len(item) == 2 for key, item in name.items()}
+    return {key: item if is_pair[key] else (item, None) for key, item in name.items()}
+
+
+def _pulls(
+    name: Any, ids: Any, pushes: Mapping[str, tuple[Any, Any]], pull: Names | None, out: Any
+) -> tuple[Names, Any, Any]:
+    if pull is not None:
+        return pull, None, out
+    if isinstance(name, str):
+        return name, ids, out
+    return {key: its_ids for key, (_, its_ids) in pushes.items()}, None, out
+
+
+def _split_pulls(
+    splitter: Splitter, names: Names, ids: Any, out: Any, may_fill_out: bool
+) -> tuple[list[list[Part]], Callable[[], Any]]:
+    if not isinstance(names, Mapping | list | tuple):
+        parts, result = splitter.pull(names, ids, out, may_fill_out)  # type: ignore[arg-type]
+        return [parts], result
+    if ids is not None or out is not None:
+        raise ConfigError("ids and out go with one table. For several, pass {name: ids or None}.")
+    wanted = list(names.items()) if isinstance(names, Mapping) else [(name, None) for name in names]
+    split = [splitter.pull(name, its_ids, None, False) for name, its_ids in wanted]
+
+    def results() -> Any:
+        values = [result() for _, result in split]
+        return dict(zip(names, values, strict=True)) if isinstance(names, Mapping) else values
+
+    return [parts for parts, _ in split], results

@@ -1,0 +1,137 @@
+"""One server's part of a table."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rolemaker.collectives.payload import Array, share_bounds
+from rolemaker.ps import hashing
+from rolemaker.ps.index import Growing, RowIndex
+from rolemaker.ps.optimizers import Update
+from rolemaker.ps.tables import Table
+
+Push = Sequence[Array]  # [values], or [ids, values]
+
+_BATCH = 1 << 18  # elements made or loaded at a time, which bounds the temporary arrays
+
+
+class DenseShard:
+    def __init__(self, name: str, table: Table, server: int, servers: int) -> None:
+        self.table = table
+        self.updates = 0
+        self.readers: list[Any] = []  # MPI's requests that still read ``values``
+        self.start, self.stop = share_bounds(math.prod(table.shape), servers, server)
+        size = self.stop - self.start
+        self._arrays = [np.zeros(size, table.dtype) for _ in range(1 + table.optimizer.slots)]
+        for at in range(0, size, _BATCH):
+            indexes = np.arange(self.start + at, min(self.start + at + _BATCH, self.stop))
+            self._arrays[0][at : at + _BATCH] = table._initial(name, indexes)
+
+    def rooms(self, is_push: bool, rows: int) -> list[Array]:
+        """For the arrays that come with a request."""
+        return [np.empty_like(self._arrays[0])] if is_push else []
+
+    def pull(self, arrays: Sequence[Array]) -> Array:
+        return self._arrays[0]
+
+    def merged(self, pushes: Sequence[Push]) -> Push:
+        """The sum in the order given. It takes over the first push's memory."""
+        (total,) = pushes[0]
+        for (values,) in pushes[1:]:
+            total += values
+        return [total]
+
+    def apply(self, push: Push, weight: float, info: Update) -> None:
+        if any(self.readers):  # cheaper than waiting for a client that is busy
+            self._arrays[0] = self._arrays[0].copy()
+        self.readers = []
+        (gradient,) = push
+        if weight != 1:
+            gradient *= weight
+        self.table.optimizer.update(self._arrays[0], gradient, self._arrays[1:], info)
+
+    def saved(self) -> list[Array]:
+        return self._arrays
+
+    def load(self, arrays: Sequence[Array], start: int) -> None:
+        """Take what is ours from a saved shard that began at flat index ``start``."""
+        low, high = max(start, self.start), min(start + len(arrays[0]), self.stop)
+        for own, saved in zip(self._arrays, arrays, strict=True) if low < high else ():
+            own[low - self.start : high - self.start] = saved[low - start : high - start]
+
+
+class SparseShard:
+    def __init__(self, name: str, table: Table, server: int, servers: int) -> None:
+        self.table = table
+        self.updates = 0
+        self.index = RowIndex()
+        self._name, self._server, self._servers = name, server, servers
+        self._arrays = [Growing(table.dtype, table.shape) for _ in range(1 + table.optimizer.slots)]
+
+    def rooms(self, is_push: bool, rows: int) -> list[Array]:
+        values = [np.empty((rows, *self.table.shape), self.table.dtype)] if is_push else []
+        return [np.empty(rows, np.int64), *values]
+
+    def pull(self, arrays: Sequence[Array]) -> Array:
+        rows = self._rows(arrays[0])
+        return self._arrays[0].take(rows)
+
+    def merged(self, pushes: Sequence[Push]) -> Push:
+        """One row for each id. Repeats are added in the order given, whatever the other ids."""
+        ids, values = (
+            pushes[0] if len(pushes) == 1 else map(np.concatenate, zip(*pushes, strict=True))
+        )
+        order = ids.argsort()
+        in_order = ids.take(order)
+        repeats = np.flatnonzero(in_order[1:] == in_order[:-1])
+        if not repeats.size:
+            return [ids, values]
+        places = np.unique(order.take(np.concatenate([repeats, repeats + 1])))
+        _, firsts, groups = np.unique(ids[places], return_index=True, return_inverse=True)
+        heads = places[firsts][groups]
+        later = places != heads
+        np.add.at(values, heads[later], values[places[later]])
+        is_kept = np.ones(ids.size, bool)
+        is_kept[places[later]] = False
+        return [ids[is_kept], values.compress(is_kept, axis=0)]
+
+    def apply(self, push: Push, weight: float, info: Update) -> None:
+        ids, gradient = push
+        if not ids.size:
+            return
+        rows = self._rows(ids)
+        if weight != 1:
+            gradient *= weight
+        taken = [array.take(rows) for array in self._arrays]
+        self.table.optimizer.update(taken[0], gradient, taken[1:], info)
+        for array, values in zip(self._arrays, taken, strict=True):
+            array.put(rows, values)
+
+    def _rows(self, ids: Array) -> Array:
+        rows, new = self.index.rows(ids)
+        for array in self._arrays if new.size else ():
+            array.reserve(self.index.size)
+        first, batch = self.index.size - new.size, max(1, _BATCH // self.table.shape[0])
+        for at in range(0, new.size, batch):
+            part = new[at : at + batch]
+            initial = self.table._initial(self._name, part)
+            self._arrays[0].view()[first + at : first + at + part.size] = initial
+        return rows
+
+    def saved(self) -> list[Array]:
+        return [self.index.ids(), *(array.view()[: self.index.size] for array in self._arrays)]
+
+    def load(self, arrays: Sequence[Array], start: int) -> None:
+        batch = max(1, _BATCH // self.table.shape[0])
+        for at in range(0, len(arrays[0]), batch):
+            ids, *saved = (array[at : at + batch] for array in arrays)
+            ids = np.array(ids, np.int64)
+            is_ours = hashing.owners(ids, self._servers) == self._server
+            rows = self._rows(ids[is_ours])
+            for own, values in zip(self._arrays, saved, strict=True):
+                own.view()[rows] = values[is_ours]
+
+
+Shard = DenseShard | SparseShard

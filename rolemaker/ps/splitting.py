@@ -1,0 +1,117 @@
+"""Checking a client's arguments, and dividing them among the servers."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rolemaker.collectives import payload
+from rolemaker.collectives.payload import Array, share_bounds
+from rolemaker.errors import ConfigError
+from rolemaker.ps import hashing
+from rolemaker.ps.connection import Part
+from rolemaker.ps.engine import Op
+from rolemaker.ps.tables import Form
+
+
+class Splitter:
+    def __init__(self, forms: Mapping[str, Form], servers: int) -> None:
+        self.forms, self._servers = forms, servers
+
+    def push(self, name: str, values: Any, ids: Any) -> list[Part]:
+        form, ids = self._checked(name, ids)
+        values, shape = _as_array(values), self._shape(form, ids)
+        if values.shape != shape or not np.can_cast(values.dtype, form.dtype, "same_kind"):
+            raise ConfigError(
+                f"The push to {name!r} is {values.dtype} {values.shape}. Push {form.dtype} {shape}."
+            )
+        values = np.ascontiguousarray(values, form.dtype)
+        if ids is None:
+            return [Part(Op("push", name), [share]) for share in self._shares(values)]
+        ids, order, cuts = self._by_server(ids)
+        rows = values.reshape(ids.size, *form.shape)
+        rows = rows if order is None else rows.take(order, axis=0)
+        return [Part(Op("push", name, len(ids[cut])), [ids[cut], rows[cut]]) for cut in cuts]
+
+    def pull(
+        self, name: str, ids: Any, out: Any, may_fill_out: bool
+    ) -> tuple[list[Part], Callable[[], Any]]:
+        """The parts, and a function that gives the result once they have landed."""
+        form, ids = self._checked(name, ids)
+        shape, target = self._shape(form, ids), None
+        if out is not None:
+            try:
+                target = payload.writable(out)[0]
+            except payload.Unusable as error:
+                raise ConfigError(f"{error}.") from None
+            if (target.shape, target.dtype) != (shape, form.dtype):
+                raise ConfigError(
+                    f"out is {target.dtype} {target.shape}. Pass {form.dtype} {shape}."
+                )
+        order = None
+        if ids is not None:
+            ids, order, cuts = self._by_server(ids)
+        is_direct = (
+            may_fill_out and order is None and target is not None and target.flags.c_contiguous
+        )
+        room = target if is_direct and target is not None else np.empty(shape, form.dtype)
+        if ids is None:
+            parts = [Part(Op("pull", name), (), share) for share in self._shares(room)]
+        else:
+            rows = room.reshape(ids.size, *form.shape)
+            parts = [Part(Op("pull", name, len(ids[cut])), [ids[cut]], rows[cut]) for cut in cuts]
+
+        def result() -> Any:
+            values = room
+            if order is not None:
+                places = np.empty_like(order)
+                places[order] = np.arange(order.size)
+                values = rows.take(places, axis=0).reshape(shape)
+            if target is not None and target is not values:
+                target[...] = values
+            return values if out is None else out
+
+        return parts, result
+
+    def _checked(self, name: str, ids: Any) -> tuple[Form, Array | None]:
+        form = self.forms.get(name) if isinstance(name, str) else None
+        if form is None:
+            raise ConfigError(f"There is no table {name!r}. Use one of: {', '.join(self.forms)}.")
+        if form.is_sparse != (ids is not None):
+            fix = "Give ids" if form.is_sparse else "Give no ids"
+            raise ConfigError(f"The table {name!r} is {form}. {fix}.")
+        if ids is None:
+            return form, None
+        ids = _as_array(ids)
+        is_whole = ids.dtype.kind == "i" or (ids.dtype.kind == "u" and ids.max(initial=0) < 2**63)
+        if ids.size and not is_whole:
+            raise ConfigError(
+                f"The ids for {name!r} are {ids.dtype}. Give integers that fit int64."
+            )
+        return form, ids.astype(np.int64, copy=False)
+
+    def _shape(self, form: Form, ids: Array | None) -> tuple[int, ...]:
+        return form.shape if ids is None else (*ids.shape, *form.shape)
+
+    def _shares(self, array: Array) -> list[Array]:
+        flat, size = array.reshape(-1), math.prod(array.shape)
+        return [flat[slice(*share_bounds(size, self._servers, at))] for at in range(self._servers)]
+
+    def _by_server(self, ids: Array) -> tuple[Array, Array | None, list[slice]]:
+        """The flat ids sorted by server, the order that does so, and each server's run."""
+        ids = ids.ravel()
+        if self._servers == 1:
+            return ids, None, [slice(None)]
+        owners = hashing.owners(ids, self._servers)
+        order = owners.argsort(kind="stable")
+        stops = np.bincount(owners, minlength=self._servers).cumsum().tolist()
+        return ids.take(order), order, list(map(slice, [0, *stops], stops))
+
+
+def _as_array(value: Any) -> Array:
+    try:
+        array, form = payload.view(value)
+    except (payload.Unusable, ValueError) as error:
+        raise ConfigError(f"An array was expected, not {error}.") from None
+    return value.detach().float().numpy() if form == payload.BFLOAT16 else array

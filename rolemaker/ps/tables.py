@@ -1,0 +1,132 @@
+"""The descriptions of tables."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rolemaker.collectives.payload import Array
+from rolemaker.errors import ConfigError
+from rolemaker.ps import hashing
+from rolemaker.ps.optimizers import Add, Optimizer
+from rolemaker.text import digest
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """Initial values drawn evenly from ``low`` to ``high``."""
+
+    low: float
+    high: float
+
+    def _draw(self, ids: Array, width: int, seed: int) -> Array:
+        return self.low + (self.high - self.low) * hashing.uniform(ids, width, seed)
+
+
+@dataclass(frozen=True)
+class Normal:
+    """Initial values drawn from a normal distribution."""
+
+    std: float = 1.0
+    mean: float = 0.0
+
+    def _draw(self, ids: Array, width: int, seed: int) -> Array:
+        radius, angle = (hashing.uniform(ids, width, seed + part) for part in (0, 1))
+        standard: Array = np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle)  # Box-Muller
+        return self.mean + self.std * standard
+
+
+class Form(NamedTuple):
+    """What clients and checkpoints know of a table."""
+
+    is_sparse: bool
+    shape: tuple[int, ...]  # for a sparse table, of one row
+    dtype: str
+    optimizer: str
+    slots: int
+
+    def __str__(self) -> str:
+        kind = f"Sparse({self.shape[0]})" if self.is_sparse else f"Dense({self.shape})"
+        return f"{kind} of {self.dtype} with {self.optimizer} ({self.slots} slots)"
+
+
+class Table:
+    def __init__(
+        self, shape: Sequence[int], optimizer: Optimizer | None, dtype: Any, init: Any, seed: int
+    ) -> None:
+        if not all(isinstance(length, int | np.integer) and length > 0 for length in shape):
+            raise ConfigError(f"A table's size is {shape!r}. Give whole numbers from 1 up.")
+        self.shape = tuple(map(int, shape))
+        self.dtype = np.dtype(dtype).newbyteorder("=")
+        self.optimizer: Optimizer = Add() if optimizer is None else optimizer
+        self.seed = int(seed)
+        slots = getattr(self.optimizer, "slots", None)
+        if not (isinstance(slots, int) and slots >= 0 and hasattr(self.optimizer, "update")):
+            raise ConfigError(f"{optimizer!r} is no optimizer. Give it 'slots' and 'update'.")
+        is_random = isinstance(init, Normal | Uniform)
+        if self.dtype.kind not in ("f" if optimizer is not None or is_random else "fiu"):
+            raise ConfigError(
+                f"A table cannot be {self.dtype}. Use a float, or an integer for plain counting."
+            )
+        try:
+            self.init = init if is_random else np.broadcast_to(np.array(init, dtype), self.shape)
+        except (ValueError, TypeError):
+            raise ConfigError(
+                f"init is {init!r:.60}. Give a number, an array of shape {self.shape}, "
+                "ps.Normal(...) or ps.Uniform(...)."
+            ) from None
+
+    @property
+    def _form(self) -> Form:
+        name, slots = type(self.optimizer).__name__, self.optimizer.slots
+        return Form(isinstance(self, Sparse), self.shape, self.dtype.name, name, slots)
+
+    def _initial(self, name: str, ids: Array) -> Array:
+        """Rows of a sparse table, or elements of a dense one by their flat index."""
+        is_sparse = isinstance(self, Sparse)
+        if isinstance(self.init, Normal | Uniform):
+            width = math.prod(self.shape) if is_sparse else 1
+            drawn = self.init._draw(ids, width, digest((name, self.seed)))
+            return drawn if is_sparse else drawn[:, 0]
+        return self.init if is_sparse else self.init.flat[ids]
+
+    def __repr__(self) -> str:
+        return f"<{self._form}>"
+
+
+class Dense(Table):
+    """An array of ``shape``, split evenly over the servers.
+
+    With no ``optimizer``, pushes are added. ``init`` is a number, an array, ``Normal`` or
+    ``Uniform``; random values depend only on ``seed`` and the table's name.
+    """
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        optimizer: Optimizer | None = None,
+        *,
+        dtype: Any = np.float32,
+        init: Any = 0,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(
+            shape if isinstance(shape, Sequence) else [shape], optimizer, dtype, init, seed
+        )
+
+
+class Sparse(Table):
+    """Rows of ``width`` values for any int64 ids, made on first use. Otherwise as ``Dense``."""
+
+    def __init__(
+        self,
+        width: int,
+        optimizer: Optimizer | None = None,
+        *,
+        dtype: Any = np.float32,
+        init: Any = 0,
+        seed: int = 0,
+    ) -> None:
+        super().__init__([width], optimizer, dtype, init, seed)

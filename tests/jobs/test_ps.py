@@ -1,0 +1,245 @@
+import os
+import re
+import signal
+import time
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support import ROOT, caught, mpirun, succeeded, write_script
+
+import rolemaker
+from rolemaker import ps
+from rolemaker.testing import run
+
+IDS = np.array([3, -7, 2**60 + 1, 2**60, 3, 0])
+
+
+def model():
+    return {
+        "w": ps.Dense((301, 200), ps.Adam(0.01), init=ps.Normal(), seed=1),
+        "emb": ps.Sparse(4, ps.Adagrad(0.1), init=ps.Uniform(-1, 1)),
+    }
+
+
+def gradients(pulled, worker, step):
+    noise = np.random.default_rng([worker, step])
+    return {
+        name: values + noise.normal(size=values.shape).astype("f4")
+        for name, values in pulled.items()
+    }
+
+
+def train(job, steps, restore=None, save=None):
+    if job.is_server():
+        return ps.serve(job, model(), 0, combine="mean", restore=restore) and None
+    with ps.connect(job) as client:
+        pulled = client.pull({"w": None, "emb": IDS})
+        while client.steps < steps:
+            time.sleep(0.01 * np.random.default_rng().random())
+            changes = gradients(pulled, job.role_rank, client.steps)
+            pulled = client.push_pull({"w": changes["w"], "emb": (changes["emb"], IDS)}, step=True)
+        if save:
+            client.save(save)
+    return pulled
+
+
+def test_synchronous_training_is_reproducible_restorable_and_equals_serial(path, tmp_path):
+    first_half = run(lambda job: train(job, 4, save=tmp_path), 5, "server:3,worker:*", env=path)
+    assert first_half[-1] is not None
+    resumed, straight = run(
+        lambda job: (train(job, 8, restore=tmp_path), train(job, 8)),
+        4,
+        "worker:2,server:2",
+        env=path,
+    )[0]
+    serial = ps.connect(rolemaker.init(), model())
+    for step in range(8):
+        pulled = serial.pull({"w": None, "emb": IDS})
+        a, b = (gradients(pulled, worker, step) for worker in range(2))
+        serial.push({"w": (a["w"] + b["w"]) / 2, "emb": ((a["emb"] + b["emb"]) / 2, IDS)})
+        serial.step()
+    for name, expected in serial.pull({"w": None, "emb": IDS}).items():
+        assert_array_equal(resumed[name], straight[name])
+        assert_allclose(straight[name], expected, atol=1e-5)
+
+
+def test_each_mode_keeps_its_bound_with_a_straggler(path):
+    def body(job):
+        lags = {}
+        for staleness in (0, 3, None):
+            if job.is_server():
+                stats = ps.serve(job, {"counts": ps.Dense(2)}, staleness, combine="mean")
+                assert (stats.steps, stats.requests > 20) == (20, True)
+                lags[staleness] = max(stats.staleness)
+                continue
+            with ps.connect(job) as client:
+                if staleness is None and job.is_first_worker():
+                    job.workers.recv(1)  # the other must be able to finish alone
+                for step in range(20):
+                    time.sleep(0.3 * (job.is_first_worker() and step == 5))
+                    lags[staleness] = max(
+                        lags.get(staleness, 0), step - 2 * client.pull("counts").min()
+                    )
+                    client.push("counts", np.eye(2)[job.role_rank])
+                    client.step()
+                if staleness is None and not job.is_first_worker():
+                    job.workers.send(None, 0)
+                client.sync()
+                assert client.pull("counts").tolist() == [10, 10]
+        return lags
+
+    server, _, _, fast = run(body, 4, "server:2,worker:*", env=path)
+    assert server == fast == {0: 0, 3: 3, None: 19}
+
+
+def test_workers_that_end_early_never_push_or_forget_to_close(path):
+    def body(job):
+        if job.is_server():
+            return ps.serve(job, {"w": ps.Dense(100_000)}).steps
+        if job.rank == 1:
+            return None  # never connects
+        client = ps.connect(job, readonly=job.role == "evaluator")
+        if job.role == "evaluator":
+            client.sync()
+            return client.pull("w")[-1]
+        if job.rank == 2:
+            return client.close()
+        for _ in range(3):
+            client.push("w", np.ones(100_000))
+            client.step()
+        if job.rank == 3:
+            time.sleep(0.5)
+            client.ipush("w", np.full(100_000, 100.0))
+        return None
+
+    results = run(body, 6, "server:1,worker:*,evaluator:1", env=path)
+    assert (results[0], results[-1]) == (3, 106)
+
+
+class Recorder:
+    slots = 0
+
+    def update(self, values, gradient, state, info):
+        values[:] = info.staleness
+
+
+def test_an_own_optimizer_requests_that_overlap_and_measurements(path):
+    def body(job):
+        pair = job.world.split(job.role != "logger")
+        if job.role == "logger":
+            return None
+        if job.is_server():
+            tables = {"seen": ps.Dense(1, Recorder()), "big": ps.Dense(300_000)}
+            return ps.serve(job, tables, None, group=pair)
+        with ps.connect(job, group=pair) as client:
+            client.pull("seen")
+            for _ in range(3):
+                client.push("seen", [0])
+            assert client.pull("seen") == 2
+            x, pending = np.ones(300_000, "f4"), []
+            for _ in range(40):
+                pending.append(client.ipush_pull("big", x))
+                x += 1
+            while not pending[-1].test():
+                pass
+            assert [set(each.wait()) for each in pending] == [
+                {n * (n + 1) / 2} for n in range(1, 41)
+            ]
+            assert isinstance(caught(client.push, "big", x[1:]), rolemaker.ConfigError)
+            assert client.pull("big", out=x) is x
+        return client.stats
+
+    server, client, _ = run(body, 3, "server:1,worker:1,logger:1", env=path)
+    assert [server.bytes_received] == client.bytes_sent == [12 + 40 * 1_200_000]
+    assert ([server.bytes_sent], [server.requests]) == (client.bytes_received, client.requests)
+    assert client.waited > 0
+
+
+def test_a_fast_worker_is_held_back():
+    def body(job):
+        if job.is_server():
+            return ps.serve(job, {"w": ps.Dense(10)}).waited[2] > 0
+        with ps.connect(job) as client:
+            if job.is_first_worker():
+                return job.workers.recv(1)
+            while not (error := caught(client.step, timeout=1)):
+                pass
+            job.workers.send(client.steps, 0)
+            return error.missing
+
+    assert run(body, 3, "server:1,worker:*") == [True, 17, [0]]
+
+
+def test_checkpoints_are_consistent_while_others_push(path, tmp_path):
+    def body(job):
+        if job.is_server():
+            return ps.serve(job, {"w": ps.Dense(2)}, None) and None
+        with ps.connect(job) as client:
+            for turn in range(200):
+                client.push("w", [1, 1])
+                if turn % 20 == 0 and job.role_rank < 2:
+                    client.save(tmp_path / f"{job.role_rank}-{turn}")
+        return None
+
+    run(body, 5, "server:2,worker:*", env=path)
+    saved = [
+        ps.connect(rolemaker.init(), {"w": ps.Dense(2)}, restore=folder).pull("w")
+        for folder in tmp_path.iterdir()
+    ]
+    assert len(saved) == 20
+    assert all(first == second > 0 for first, second in saved)
+
+
+def test_a_kill_while_saving_leaves_the_last_checkpoint_whole(tmp_path):
+    def body(job):
+        if job.is_server():
+            save = np.save
+
+            def die_in_the_second(file, array, **options):
+                if array[0] == 2 and job.role_rank == 1:
+                    file.write(b"half")
+                    file.flush()
+                    os.kill(os.getpid(), signal.SIGKILL)
+                save(file, array, **options)
+
+            np.save = die_in_the_second
+            ps.serve(job, {"w": ps.Dense(2)})
+        with ps.connect(job) as client:
+            for _ in range(2):
+                client.push_pull("w", [1, 1], step=True)
+                client.save(tmp_path)
+
+    with pytest.raises(rolemaker.LaunchError):
+        run(body, 3, "server:2,worker:*")
+    client = ps.connect(rolemaker.init(), {"w": ps.Dense(2)}, restore=tmp_path)
+    assert (client.steps, client.pull("w").tolist()) == (1, [1, 1])
+
+
+def test_a_paused_server_is_named_with_no_timeout_set(tmp_path, path):
+    source = """
+    import signal
+    from rolemaker import ps
+    job = rolemaker.init("server:2,worker:*")
+    if job.is_server():
+        pause = lambda step: job.rank and os.kill(os.getpid(), signal.SIGSTOP) or 0
+        ps.serve(job, {"w": ps.Dense(2, ps.SGD(pause))})
+    ps.connect(job).push_pull("w", [1, 1], step=True)
+    """
+    outcome = mpirun(3, write_script(tmp_path, source), env=path | {"ROLEMAKER_HOST_TIMEOUT": 2})
+    assert outcome.status != 0
+    assert "gave up on server 1 (rank 1" in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("example", "n"), [("ps_softmax", 8), ("all_reduce_softmax", 2), ("ps_sparse", 3)]
+)
+def test_the_examples_learn_the_digits(example, n):
+    output = succeeded(mpirun(n, ROOT / f"examples/{example}.py", timeout=200))
+    assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) >= 95
+
+
+def test_the_consistency_example_plots(tmp_path):
+    outcome = mpirun(3, ROOT / "examples/ps_consistency.py", tmp_path / "plot.png", timeout=200)
+    assert succeeded(outcome).count(" steps, loss ") == 3
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

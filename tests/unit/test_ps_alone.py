@@ -1,0 +1,181 @@
+"""Tables, optimizers and checkpoints, in one process."""
+
+import importlib.util
+import json
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from support import ROOT, need
+
+import rolemaker
+from rolemaker import ConfigError, ps
+from rolemaker.ps import hashing
+from rolemaker.ps.engine import Engine, Op
+
+
+def connect(tables, **options):
+    return ps.connect(rolemaker.init(), tables, **options)
+
+
+@seed(6)
+@settings(max_examples=60, deadline=None, database=None)
+@given(st.lists(st.lists(st.integers(-5, 5) | st.integers(-(2**63), 2**63 - 1)), max_size=5))
+def test_a_sparse_table_equals_a_dict(batches):
+    expected = {}
+    with connect({"t": ps.Sparse(2, dtype=np.int64, init=[7, 0])}, staleness=None) as client:
+        for ids in batches:
+            values = np.arange(2 * len(ids)).reshape(-1, 2)
+            client.push("t", values, ids)
+            for each, row in zip(ids, values, strict=True):
+                expected[each] = expected.get(each, np.array([7, 0])) + row
+        wanted = [*expected, *expected][::-1]
+        assert client.pull("t", wanted).tolist() == [expected[each].tolist() for each in wanted]
+
+
+def test_rows_survive_growth_whatever_the_pattern_of_ids():
+    ids = np.concatenate([np.arange(1, 100_000) << shift for shift in (0, 20, 40)])
+    with connect({"t": ps.Sparse(1, dtype=np.int64)}, staleness=None) as client:
+        for part in np.array_split(ids, 40):
+            client.push("t", part[:, None], part)
+        assert_array_equal(client.pull("t", ids.reshape(3, -1))[..., 0].ravel(), ids)
+    for part in ids.reshape(3, -1):
+        assert_allclose(np.bincount(hashing.owners(part, 8)), len(part) / 8, rtol=0.04)
+
+
+def test_random_initial_values():
+    tables = {
+        "normal": ps.Sparse(50, init=ps.Normal(2, mean=1)),
+        "a": ps.Dense((200, 500), init=ps.Uniform(-1, 3)),
+        "b": ps.Dense((200, 500), init=ps.Uniform(-1, 3)),
+    }
+    client = connect(tables)
+    normal, (a, b) = client.pull("normal", range(2000)), client.pull(["a", "b"])
+    assert_allclose(
+        [normal.mean(), normal.std(), a.mean(), a.min(), a.max()], [1, 2, 1, -1, 3], atol=0.03
+    )
+    assert abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.02
+    assert_array_equal(connect(tables).pull("normal", [1999, 5]), normal[[1999, 5]])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {}), ("Adam", {})]
+)
+def test_optimizers_equal_torchs(name, options):
+    need(importlib.util.find_spec("torch"), "torch")
+    import torch
+
+    ours = getattr(ps, name)(0.1, **options)
+    client = connect({"d": ps.Dense((3, 2), ours), "s": ps.Sparse(2, ours)})
+    weights = torch.zeros(3, 2, requires_grad=True)
+    theirs = getattr(torch.optim, name)([weights], lr=0.1, **options)
+    for gradient in np.random.default_rng(0).normal(size=(5, 3, 2)):
+        weights.grad = torch.tensor(gradient, dtype=torch.float32)
+        theirs.step()
+        pulled = client.push_pull({"d": weights.grad, "s": (gradient, [9, -4, 0])}, step=True)
+    for values in pulled.values():
+        assert_allclose(values, weights.detach().numpy(), rtol=1e-4, atol=1e-6)
+
+
+def test_a_schedule_is_given_the_step():
+    client = connect({"w": ps.Dense((), ps.SGD(lambda step: 10**step))})
+    assert [client.push_pull("w", -1, step=True) for _ in range(3)] == [1, 11, 111]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda client: client.push("w", np.ones(4)), r"Push float32 \(3,\)"),
+        (lambda client: client.push("w", np.ones(3) * 1j), "complex"),
+        (lambda client: client.push({"w": np.ones(3), "x": np.ones(3)}), "no table 'x'"),
+        (lambda client: client.push("e", np.ones((1, 2)), [1.0]), "float64"),
+        (lambda client: client.pull("e", [2**63]), "fit int64"),
+        (lambda client: client.pull("e"), "Give ids"),
+        (lambda client: client.push_pull("w", np.ones(3), out=np.ones(3)), "out is float64"),
+        (lambda client: connect(None), "'server:1,worker:"),
+        (lambda client: connect({"w": ps.Dense(3)}, staleness=-1), "staleness"),
+        (lambda client: connect({"w": ps.Dense(3)}, readonly=True).step(), "read-only"),
+        (lambda client: ps.Dense(3, init=[1, 2]), "init"),
+        (lambda client: ps.Sparse(0), "from 1 up"),
+        (lambda client: ps.Dense(3, "adam"), "no optimizer"),
+        (lambda client: ps.SGD(float("nan")), "lr"),
+    ],
+)
+def test_bad_arguments_change_nothing(call, message):
+    client = connect({"w": ps.Dense(3), "e": ps.Sparse(2)}, staleness=None)
+    with pytest.raises(ConfigError, match=message):
+        call(client)
+    assert not client.pull("w").any()
+
+
+def test_a_checkpoint_waits_for_the_cut(tmp_path):
+    engine = Engine({"w": ps.Dense(1)}, [1, 2], (0, 1), None, "sum", None)
+    for client in (1, 2):
+        engine.perform(client, Op("hello", detail={"readonly": False}), [])
+    assert engine.perform(1, Op("freeze"), []) == {1: 1, 2: 1}
+    push, write = Op("push", "w"), Op("write")
+    assert not engine.allows(2, push)
+    engine.perform(1, Op("catch_up", detail={1: 1, 2: 2}), [])
+    assert not engine.allows(1, write)  # another server has had one push more
+    assert engine.allows(2, push)
+    engine.perform(2, push, [np.ones(1, np.float32)])
+    assert (engine.allows(2, push), engine.allows(1, write)) == (False, True)
+
+
+FORMAT_1 = ROOT / "tests/data/checkpoint-format-1"
+
+
+def fixture_tables():
+    return {
+        "w": ps.Dense((3, 2), ps.SGD(0.5, momentum=0.5)),
+        "é/emb": ps.Sparse(2, ps.Adagrad(1.0)),
+    }
+
+
+def test_format_1_opens_for_good():
+    """Two servers saved it after two steps of all-ones gradients."""
+    client = connect(fixture_tables(), restore=FORMAT_1)
+    ids = [-1, 5, 2**62]
+    assert client.steps == 2
+    assert_array_equal(client.pull("w"), np.full((3, 2), -1.25))
+    assert_allclose(client.pull("é/emb", ids), -1 - 0.5**0.5, rtol=1e-6)
+    pulled = client.push_pull({"w": np.ones((3, 2)), "é/emb": (np.ones((3, 2)), ids)}, step=True)
+    assert_array_equal(pulled["w"], np.full((3, 2), -2.125))
+    assert_allclose(pulled["é/emb"], -1 - 0.5**0.5 - 3**-0.5, rtol=1e-6)
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused_by_name(tmp_path):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "copy")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    for path in folder.iterdir():
+        whole = path.read_bytes()
+        flipped = whole.replace(b'"step": 2', b'"step": 3')[:-1] + b"}"
+        for damaged in (whole[:-1], flipped, b""):
+            path.write_bytes(damaged)
+            with pytest.raises(ConfigError, match=f"{path.name} is damaged"):
+                connect(fixture_tables(), restore=folder)
+        path.write_bytes(whole)
+    with pytest.raises(
+        ConfigError, match=r"'w' is Dense.* with SGD .* here it is Dense.* with Add"
+    ):
+        connect(fixture_tables() | {"w": ps.Dense((3, 2))}, restore=folder)
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"format": 2}))
+    with pytest.raises(ConfigError, match=r"manifest\.json has format 2"):
+        connect(fixture_tables(), restore=folder)
+
+
+def test_saving_replaces_only_its_own_files(tmp_path):
+    (tmp_path / "notes.npy").write_text("mine")
+    client = connect({"w": ps.Dense(2), "unused": ps.Sparse(1)})
+    with pytest.raises(ConfigError, match="No checkpoint was saved"):
+        client.save(tmp_path / "notes.npy")
+    for _ in range(2):
+        client.push_pull("w", [1, 2], step=True)
+        client.save(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 5
+    assert connect({"w": ps.Dense(2), "unused": ps.Sparse(1)}, restore=tmp_path).pull(
+        "w"
+    ).tolist() == [2, 4]
