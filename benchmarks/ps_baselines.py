@@ -1,5 +1,7 @@
 """The servers that one would write without rolemaker.ps. Each returns a worker's time per round."""
 
+import warnings
+
 import numpy as np
 
 from rolemaker import network
@@ -109,6 +111,7 @@ def torch_rpc(job, gradient, measure):
     from torch.distributed import rpc
 
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
     with network.hold_port(network.LOOPBACK) as holder:
         port = job.world.broadcast(holder.getsockname()[1])
     shares = torch.from_numpy(gradient).chunk(job.server_num())

@@ -63,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(group, "grace", "between SIGTERM and SIGKILL (10)", type=float, metavar="SECONDS")
     option(group, "log-dir", "also write workerlog.<rank> files here", metavar="FOLDER")
     option(group, "show", "print only these roles and ranks", type=split_list, metavar="worker,0")
+    option(group, "no-prefix", "leave lines as they are", action="store_false", dest="prefix")
     option(group, "dry-run", "print the plan, and start nothing", **flag)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 

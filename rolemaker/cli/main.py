@@ -11,6 +11,7 @@ from rolemaker.errors import ConfigError, RoleMakerError
 
 _COMMANDS = {
     "launch": "start, watch and restart a job on one node or many",
+    "bench": "time collectives beside raw mpi4py, the copy limit and Gloo",
     "explain": "show the roles that a layout, or this environment, gives",
     "doctor": "check MPI, shared memory and addresses, and say how to fix them",
 }
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         choices = parser.add_subparsers(required=True, metavar="COMMAND")
         for name, summary in _COMMANDS.items():
             choices.add_parser(name, help=summary)
-    options = parser.parse_args(arguments)
+    options = parser.parse_args(arguments, argparse.Namespace(arguments=arguments))
     try:
         status: int = command.run(options)
         sys.stdout.flush()

@@ -1,6 +1,9 @@
 """all_reduce_many: many arrays in few rounds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+import operator
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -12,10 +15,16 @@ from rolemaker.collectives.reducer import reducer_for
 from rolemaker.collectives.rounds import Rounds, Signature, signature
 from rolemaker.control.state import Wait
 
+_FORM = operator.attrgetter("dtype", "shape")
+_IS_WRITABLE = operator.attrgetter("flags.writeable")
+
 
 def reduce_many(rounds: Rounds, timeout: float | None, xs: Any, op: str, out: Any) -> Any:
     """Reduce a list or dict of arrays after one arrival round, small ones packed together."""
     call = "all_reduce_many"
+    likeness = _likeness(xs, op, out)
+    if likeness and (known := rounds.remembered.get(likeness)):
+        return known.run(timeout, xs, out)
     try:
         keys = _keys(xs, out)
         op = op_name(op)
@@ -43,6 +52,8 @@ def reduce_many(rounds: Rounds, timeout: float | None, xs: Any, op: str, out: An
             gathered = rounds.gather_objects(wait, agreed, [xs[key] for key in numbers])
         for bucket in buckets:
             results |= _reduce_bucket(rounds, wait, agreed, bucket)
+    if likeness and len(buckets) == 1 and len(buckets[0]) > 1:
+        rounds.remember(likeness, _Repeat(rounds, agreed, keys, buckets[0]))
     if out is not None:
         return out
     by_key = {key: results[operand] for key, operand in operands.items()}
@@ -53,6 +64,60 @@ def reduce_many(rounds: Rounds, timeout: float | None, xs: Any, op: str, out: An
         if isinstance(xs, Mapping)
         else [by_key[key] for key in keys]
     )
+
+
+def _likeness(xs: Any, op: Any, out: Any) -> Hashable:
+    """Equal for calls on plain arrays that can be made in the same way; None for others."""
+    if type(xs) not in (list, dict) or type(op) is not str or type(out) not in (type(xs), NoneType):
+        return None
+    sides = []
+    for values in (xs, out) if out is not None and out is not xs else (xs,):
+        arrays = values.values() if type(values) is dict else values
+        if set(map(type, arrays)) != {np.ndarray}:
+            return None
+        if values is out and not all(map(_IS_WRITABLE, arrays)):
+            return None
+        sides.append((tuple(values) if type(values) is dict else None, *map(_FORM, arrays)))
+    return "many", op, out is None, *sides
+
+
+class _Repeat:
+    """A call of one bucket, made again with what was worked out the first time."""
+
+    def __init__(
+        self, rounds: Rounds, agreed: Signature, keys: Sequence[Any], bucket: Sequence[Operand]
+    ) -> None:
+        self._rounds, self._agreed = rounds, agreed
+        self._in_order = operator.itemgetter(*keys)
+        self._keys, self._rule = keys, bucket[0].rule
+        stops = list(itertools.accumulate(operand.array.size for operand in bucket))
+        self._cuts = list(map(slice, [0, *stops], stops))
+        self._shapes = [operand.array.shape for operand in bucket]
+        self._reducer = reducer_for(rounds, self._rule, (stops[-1],))
+        self._staging = rounds.scratch(stops[-1], self._rule.work)
+        self._pieces = self._pieces_of(self._staging)
+
+    def _pieces_of(self, flat: Array) -> list[Array]:
+        return list(map(np.ndarray.reshape, map(flat.__getitem__, self._cuts), self._shapes))
+
+    def run(self, timeout: float | None, xs: Any, out: Any) -> Any:
+        rounds, room = self._rounds, self._staging
+        if out is None or self._rule.work != self._rule.result:
+            room = np.empty(room.size, self._rule.result)
+        with rounds.call("all_reduce_many", timeout) as wait, np.errstate(all="ignore"):
+            _copy_each(self._pieces, self._in_order(xs))
+            self._reducer.run(wait, self._agreed, self._staging, room, rounds.size, 0)
+            pieces = self._pieces if room is self._staging else self._pieces_of(room)
+            if out is not None:
+                _copy_each(self._in_order(out), pieces)
+                return out
+        by_key = dict(zip(self._keys, pieces, strict=True))
+        return {key: by_key[key] for key in xs} if type(xs) is dict else pieces
+
+
+def _copy_each(rooms: Iterable[Array], arrays: Iterable[Array]) -> None:
+    for room, array in zip(rooms, arrays, strict=True):
+        room[...] = array
 
 
 def _reduce_bucket(
@@ -92,7 +157,10 @@ def _buckets(operands: Iterable[Operand]) -> list[list[Operand]]:
     buckets: list[list[Operand]] = []
     filling: dict[object, tuple[list[Operand], int]] = {}
     for operand in operands:
-        kind, size = (operand.rule, operand.array.dtype.newbyteorder("=")), operand.array.nbytes
+        kind, size = (
+            (operand.rule, operand.array.dtype.newbyteorder("=")),
+            operand.array.size * operand.rule.work.itemsize,
+        )
         bucket, filled = filling.get(kind, (None, 0))
         if bucket is None or filled + size > tuning.BUCKET_BYTES:
             bucket, filled = [], 0

@@ -66,7 +66,7 @@ class Host:
         self._watch = watch
         self._memory = memory
         self._ranks = ranks
-        self._most_lanes = min(count, cores)
+        self._cores = cores
         self._bell = Doorbell(memory, 0)
         self._words = memoryview(memory).cast("q")
         self._counters = [_WORDS_IN_LINE * (1 + at) for at in range(count)]
@@ -83,7 +83,8 @@ class Host:
             ]
             for side in (0, 1)
         ]
-        self._step = self._awaited = self._turn = 0
+        self.turn = 0  # which of the two blocks was used last
+        self._step = self._awaited = 0
 
     def sign(self, wait: Wait, digest: int) -> bool:
         """The arrival round, after filling the own slot. True if all have the same digest."""
@@ -128,7 +129,7 @@ class Host:
         if self.index == 0:
             data = pickle.dumps(item)
             block.data[: len(data)] = data
-        self._meet(wait)
+        self.meet(wait)
         return item if self.index == 0 else pickle.loads(block.data)
 
     def blocks(self, dtype: np.dtype, size: int) -> list[Block]:
@@ -137,7 +138,7 @@ class Host:
         Lanes start at evenly spaced members and pass once round the ring.
         """
         count, index = self.count, self.index
-        lanes = max(1, min(self._most_lanes, size * dtype.itemsize // tuning.LANE_BYTES))
+        lanes = tuning.lanes(size * dtype.itemsize, count, self._cores)
 
         def position(member: int, lane: int) -> int:
             return (member - lane * count // lanes) % count
@@ -168,8 +169,8 @@ class Host:
 
         Each member adds its input straight into the block. The order is fixed, so the bits are.
         """
-        self._turn ^= 1
-        whole, visits = blocks[self._turn]
+        self.turn ^= 1
+        whole, visits = blocks[self.turn]
         words, before, base = self._words, self._counters[self.index - 1], self._step
         for cut, lane, steps_before in visits:
             if not steps_before:
@@ -185,7 +186,7 @@ class Host:
         if across_hosts:
             if self.index == 0:
                 across_hosts(wait, whole, combine)
-            self._meet(wait)
+            self.meet(wait)
         return whole
 
     def move(
@@ -204,7 +205,7 @@ class Host:
                     at = starts[self.index] - passed
                     block[at + low : at + high] = piece[low - offset : high - offset]
                 offset += piece.size
-            self._meet(wait)
+            self.meet(wait)
             for source, offset, into in reads:
                 low, high = max(offset, passed), min(offset + into.size, passed + window)
                 if low < high:
@@ -212,10 +213,10 @@ class Host:
                     into[low - offset : high - offset] = block[at + low : at + high]
 
     def _next_block(self) -> Bytes:
-        self._turn ^= 1
-        return self._blocks[self._turn]
+        self.turn ^= 1
+        return self._blocks[self.turn]
 
-    def _meet(self, wait: Wait) -> None:
+    def meet(self, wait: Wait) -> None:
         """Take a step, and wait until everyone has."""
         self._words[self._own] = self._step = self._step + 1
         self._await_all(wait)

@@ -80,10 +80,17 @@ def pack(value: Any) -> tuple[Spec, Bytes]:
         array, form = view(value)
         if not array.dtype.hasobject and array.itemsize:
             return spec_of(array, form), as_bytes(array)
+    return pack_pickled(pickled(value))
+
+
+def pickled(value: Any) -> bytes:
     try:
-        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception as error:
         raise Unusable(f"a {type(value).__name__} that cannot be pickled ({error})") from None
+
+
+def pack_pickled(data: bytes) -> tuple[Spec, Bytes]:
     return (OBJECT, "|u1", (len(data),)), np.frombuffer(data, np.uint8)
 
 

@@ -15,7 +15,7 @@ from rolemaker.collectives.operands import (
 )
 from rolemaker.collectives.payload import Unusable, check_rank, share_bounds
 from rolemaker.collectives.reducer import reducer_for
-from rolemaker.collectives.rounds import Promote, Rounds, signature
+from rolemaker.collectives.rounds import Retry, Rounds, signature
 from rolemaker.control.state import Wait
 from rolemaker.errors import MismatchError
 
@@ -60,8 +60,8 @@ def reduce(
                 divisor = _total_weight(rounds, wait, rounds.gather_objects(wait, agreed, weight))
             reducer = reducer_for(rounds, rule, array.shape)
             reducer.run(wait, agreed, array, room, divisor, start)
-    except Promote as promotion:
-        x = np.asarray(x, promotion.args[0])
+    except Retry as retry:
+        x = np.asarray(x, retry.args[0])
         return reduce(rounds, call, timeout, x, op, out, weight, root)
     if call == "all_reduce" and weight is None and x is array and operand.target is out:
         key = (array.dtype, shape, op, None if out is None else (out.dtype, shape))

@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import struct
 import threading
 import time
 import zlib
@@ -14,7 +15,7 @@ import numpy as np
 
 from rolemaker.collectives import tuning
 from rolemaker.collectives.mesh import Mesh
-from rolemaker.collectives.payload import Unusable
+from rolemaker.collectives.payload import Array, Unusable
 from rolemaker.collectives.transport import Route, Transport
 from rolemaker.control import reports, waiting
 from rolemaker.control.link import Link
@@ -28,7 +29,7 @@ from rolemaker.text import digest
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-_INLINE, _FOLLOWS = b"\0", b"\1"
+_FOLLOWS = 1  # as the last byte of a record
 
 
 class Signature(NamedTuple):
@@ -39,6 +40,7 @@ class Signature(NamedTuple):
     parts: tuple[str, ...]
     fault: type[Exception] | None = None  # this member cannot take part
     untyped: Any = None  # for a list of numbers: (all but the dtype, the dtype that it guessed)
+    general: int | None = None  # for a short cut: the digest of the same call without it
 
 
 @functools.lru_cache(maxsize=1024)
@@ -46,12 +48,13 @@ def signature(call: str, *parts: str) -> Signature:
     return Signature(digest((call, parts)), call, parts)
 
 
-class Promote(Exception):
-    """Lists of numbers differ only in their guessed dtype: try again with ``args[0]``."""
+class Retry(Exception):
+    """The members differ only in what they guessed, so all try again: lists of numbers with the
+    dtype in ``args[0]``, and calls that only some made with ``out`` by the general path."""
 
 
 # Raised only when no round is under way, so the group is as usable as before.
-_HARMLESS = (MismatchError, ConfigError, Promote, FloatingPointError, Warning)
+_HARMLESS = (MismatchError, ConfigError, Retry, FloatingPointError, Warning)
 
 
 class Rounds:
@@ -66,6 +69,7 @@ class Rounds:
         self.is_open = False
         self.comm: Intracomm | None = None
         self.remembered: dict[object, Any] = {}  # what was worked out for earlier calls
+        self._scratch: Array | None = None
         self._in_use = threading.Lock()
         self._wait: Wait
 
@@ -109,6 +113,12 @@ class Rounds:
             self.transport.close()
             self.remembered.clear()
             del self.transport, self._wait
+
+    def scratch(self, size: int, dtype: np.dtype) -> Array:
+        """A view of one private bucket, which holds nothing from one call to the next."""
+        if self._scratch is None:
+            self._scratch = np.empty(tuning.BUCKET_BYTES, np.uint8)
+        return self._scratch[: size * dtype.itemsize].view(dtype)
 
     def remember(self, key: object, value: Any) -> None:
         if len(self.remembered) >= tuning.REMEMBERED_CALLS:
@@ -163,16 +173,18 @@ class Rounds:
         ):
             self.disagree(wait, signature)
 
-    def gather_pickles(self, wait: Wait, signature: Signature, data: bytes) -> list[bytes]:
-        """Agree, and get every member's pickle, however long. A flag byte may trail each."""
+    def gather_pickles(
+        self, wait: Wait, signature: Signature, data: bytes, flag: bytes = b"\0"
+    ) -> list[bytes]:
+        """Agree, and get every member's pickle, however long. Its ``flag`` trails a short one."""
         is_inline = len(data) < self.transport.slot_bytes
-        note = data + _INLINE if is_inline else len(data).to_bytes(8, "little") + _FOLLOWS
+        note = data + flag if is_inline else struct.pack("<qB", len(data), _FOLLOWS)
         records = self.transport.arrive(wait, signature.digest, note)
         if records is None:
             self.disagree(wait, signature)
         routes = []
         for source, record in enumerate(records):
-            if record[-1]:
+            if record[-1] == _FOLLOWS:
                 length = int.from_bytes(record[:-1], "little")
                 room = data if source == self.rank else bytearray(length)
                 records[source] = room  # type: ignore[assignment]
@@ -201,12 +213,14 @@ class Rounds:
     def disagree(self, wait: Wait, own: Signature) -> NoReturn:
         """Every member saw the digests differ, so every member is here."""
         everyone: list[Signature] = self.gather_objects(wait, signature("disagree"), own)
+        if len({each.general or each.digest for each in everyone}) == 1 and not own.fault:
+            raise Retry
         if all(each.untyped for each in everyone):
             shapes, dtypes = zip(*(each.untyped for each in everyone), strict=True)
             common = np.result_type(*dtypes)
             is_exact = common.kind in "iu" or any(dtype.kind in "fc" for dtype in dtypes)
             if len(set(shapes)) == 1 and len(set(dtypes)) > 1 and is_exact:
-                raise Promote(common)
+                raise Retry(common)
         if own.fault is ConfigError and all(each == own for each in everyone):
             raise ConfigError(own.parts[0])
         raise self.mismatch(wait, _differences(everyone), *_wording(everyone))

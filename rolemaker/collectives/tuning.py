@@ -14,9 +14,12 @@ MANIFEST_BYTES = 2 << 10
 # (8 MiB was a third slower at 2 ranks), and waits are rare (512 KiB was a fifth slower at 8).
 BLOCK_BYTES = 2 << 20
 
+# A broadcast moves in windows of this size where members have a core each.
+PIPELINE_BYTES = 512 << 10
+
 # A block is cut into lanes that members add to at the same time. Each lane costs a wait, which
-# is only repaid by this many bytes of work and by a core to do it on.
-LANE_BYTES = 32 << 10
+# is repaid by this many bytes of work if it has a core, and by the second figure if it has none.
+LANE_BYTES, LANE_BYTES_WITHOUT_CORE = 32 << 10, 256 << 10
 
 # all_reduce_many copies arrays into buckets of this size; a larger array goes alone, uncopied.
 BUCKET_BYTES = 1 << 20
@@ -27,7 +30,7 @@ PENDING_LETTERS = 1024  # past this, a sender waits for its peer to catch up
 
 # Looks at a peer's counter before the waiting loop is entered: about 20 µs of spinning, or, where
 # processes share cores, enough yields for each to have had many turns.
-QUICK_SPINS, QUICK_YIELDS = 600, 30
+QUICK_SPINS, QUICK_YIELDS = 600, 100
 
 # Working out a call costs more than a small one takes, so a group remembers this many.
 REMEMBERED_CALLS = 512
@@ -40,3 +43,8 @@ def slot_bytes(members: int, is_on_one_host: bool) -> int:
     else:
         size = min(SLOT_BYTES_ACROSS_HOSTS, SLOTS_TOTAL_ACROSS_HOSTS // members)
     return max(64, size // 64 * 64)
+
+
+def lanes(block_bytes: int, members: int, cores: int) -> int:
+    with_cores = min(cores, block_bytes // LANE_BYTES)
+    return max(1, min(members, max(with_cores, block_bytes // LANE_BYTES_WITHOUT_CORE)))

@@ -23,12 +23,13 @@ def wait_until(
     spin: float = 0.0,
     awake: float = AWAKE,
     longest_nap: float = LONG_NAP,
+    checks_each_nap: bool = False,
 ) -> None:
     """Return once ``ready()`` is true. ``check`` drives MPI, and raises to give up."""
     began, next_check, ticket = time.monotonic(), CHECK_AFTER, 0
     while not ready():
         waited = time.monotonic() - began
-        if waited >= next_check:
+        if waited >= next_check or (checks_each_nap and waited >= awake):
             next_check = waited + min(waited / 4, CHECK_INTERVAL)
             check()
         if waited < awake:

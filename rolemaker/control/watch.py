@@ -46,14 +46,16 @@ class Watch:
         ``longest_nap`` is for a wait whose end may ring no bell.
         """
         nap = longest_nap or (waiting.SHORT_NAP if self.drives_users_mpi else waiting.LONG_NAP)
-
-        def pump_and_look() -> object:
-            self._peers.mailbox.pump()
-            return ready()
-
-        look = pump_and_look if self.drives_users_mpi and not wait.address else ready
         try:
-            waiting.wait_until(look, lambda: self._check(wait), bell, self._spin, awake, nap)
+            waiting.wait_until(
+                ready,
+                lambda: self._check(wait),
+                bell,
+                self._spin,
+                awake,
+                nap,
+                self.drives_users_mpi,
+            )
         finally:
             if wait.line:
                 self._peers.waits.pop(threading.get_ident(), None)

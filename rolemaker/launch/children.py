@@ -57,7 +57,12 @@ class Children:
             if path:
                 path.parent.mkdir(parents=True, exist_ok=True)
             log = ChildLog(
-                self._console, label, rank, is_shown, path, f"{label}, attempt {attempt}"
+                self._console,
+                label * config.prefix,
+                rank,
+                is_shown,
+                path,
+                f"{label}, attempt {attempt}",
             )
         except OSError as error:
             raise LaunchError(f"The output of {name} cannot be kept: {error}.") from None

@@ -52,6 +52,7 @@ class LaunchConfig:
     grace: float = 10.0
     log_dir: str | os.PathLike[str] | None = None
     show: Sequence[str | int] | None = None
+    prefix: bool = True
     env: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -22,6 +22,7 @@ _THREAD_COUNTS = (
     "OPENBLAS_NUM_THREADS",
     "NUMEXPR_NUM_THREADS",
 )
+_ACCELERATORS = ("/dev/nvidiactl", "/dev/kfd", "/dev/xpuctrl")
 _PADDLE_ROLES = {Role.WORKER: "TRAINER", Role.SERVER: "PSERVER", Role.XPU: "XPU"}
 
 
@@ -155,6 +156,8 @@ def inherited(config: LaunchConfig, env: Mapping[str, str]) -> dict[str, str]:
     """What children inherit: no outer launcher's variables, and a fair share of the cores."""
     kept = without_identity(env) | dict(config.env)
     kept["PYTHONUNBUFFERED"] = variable("PYTHONUNBUFFERED", kept) or "1"
+    if not any(map(os.path.exists, _ACCELERATORS)):  # Paddle makes no group on CPUs unless told
+        kept["PADDLE_DISTRI_BACKEND"] = variable("PADDLE_DISTRI_BACKEND", kept) or "gloo"
     if not variable("OMP_NUM_THREADS", kept):  # which the other libraries obey too
         share = str(max(1, cores() // config.local_size))
         kept |= {name: variable(name, kept) or share for name in _THREAD_COUNTS}

@@ -13,7 +13,7 @@ from rolemaker.errors import ConfigError
 
 Rate = float | Callable[[int], float]
 
-_CHUNK = 1 << 16  # elements; an update's several passes then stay in the cache
+_CHUNK = 1 << 18  # elements; bounds an update's temporary arrays, and keeps them in the cache
 
 
 class Update(NamedTuple):
@@ -35,7 +35,7 @@ class Optimizer(Protocol):
         """How many arrays of state go with the values. They start as zeros, and are saved."""
 
     def update(self, values: Array, gradient: Array, state: Sequence[Array], info: Update) -> None:
-        """Change ``values`` and ``state`` in place; ``gradient`` may be overwritten.
+        """Change ``values`` and ``state`` in place; ``gradient`` may be overwritten, not kept.
 
         All have one shape: a flat part of a dense table, or the pushed rows of a sparse one.
         """

@@ -18,6 +18,8 @@ from rolemaker.ps.session import NAP, Session
 from rolemaker.ps.shards import DenseShard
 from rolemaker.ps.tables import Dense, Sparse
 
+_TIME_TO_READ = 0.02
+
 
 def serve(
     job: RoleMakerBase,
@@ -64,6 +66,8 @@ class _Server:
         self._queues: dict[int, deque[_Request]] = {}  # of the clients that have requests
         self._tags: dict[int, int] = {}
         self._left: set[int] = set()
+        self._read_at: dict[str, float] = {}
+        self._deferred: set[str] = set()  # tables with a push that waits for a pull
 
     def run(self, timeout: float) -> None:
         session, mailbox = self._session, self._mailbox
@@ -72,7 +76,9 @@ class _Server:
                 continue
             wait = Wait(session.channel, "serve", timeout)
             wait.peers, is_moving = self._awaited(), not mailbox.is_idle()
-            if not any(queue[0].transfers for queue in self._queues.values()):
+            if not self._deferred and not any(
+                queue[0].transfers for queue in self._queues.values()
+            ):
                 wait.address = session.requests
             with contextlib.suppress(PeerError):  # a client that leaves is simply done
                 session.link.watch.wait(
@@ -94,6 +100,7 @@ class _Server:
         return (
             mailbox.find(session.requests, self._engine.open) is not None
             or any(self._has_arrived(q[0]) for q in self._queues.values() if q[0].transfers)
+            or not all(map(self._is_being_read, self._deferred))
             or bool(self._newly_left())
         )
 
@@ -117,6 +124,7 @@ class _Server:
                 self._left.add(client)
                 self._queues.setdefault(client, deque()).append(_Request([Op("close")]))
         has_worked = False
+        self._deferred.clear()
         for client, queue in list(self._queues.items()):
             has_worked |= self._advance(client, queue[0])
             if len(queue[0].results) == len(queue[0].ops):
@@ -134,6 +142,11 @@ class _Server:
             if request.held_since:
                 engine.stats.waited[client] += time.monotonic() - request.held_since
                 request.held_since = 0.0
+            if request.transfers and self._has_arrived(request):
+                request.transfers = []
+            if op.kind == "push" and self._is_being_read(op.table):
+                self._deferred.add(op.table)
+                break
             if request.arrays is None:  # only now, so that waiting requests take no memory here
                 request.arrays = [self._receive(client, each, request) for each in request.ops]
                 if request.wants_receipt:
@@ -143,6 +156,15 @@ class _Server:
             request.transfers = []
             request.results.append(self._perform(client, op, request.arrays[at]))
         return len(request.results) > done
+
+    def _is_being_read(self, table: str) -> bool:
+        """An update would have to copy the table, so it first gives a pull a moment to finish."""
+        shard = self._engine.shards[table]
+        return (
+            isinstance(shard, DenseShard)
+            and not all(map(self._mailbox.is_done, shard.readers))
+            and time.monotonic() < self._read_at[table] + _TIME_TO_READ
+        )
 
     def _receive(self, client: int, op: Op, request: _Request) -> list[Array]:
         rooms = (
@@ -168,6 +190,7 @@ class _Server:
                 self._engine.stats.bytes_sent += result.nbytes
                 if isinstance(shard := self._engine.shards[op.table], DenseShard):
                     shard.readers = [*filter(None, shard.readers), *transfers]
+                    self._read_at[op.table] = time.monotonic()
         return None
 
     def _is_listening(self, client: int) -> bool:

@@ -14,6 +14,7 @@ from rolemaker.ps.tables import Table
 
 Push = Sequence[Array]  # [values], or [ids, values]
 
+_MOST_SPARES = 4
 _BATCH = 1 << 18  # elements made or loaded at a time, which bounds the temporary arrays
 
 
@@ -22,6 +23,7 @@ class DenseShard:
         self.table = table
         self.updates = 0
         self.readers: list[Any] = []  # MPI's requests that still read ``values``
+        self._spares: list[Array] = []  # fresh memory costs a page fault for every 4 KiB
         self.start, self.stop = share_bounds(math.prod(table.shape), servers, server)
         size = self.stop - self.start
         self._arrays = [np.zeros(size, table.dtype) for _ in range(1 + table.optimizer.slots)]
@@ -31,7 +33,9 @@ class DenseShard:
 
     def rooms(self, is_push: bool, rows: int) -> list[Array]:
         """For the arrays that come with a request."""
-        return [np.empty_like(self._arrays[0])] if is_push else []
+        if not is_push:
+            return []
+        return [self._spares.pop() if self._spares else np.empty_like(self._arrays[0])]
 
     def pull(self, arrays: Sequence[Array]) -> Array:
         return self._arrays[0]
@@ -41,6 +45,7 @@ class DenseShard:
         (total,) = pushes[0]
         for (values,) in pushes[1:]:
             total += values
+            self._spares.append(values)
         return [total]
 
     def apply(self, push: Push, weight: float, info: Update) -> None:
@@ -51,6 +56,8 @@ class DenseShard:
         if weight != 1:
             gradient *= weight
         self.table.optimizer.update(self._arrays[0], gradient, self._arrays[1:], info)
+        self._spares.append(gradient)
+        del self._spares[_MOST_SPARES:]
 
     def saved(self) -> list[Array]:
         return self._arrays

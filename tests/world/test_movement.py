@@ -85,3 +85,13 @@ def test_lists_hold_one_item_for_each_member(world):
     assert world.scatter([f"for {rank}" for rank in range(world.size)]) == f"for {world.rank}"
     received = world.all_to_all([(world.rank, dest) for dest in range(world.size)])
     assert received == [(source, world.rank) for source in range(world.size)]
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_only_some_members_pass_out(world, size):
+    x = np.arange(size) + world.rank
+    for has_out in (world.rank == 0, world.rank != 0, True):
+        out = np.zeros(size, int) if has_out else None
+        same(world.broadcast(x, out=out), np.arange(size))
+        gathered = world.all_gather(x, np.zeros((world.size, size), int) if has_out else None)
+        same(np.array(gathered), np.add.outer(np.arange(world.size), np.arange(size)))

@@ -195,3 +195,18 @@ def test_an_overflow_in_many_keeps_members_in_step(world):
         for _ in range(2):
             result = world.all_reduce_many([np.full(2, 3e38, np.float32), np.full(2, 100)])
             same(result[1], np.full(2, 100 * world.size))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "op"), [("f4", "sum"), ("i1", "sum"), ("f2", "mean"), ("f8", "any")]
+)
+def test_a_repeated_many_equals_the_first(world, dtype, op):
+    for turn in range(3):
+        xs = {"b": np.full((2, 3), turn, dtype).T, "a": np.full(9000, world.rank, dtype)}
+        expected = {name: world.all_reduce(x, op) for name, x in xs.items()}
+        outs = {name: np.zeros_like(x) for name, x in expected.items()}
+        fresh, listed = world.all_reduce_many(xs, op), world.all_reduce_many(list(xs.values()), op)
+        assert world.all_reduce_many(xs, op, outs) is outs
+        for at, name in enumerate(xs):
+            for result in (fresh[name], listed[at], outs[name]):
+                same(result, expected[name])
