@@ -12,6 +12,7 @@ run: $(VENV)/.installed
 	$(BIN)/mpirun -n 8 $(BIN)/python examples/job.py
 
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q rolemaker
 	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev

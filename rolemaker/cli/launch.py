@@ -80,15 +80,15 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _plan(config: launch.LaunchConfig) -> str:
-    params = config.rendezvous()
+    params = config._rendezvous()
     nodes, node = max(params.min_nodes, (config.node_rank or 0) + 1), config.node_rank or 0
-    ports, terms = [0] * config.local_size, placement.terms_of(config)
+    ports, terms = [0] * config._local_size, placement.terms_of(config)
     offer = placement.Offer(
-        socket.gethostname(), "host", ports, [0, 0], config.local_roles(), terms
+        socket.gethostname(), "host", ports, [0, 0], config._local_roles(), terms
     )
     placed = placement.Placement(config, [offer] * nodes, node)
     facts = [
-        ("command", shlex.join(open_mpi.command(config) or config.arguments())),
+        ("command", shlex.join(open_mpi.command(config) or config._arguments())),
         ("run mode", placed.run_mode),
         (
             "processes",

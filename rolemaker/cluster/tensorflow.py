@@ -40,6 +40,7 @@ def _read(config: dict[str, Any]) -> LaunchInfo:
     evidence = dict.fromkeys(("size", "rank", "role", "rendezvous"), "TF_CONFIG")
     task = _object(config.get("task"), "'task'")
     job, index = (str(task.get(key, 0)).strip().lower() for key in ("type", "index"))
+    index = index.removesuffix(".0")
     if job == "evaluator":  # outside the training group
         return LaunchInfo(1, 0, job, Plan([job]), is_outsider=True, evidence=evidence)
     if "sparsecluster" in config:

@@ -72,7 +72,8 @@ class LaunchConfig:
             "Give either --nproc-per-node, or --servers and --workers.",
         )
         _require(
-            1 <= self.local_size <= MOST_PER_NODE, f"Ask for 1 to {MOST_PER_NODE} processes a node."
+            1 <= self._local_size <= MOST_PER_NODE,
+            f"Ask for 1 to {MOST_PER_NODE} processes a node.",
         )
         _require(not (self.module and self.no_python), "Give only one of -m and --no-python.")
         _require(
@@ -85,8 +86,8 @@ class LaunchConfig:
         )
         seconds(self.grace, "--grace")
         Layout.parse(self.layout)
-        self.local_roles()
-        self.rendezvous()
+        self._local_roles()
+        self._rendezvous()
         self._check_command()
 
     def _check_command(self) -> None:
@@ -104,25 +105,25 @@ class LaunchConfig:
             )
 
     @property
-    def local_size(self) -> int:
+    def _local_size(self) -> int:
         """How many processes this node runs."""
         if self.servers is None and self.workers is None:
             return 1 if self.nproc_per_node is None else self.nproc_per_node
         return (self.servers or 0) + (self.workers or 0)
 
-    def local_roles(self) -> list[str] | None:
+    def _local_roles(self) -> list[str] | None:
         """The roles of this node's processes, unless a layout or the script decides them."""
         if self.role is not None:
-            return [role_name(self.role)] * self.local_size
+            return [role_name(self.role)] * self._local_size
         roles = [Role.SERVER] * (self.servers or 0) + [Role.WORKER] * (self.workers or 0)
         return roles or None
 
-    def arguments(self) -> list[str]:
+    def _arguments(self) -> list[str]:
         """The command line of each process."""
         start = [] if self.no_python else [sys.executable, *["-m"] * self.module]
         return [*start, *map(os.fspath, self.command)]
 
-    def rendezvous(self) -> RendezvousParameters:
+    def _rendezvous(self) -> RendezvousParameters:
         """How this node meets the others."""
         least, _, most = (part.strip() for part in str(self.nnodes).partition(":"))
         most = most or least

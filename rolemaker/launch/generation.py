@@ -45,7 +45,7 @@ class Generation:
         self.children = children
         self.info = info
         self._config, self._handler = config, handler
-        self._params = config.rendezvous()
+        self._params = config._rendezvous()
         self._hosts: list[str] = []
         self._coordinator: Coordinator | None = None
         self._placement: Placement
@@ -56,12 +56,13 @@ class Generation:
         address = self._address()
         with contextlib.ExitStack() as held:  # so that no port is picked twice
             holders = [
-                held.enter_context(network.hold_port(address)) for _ in range(config.local_size + 2)
+                held.enter_context(network.hold_port(address))
+                for _ in range(config._local_size + 2)
             ]
             *ports, torch_port, paddle_port = (holder.getsockname()[1] for holder in holders)
             if self._params.max_nodes == 1 and config.master_port:
                 torch_port = paddle_port = config.master_port
-            masters, roles = [torch_port, paddle_port], config.local_roles()
+            masters, roles = [torch_port, paddle_port], config._local_roles()
             offer = Offer(socket.gethostname(), address, ports, masters, roles, terms_of(config))
             info.store.set(f"offers/{info.rank}", encode(offer._asdict()))
             offers = [Offer.parse(self._await(f"offers/{node}")) for node in range(info.world_size)]
@@ -73,7 +74,7 @@ class Generation:
         for rank in placement.local_ranks:
             with ticket.connect_pmi(rank) as pmi:
                 self.children.start(
-                    config.arguments(),
+                    config._arguments(),
                     placement.variables(rank, info.restart_count)
                     | bootstrap.pmi_variables(pmi.fileno(), rank, placement.size)
                     | ticket.variables(),
@@ -89,7 +90,7 @@ class Generation:
         is_alone = self._params.max_nodes == 1
         if given := config.local_addr or (is_alone and config.master_addr):
             return Endpoint.parse(given, need_port=False).host
-        return network.own_address(not self.info.is_on_one_host, self._params.network_endpoint)
+        return network.own_address(not self.info.is_on_one_host, self._params._network_endpoint)
 
     def _await(self, key: str) -> bytes:
         deadline = time.monotonic() + self._params.get_as_seconds("join_timeout", 600)

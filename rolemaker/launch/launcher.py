@@ -29,7 +29,7 @@ class CollectiveLauncher:
     def __init__(self, config: LaunchConfig) -> None:
         self.config = config
         self.report = ""
-        self.is_meeting = False  # blocked until other nodes come, with no child running
+        self._is_meeting = False  # blocked until other nodes come, with no child running
         self._console = Console(self._on_broken_console)
         self._cleanup = contextlib.ExitStack()
         self._handler: RendezvousHandler | None = None
@@ -62,14 +62,14 @@ class CollectiveLauncher:
     def _start_generation(self) -> None:
         while True:
             self._children = Children(self.config, self._console, self._env, self._folder)
-            self.is_meeting = True
+            self._is_meeting = True
             try:
                 if self._handler is None:
-                    handler = get_rendezvous_handler(self.config.rendezvous())
+                    handler = get_rendezvous_handler(self.config._rendezvous())
                     self._handler = self._cleanup.enter_context(handler)
                 info = self._handler.next_rendezvous()
             finally:
-                self.is_meeting = False
+                self._is_meeting = False
             self._generation = Generation(self.config, self._handler, info, self._children)
             try:
                 return self._generation.start()
@@ -93,7 +93,7 @@ class CollectiveLauncher:
             if self._interruption or not is_due:
                 break
             restarts_left -= not verdict.is_growth
-            self.say(f"restarting ({restarts_left} restarts left), since {verdict.report}")
+            self._console.say(f"restarting ({restarts_left} restarts left), since {verdict.report}")
             self._start_generation()
         if self._handler and not is_due:  # a node that was told to stop leaves the rest to go on
             with contextlib.suppress(RendezvousError):
@@ -115,10 +115,6 @@ class CollectiveLauncher:
             self._end_generation()
         finally:
             self._cleanup.close()
-
-    def say(self, message: str) -> None:
-        """Print a line of the launcher's own, between the processes' lines."""
-        self._console.say(message)
 
     def send_signal(self, number: int) -> None:
         """Signal each process. Safe in a signal handler."""

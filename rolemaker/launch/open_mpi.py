@@ -19,7 +19,7 @@ def command(config: LaunchConfig) -> list[str] | None:
             return None
     except ConfigError:
         return None
-    nodes = config.rendezvous().max_nodes
+    nodes = config._rendezvous().max_nodes
     refused = {
         "several nodes": nodes > 1,
         "--max-restarts": config.max_restarts,
@@ -31,21 +31,21 @@ def command(config: LaunchConfig) -> list[str] | None:
     }
     if reasons := [name for name, is_given in refused.items() if is_given]:
         roles = variables(config, nodes).get("ROLEMAKER_ROLES")
-        hosts = ",".join(f"HOST{node}:{config.local_size}" for node in range(nodes))
-        line = [mpirun, "-n", str(config.local_size * nodes), *["--host", hosts] * (nodes > 1)]
-        line += [*["-x", f"ROLEMAKER_ROLES={roles}"] * bool(roles), *config.arguments()]
+        hosts = ",".join(f"HOST{node}:{config._local_size}" for node in range(nodes))
+        line = [mpirun, "-n", str(config._local_size * nodes), *["--host", hosts] * (nodes > 1)]
+        line += [*["-x", f"ROLEMAKER_ROLES={roles}"] * bool(roles), *config._arguments()]
         raise ConfigError(
             f"With Open MPI, the launcher cannot honour {' or '.join(reasons)}. Use MPICH "
             f"('pip install mpich'), or run:\n  {shlex.join(line)}"
         )
-    return [mpirun, "-n", str(config.local_size), "--bind-to", "none", *config.arguments()]
+    return [mpirun, "-n", str(config._local_size), "--bind-to", "none", *config._arguments()]
 
 
 def variables(config: LaunchConfig, nodes: int = 1) -> dict[str, str]:
-    roles = config.local_roles()
+    roles = config._local_roles()
     plan = Plan(roles * nodes) if roles else None
     if config.layout is not None:
-        places = [Place(node) for node in range(nodes) for _ in range(config.local_size)]
+        places = [Place(node) for node in range(nodes) for _ in range(config._local_size)]
         plan = Layout.parse(config.layout).plan(places)
     permissions = {
         name: os.environ.get(name, value) for name, value in launcher.PERMISSIONS.items()

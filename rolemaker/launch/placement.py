@@ -44,7 +44,7 @@ class Offer(NamedTuple):
 
 
 def terms_of(config: LaunchConfig) -> str:
-    roles = "roles by node" if config.local_roles() else "roles by script"
+    roles = "roles by node" if config._local_roles() else "roles by script"
     roles = roles if config.layout is None else f"layout {Layout.parse(config.layout).text}"
     return f"{roles}, run mode {config.run_mode or 'by roles'}, {config.max_restarts} restarts"
 
@@ -159,6 +159,6 @@ def inherited(config: LaunchConfig, env: Mapping[str, str]) -> dict[str, str]:
     if not any(map(os.path.exists, _ACCELERATORS)):  # Paddle makes no group on CPUs unless told
         kept["PADDLE_DISTRI_BACKEND"] = variable("PADDLE_DISTRI_BACKEND", kept) or "gloo"
     if not variable("OMP_NUM_THREADS", kept):  # which the other libraries obey too
-        share = str(max(1, cores() // config.local_size))
+        share = str(max(1, cores() // config._local_size))
         kept |= {name: variable(name, kept) or share for name in _THREAD_COUNTS}
     return kept

@@ -29,7 +29,7 @@ def run(config: LaunchConfig) -> int:
     except _StoppedWhileMeeting as stop:
         return 128 + int(stop.args[0])
     if status:
-        launcher.say(f"the job failed, since {launcher.report}")
+        launcher._console.say(f"the job failed, since {launcher.report}")
     return status
 
 
@@ -38,7 +38,7 @@ def _handling_signals(launcher: CollectiveLauncher) -> Iterator[None]:
     def handle(number: int, _: object) -> None:
         if number in _FORWARDED:
             launcher.send_signal(number)
-        elif launcher.is_meeting:
+        elif launcher._is_meeting:
             raise _StoppedWhileMeeting(number)
         else:
             launcher.interrupt(number)

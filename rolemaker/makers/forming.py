@@ -26,20 +26,22 @@ def form_world(settings: Settings, info: LaunchInfo) -> int:
         handler = stack.enter_context(get_rendezvous_handler(params))
         joined = handler.next_rendezvous()
         if joined.rank == 0:
-            address = network.own_address(not joined.is_on_one_host, params.network_endpoint)
+            address = network.own_address(not joined.is_on_one_host, params._network_endpoint)
             spawn = functools.partial(
                 bootstrap.spawn_coordinator, size=info.size, host_timeout=settings.host_timeout
             )
             bootstrap.offer_ticket(joined.store, address, spawn)
         data = joined.store.wait(bootstrap.TICKET_KEY, settings.join_timeout)
         if data is None:
-            raise RendezvousError(f"{params.roster.name(0)} joined, then fell silent. See its log.")
+            raise RendezvousError(
+                f"{params._roster.name(0)} joined, then fell silent. See its log."
+            )
         ticket = bootstrap.Ticket.parse(data)
-        ending.hold_lifeline(ticket, joined.rank, params.roster, settings)
+        ending.hold_lifeline(ticket, joined.rank, params._roster, settings)
         bootstrap.start_mpi(ticket, joined.rank, joined.world_size, settings.join_timeout)
         if joined.rank == 0:
             handler.set_closed()
-        if params.get("host") == "any" and params.is_hosting:
+        if params.get("host") == "any" and params._is_hosting:
             atexit.register(stack.pop_all().close)  # so a late scheduler sees that it is not needed
     return joined.rank
 
@@ -50,7 +52,7 @@ def serve_store(settings: Settings, info: LaunchInfo) -> None:
     if params.backend == "c10d":
         params.config["is_host"] = True
         with contextlib.closing(backends.open_c10d(params)) as store:
-            if params.is_hosting:
+            if params._is_hosting:
                 static.await_end(store, params)
 
 
@@ -79,7 +81,9 @@ def _parameters(settings: Settings, info: LaunchInfo, size: int) -> RendezvousPa
     params = RendezvousParameters(backend, endpoint, job_id, size, size, rank=rank, plan=info.plan)
     params.config |= config | options
     if info.rank is not None and "host" not in options:
-        params.config["host_name"] = params.roster.name(_store_host(info, params.network_endpoint))
+        params.config["host_name"] = params._roster.name(
+            _store_host(info, params._network_endpoint)
+        )
     return params
 
 

@@ -111,7 +111,7 @@ def _host(
             "Choose a free port, or end the program that holds this one."
         ) from None
     store.compare_set("owner", None, _owner(params))
-    params.is_hosting = True
+    params._is_hosting = True
     return store
 
 

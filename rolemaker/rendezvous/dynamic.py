@@ -173,7 +173,7 @@ class DynamicRendezvous(RendezvousHandler):
             return f"The job {params.run_id!r} stayed full ({here}). Raise its maximum size."
         ranks = {member["rank"] for member in record.members}
         missing = [rank for rank in range(params.min_nodes) if rank not in ranks]
-        named = f"{params.roster.name(*missing)} did not come. " if None not in ranks else ""
+        named = f"{params._roster.name(*missing)} did not come. " if None not in ranks else ""
         return (
             f"The job {params.run_id!r} did not assemble in time: {named}It needs "
             f"{params.min_nodes} members and has {len(record.members)} ({here}). Start the rest "

@@ -47,12 +47,12 @@ class RendezvousParameters:
         self.min_nodes, self.max_nodes = min_nodes, max_nodes
         self.local_addr = local_addr
         self.rank = rank
-        self.roster = Roster((), plan)
+        self._roster = Roster((), plan)
         self.config = config
-        self.is_hosting = False  # set once this member has started the embedded store
+        self._is_hosting = False  # set once this member has started the embedded store
 
     @property
-    def network_endpoint(self) -> Endpoint | None:
+    def _network_endpoint(self) -> Endpoint | None:
         """The endpoint, if it is a host that every member reaches."""
         with contextlib.suppress(ConfigError):
             return (

@@ -203,7 +203,7 @@ class StaticRendezvous(RendezvousHandler):
         rivals = [*(seats[rank] for rank in ranks[:8]), extra]
         rows = (f"  {claim['who']}\n" for claim in rivals)
         return (
-            f"Too many members claim to be {self._params.roster.name(*ranks)}:\n{''.join(rows)}"
+            f"Too many members claim to be {self._params._roster.name(*ranks)}:\n{''.join(rows)}"
             "Give each its own rank or id, and each job its own rendezvous."
         )
 
@@ -214,7 +214,7 @@ class StaticRendezvous(RendezvousHandler):
             missing = sorted(set(range(params.max_nodes)) - self._seat(claims)[0].keys()) or missing
         return (
             f"The job {params.run_id!r} did not assemble in time: "
-            f"{params.roster.name(*missing)} did not come. Every process must connect, servers "
+            f"{params._roster.name(*missing)} did not come. Every process must connect, servers "
             "too, with the same rendezvous and job id. If some are only slow, raise join_timeout."
         )
 

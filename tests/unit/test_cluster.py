@@ -94,11 +94,15 @@ def tf_config(job, index, cluster=CLUSTER):
 
 
 def test_tf_config():
-    tasks = [("chief", 0), ("worker", 0), ("Worker", "1"), ("ps", 0)]
+    tasks = [("chief", 0), ("worker", 0), ("Worker", "1"), ("ps", 0.0)]
     assert [detect(tf_config(*task)).rank for task in tasks] == [0, 1, 2, 3]
     assert detect(tf_config("ps", 0)).plan.counts == {"worker": 3, "server": 1}
     assert detect(tf_config("evaluator", 0)).plan.roles == ("evaluator",)
     assert detect({"TF_CONFIG": "{}"}) is None
+    saved = "\ufeff" + json.dumps(
+        {"Cluster": CLUSTER, "TASK": {"Type": " PS ", "index": "0"}}, indent=1
+    )
+    assert detect({"TF_CONFIG": saved.replace("\n", "\r\n")}) == detect(tf_config("ps", 0))
 
 
 def test_dmlc():

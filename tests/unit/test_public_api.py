@@ -1,0 +1,69 @@
+"""Programs are written against these names. A line of data/public_api.txt may gain an optional
+parameter, and new lines may be added; nothing else may change."""
+
+import dataclasses
+import importlib
+import inspect
+
+from support import ROOT
+
+MODULES = ["", ".cluster", ".launch", ".ps", ".rendezvous", ".testing"]
+MADE_BY_THE_LIBRARY = {"Client", "Group", "Optimizer", "Pending", "SendRequest"}
+
+
+def public_objects():
+    for module in (importlib.import_module("rolemaker" + name) for name in MODULES):
+        for name in module.__all__:
+            yield f"{module.__name__}.{name}", getattr(module, name)
+
+
+def own_members(cls):
+    """Without those that a public base class, or Python, gives it."""
+    listed = [value for _, value in public_objects()]
+    for base in cls.__mro__:
+        if base is not cls and base in listed:
+            break
+        if base.__module__.startswith("rolemaker"):
+            yield from ((name, value) for name, value in vars(base).items() if name[0] != "_")
+
+
+def signature(function):
+    def show(parameter):
+        default = parameter.default
+        is_plain = default is parameter.empty or isinstance(
+            default, str | int | float | tuple | None
+        )
+        return parameter.replace(annotation=parameter.empty, default=default if is_plain else ...)
+
+    return str(inspect.Signature(list(map(show, inspect.signature(function).parameters.values()))))
+
+
+def public_lines():
+    for name, value in public_objects():
+        is_bare = value.__name__ in MADE_BY_THE_LIBRARY or name.endswith("Error")
+        yield name + ("" if is_bare else signature(value))
+        for member, item in sorted(own_members(value)) if inspect.isclass(value) else ():
+            if inspect.isfunction(item):
+                yield f"{name}.{member}{signature(item)}"
+            elif not dataclasses.is_dataclass(value) or isinstance(item, property):
+                yield f"{name}.{member}"
+
+
+def test_signatures_are_pinned():
+    assert list(public_lines()) == (ROOT / "tests/data/public_api.txt").read_text().splitlines()
+
+
+def test_each_public_name_has_a_docstring():
+    undocumented = []
+    for name, value in public_objects():
+        members = own_members(value) if inspect.isclass(value) else ()
+        undocumented += [name] * (
+            not value.__doc__ or value.__doc__.startswith(value.__name__ + "(")
+        )
+        undocumented += [
+            f"{name}.{member}"
+            for member, item in members
+            if (inspect.isfunction(item) or isinstance(item, property))
+            and not inspect.getdoc(getattr(value, member))
+        ]
+    assert undocumented == []
