@@ -30,8 +30,8 @@ LIMIT = 18  # seconds; a job that outlives this has hung
 # to the first error (or, where no rank sees one, to the end of the job).
 EXPECTED = {
     "raise": (r"{who} failed, so the job ends:.*RuntimeError: injected", 5),
-    "exit": (r"PeerError: .*\n  {who} +has ended\n", 2),
-    "return": (r"PeerError: .*\n  {who} +has ended\n", 2),
+    "exit": (r"PeerError: .*\n  {who} +ended\n", 2),
+    "return": (r"PeerError: .*\n  {who} +ended\n", 2),
     "mismatch": (r"MismatchError: .*\n  {who} ", 2),
     "sleep": (
         r"StallError: .*waiting for\n  {who} +last seen at drill_job.py:\d+\nEvery",

@@ -61,7 +61,8 @@ def _symmetric(places: Sequence[Place]) -> list[str]:
     if size % 2:
         raise ConfigError(
             f"The symmetric layout needs an even number of processes, but there are {size}. "
-            f"Start {size - 1} or {size + 1}, or use the layout 'server:{size // 2},worker:*'."
+            f"Start {size - 1} or {size + 1}, or use the layout 'server:{size // 2},worker:*' "
+            "with init() or MPIRoleMaker."
         )
     return [Role.SERVER, Role.WORKER] * (size // 2)
 

@@ -58,3 +58,9 @@ def mpich():
     """For tests of worlds that rolemaker forms, which Open MPI cannot join."""
     if not is_mpich():
         pytest.skip("needs MPICH")
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    """Paddle writes a log into the current folder."""
+    monkeypatch.chdir(tmp_path)

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import sys
+import time
 from pathlib import Path
 
 from rolemaker import launch
@@ -81,8 +82,8 @@ def run(options: argparse.Namespace) -> int:
                 raise ConfigError(f"{group.name} is empty. Choose another --group or --layout.")
             return _sweep(job, group, options) if group.is_member else 0
     except ConfigError:
-        if info and info.rank:  # every rank has this error, and one says it
-            return 0
+        if info and info.rank:  # every rank likely has it, and the first one's ends the job
+            time.sleep(3)
         raise
 
 

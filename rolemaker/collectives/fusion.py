@@ -9,9 +9,17 @@ from typing import Any
 import numpy as np
 
 from rolemaker.collectives import tuning
-from rolemaker.collectives.operands import NUMBERS, Operand, combine_numbers, op_name
+from rolemaker.collectives.operands import (
+    NUMBERS,
+    Operand,
+    checked_weight,
+    combine_numbers,
+    op_name,
+    weighted,
+)
 from rolemaker.collectives.payload import Array, Unusable
 from rolemaker.collectives.reducer import reducer_for
+from rolemaker.collectives.reductions import total_weight
 from rolemaker.collectives.rounds import Rounds, Signature, signature
 from rolemaker.control.state import Wait
 
@@ -19,27 +27,30 @@ _FORM = operator.attrgetter("dtype", "shape")
 _IS_WRITABLE = operator.attrgetter("flags.writeable")
 
 
-def reduce_many(rounds: Rounds, timeout: float | None, xs: Any, op: str, out: Any) -> Any:
+def reduce_many(
+    rounds: Rounds, timeout: float | None, xs: Any, op: str, out: Any, weight: Any
+) -> Any:
     """Reduce a list or dict of arrays after one arrival round, small ones packed together."""
     call = "all_reduce_many"
-    likeness = _likeness(xs, op, out)
+    likeness = _likeness(xs, op, out) if weight is None else None
     if likeness and (known := rounds.remembered.get(likeness)):
         return known.run(timeout, xs, out)
     try:
         keys = _keys(xs, out)
         op = op_name(op)
-        numbers = [key for key in keys if out is None and isinstance(xs[key], NUMBERS)]
-        operands = {
-            key: Operand(xs[key], op, None if out is None else out[key])
-            for key in keys
-            if out is not None or not isinstance(xs[key], NUMBERS)
-        }
-        for operand in operands.values():
-            operand.check_out(operand.array.shape)
+        numbers = {key: xs[key] for key in keys if out is None and isinstance(xs[key], NUMBERS)}
+        operands = {key: _operand(key, xs, op, out) for key in keys if key not in numbers}
         parts = (
             f"[{key!r}] {operands[key].text if key in operands else 'a number'}" for key in keys
         )
-        agreed = signature(call, f"{len(keys)} values {op}", *parts)
+        agreed = signature(
+            call, f"{len(keys)} values {op}" + " weighted" * (weight is not None), *parts
+        )
+        if weight is not None:
+            weight = checked_weight(weight, op)
+            numbers = {key: weighted(x, weight) for key, x in numbers.items()}
+            for operand in operands.values():
+                operand.array = weighted(operand.array, weight, operand.rule.work)
         buckets = _buckets(operands.values())
         if out is not None and len(buckets) > 1:
             _copy_inputs_that_others_overwrite(list(operands.values()))
@@ -48,22 +59,34 @@ def reduce_many(rounds: Rounds, timeout: float | None, xs: Any, op: str, out: An
     results: dict[Any, Any] = {}
     # An overflow that raised between two buckets would put this member out of step.
     with rounds.call(call, timeout) as wait, np.errstate(all="ignore"):
-        if numbers or not buckets:
-            gathered = rounds.gather_objects(wait, agreed, [xs[key] for key in numbers])
+        divisor: float = rounds.size
+        if numbers or weight is not None or not buckets:
+            shared = rounds.gather_objects(wait, agreed, (list(numbers.values()), weight))
+            gathered, weights = zip(*shared, strict=True)
+            divisor = divisor if weight is None else total_weight(rounds, wait, weights)
         for bucket in buckets:
-            results |= _reduce_bucket(rounds, wait, agreed, bucket)
+            results |= _reduce_bucket(rounds, wait, agreed, bucket, divisor)
     if likeness and len(buckets) == 1 and len(buckets[0]) > 1:
         rounds.remember(likeness, _Repeat(rounds, agreed, keys, buckets[0]))
     if out is not None:
         return out
     by_key = {key: results[operand] for key, operand in operands.items()}
     for at, key in enumerate(numbers):
-        by_key[key] = combine_numbers(op, [values[at] for values in gathered], rounds.size)
+        by_key[key] = combine_numbers(op, [values[at] for values in gathered], divisor)
     return (
         {key: by_key[key] for key in xs}
         if isinstance(xs, Mapping)
         else [by_key[key] for key in keys]
     )
+
+
+def _operand(key: Any, xs: Any, op: str, out: Any) -> Operand:
+    try:
+        operand = Operand(xs[key], op, None if out is None else out[key])
+        operand.check_out(operand.array.shape)
+    except Unusable as error:
+        raise Unusable(f"[{key!r}] {error}") from None
+    return operand
 
 
 def _likeness(xs: Any, op: Any, out: Any) -> Hashable:
@@ -121,7 +144,7 @@ def _copy_each(rooms: Iterable[Array], arrays: Iterable[Array]) -> None:
 
 
 def _reduce_bucket(
-    rounds: Rounds, wait: Wait, agreed: Signature, bucket: Sequence[Operand]
+    rounds: Rounds, wait: Wait, agreed: Signature, bucket: Sequence[Operand], divisor: float
 ) -> dict[Operand, Any]:
     first = bucket[0]
     source, room = first.array, first.target
@@ -129,7 +152,7 @@ def _reduce_bucket(
         source, room = np.concatenate([operand.array for operand in bucket], axis=None), None
     if room is None:
         room = np.empty(source.shape, first.rule.result)
-    reducer_for(rounds, first.rule, source.shape).run(wait, agreed, source, room, rounds.size, 0)
+    reducer_for(rounds, first.rule, source.shape).run(wait, agreed, source, room, divisor, 0)
     if len(bucket) == 1:
         return {first: first.finish(room)}
     results, offset = {}, 0

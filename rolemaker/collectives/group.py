@@ -130,11 +130,16 @@ class Group:
         return reductions.all_reduce(rounds, timeout, x, op, out, weight)
 
     def all_reduce_many(
-        self, xs: Any, op: str = "sum", out: Any = None, timeout: float | None = None
+        self,
+        xs: Any,
+        op: str = "sum",
+        out: Any = None,
+        weight: float | None = None,
+        timeout: float | None = None,
     ) -> Any:
         """``all_reduce`` each array of a list or dict, in few rounds. ``out`` may be ``xs``."""
         rounds = self._rounds or self._join("all_reduce_many")
-        return fusion.reduce_many(rounds, timeout, xs, op, out)
+        return fusion.reduce_many(rounds, timeout, xs, op, out, weight)
 
     def reduce(
         self, x: Any, op: str = "sum", root: int = 0, out: Any = None, timeout: float | None = None
@@ -241,7 +246,7 @@ class Group:
         if self.is_member and not self._is_closed and self._is_connected():
             rounds = self._join("close")
             if not rounds.link.refusal:
-                rounds.link.peers.leave(rounds.channel, "has closed the group")
+                rounds.link.peers.leave(rounds.channel, "closed the group")
         self._release()
 
     def __enter__(self) -> "Group":

@@ -126,9 +126,14 @@ def _text(dtype: np.dtype, is_bfloat16: bool, shape: tuple[int, ...], rule: str)
 def _as_array(x: Any) -> tuple[Array, str]:
     if hasattr(x, "mask") and isinstance(x, np.ndarray):
         raise Unusable("a masked array, whose mask would be lost; pass x.filled(...)")
-    array, form = payload.view(x)
+    try:
+        array, form = payload.view(x)
+    except ValueError:  # a ragged list
+        array, form = np.empty(0, object), payload.ARRAY
     if array.dtype.hasobject and not isinstance(x, np.ndarray):
-        raise Unusable(f"a {type(x).__name__} that is not made of numbers; pass numbers")
+        is_several = isinstance(x, dict | list | tuple)
+        fix = "for several arrays, call all_reduce_many" if is_several else "pass numbers"
+        raise Unusable(f"the type {type(x).__name__} does not make one array of numbers; {fix}")
     return (x.detach().float().numpy() if form == BFLOAT16 else array), form
 
 
@@ -138,6 +143,15 @@ def checked_weight(weight: Any, op: str) -> float:
     if isinstance(weight, str) or not 0 <= float(weight) < math.inf:
         raise Unusable(f"the weight {weight!r}; pass a finite number from 0 up")
     return float(weight)
+
+
+def weighted(x: Any, weight: float, dtype: np.dtype | None = None) -> Any:
+    """A number, or an array in ``dtype``. A weight of 0 leaves out even an empty share's NaN."""
+    if dtype is not None:
+        return np.asarray(np.multiply(x if weight else np.zeros_like(x), weight, dtype=dtype))
+    return (x if weight else type(x)(0)) * (
+        np.float32(weight) if isinstance(x, np.float16) else weight
+    )
 
 
 def combine_numbers(op: str, values: Sequence[Any], divisor: float) -> Any:

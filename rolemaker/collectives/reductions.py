@@ -12,6 +12,7 @@ from rolemaker.collectives.operands import (
     checked_weight,
     combine_numbers,
     op_name,
+    weighted,
 )
 from rolemaker.collectives.payload import Unusable, check_rank, share_bounds
 from rolemaker.collectives.reducer import reducer_for
@@ -46,10 +47,8 @@ def reduce(
         if isinstance(x, list | tuple):
             agreed = agreed._replace(untyped=((call, array.shape, rule.op, suffix), array.dtype))
         if weight is not None:
-            weight = checked_weight(weight, rule.op)  # 0 leaves out even the NaN of an empty share
-            array = np.asarray(
-                np.multiply(array if weight else np.zeros_like(array), weight, dtype=rule.work)
-            )
+            weight = checked_weight(weight, rule.op)
+            array = weighted(array, weight, rule.work)
         room = np.empty(shape, rule.result) if operand.target is None else operand.target
     except Exception as error:
         rounds.reject(call, timeout, error)
@@ -57,7 +56,7 @@ def reduce(
         with rounds.call(call, timeout) as wait:
             divisor: float = rounds.size
             if weight is not None:
-                divisor = _total_weight(rounds, wait, rounds.gather_objects(wait, agreed, weight))
+                divisor = total_weight(rounds, wait, rounds.gather_objects(wait, agreed, weight))
             reducer = reducer_for(rounds, rule, array.shape)
             reducer.run(wait, agreed, array, room, divisor, start)
     except Retry as retry:
@@ -103,7 +102,7 @@ def _own_share(rounds: Rounds, shape: tuple[int, ...]) -> tuple[tuple[int, ...],
     return (last - first, *shape[1:]), first * math.prod(shape[1:])
 
 
-def _total_weight(rounds: Rounds, wait: Wait, weights: Sequence[float]) -> float:
+def total_weight(rounds: Rounds, wait: Wait, weights: Sequence[float]) -> float:
     if not any(weights):
         fix = "Give at least one member a weight above 0."
         raise rounds.mismatch(wait, ["weight 0"] * rounds.size, "there is nothing to average", fix)
@@ -130,14 +129,12 @@ def _reduce_number(
             raise Unusable("a timedelta64; pass a number")
         if weight is not None:
             weight = checked_weight(weight, op)
-            x = (x if weight else type(x)(0)) * (
-                np.float32(weight) if isinstance(x, np.float16) else weight
-            )
+            x = weighted(x, weight)
     except Exception as error:
         rounds.reject(call, timeout, error)
     with rounds.call(call, timeout) as wait:
         values, weights = zip(*rounds.gather_objects(wait, agreed, (x, weight)), strict=True)
-        divisor = rounds.size if weight is None else _total_weight(rounds, wait, weights)
+        divisor = rounds.size if weight is None else total_weight(rounds, wait, weights)
     if not is_kept:
         return None
     result = combine_numbers(op, values, divisor)

@@ -1,7 +1,7 @@
 """Dividing things up: a group by colour, and a sequence among members."""
 
 import pickle
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -31,10 +31,10 @@ def same_color(rounds: Rounds, timeout: float | None, color: Hashable, key: Any)
 
 
 def shard(items: Any, remainder: str, size: int, rank: int) -> Any:
-    if not hasattr(items, "__getitem__") or isinstance(items, dict):
+    if not (isinstance(items, Sequence) or hasattr(items, "shape")):
         raise ConfigError(
-            f"shard was given a {type(items).__name__}. Pass a sequence whose order is the same "
-            "on every member, such as sorted(items)."
+            f"shard cannot slice the type {type(items).__name__}. Pass a list or an array in an "
+            "order that all members share; for a dataset, shard range(len(dataset))."
         )
     length = len(items)
     totals = {"spread": length, "drop": length - length % size, "pad": length + -length % size}

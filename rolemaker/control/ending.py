@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from rolemaker.control import reports, waiting
+from rolemaker.control import frames, reports, waiting
 from rolemaker.control.link import Link
 from rolemaker.errors import RoleMakerError
 from rolemaker.mpi import runtime
@@ -116,7 +116,7 @@ def _install() -> None:
         sys.excepthook = _ending_the_job(sys.excepthook)
         with contextlib.suppress(AttributeError, ValueError, OSError):
             # An abort would lose whatever other ranks still hold in their buffers.
-            sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+            sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
 
 
 def _disown() -> None:
@@ -140,7 +140,7 @@ def _leave_all() -> None:
     """Announce the exit, then sleep until all have left: Finalize would spin or hang."""
     _flush()
     for link in _links:
-        link.leave("has ended")
+        link.leave("ended")
         link.peers.retire()
     began = time.monotonic()
 
@@ -194,6 +194,8 @@ def _ending_the_job(show: _Hook) -> _Hook:
             if link:
                 _await_turn(link, error)
                 _say(f"rolemaker: {link.roster.name(link.rank)} failed, so the job ends:")
+            if isinstance(error, RoleMakerError):
+                frames.cut_at_library(trace)
             show(kind, error, trace)
         finally:
             status = 130 if isinstance(error, KeyboardInterrupt) else 1

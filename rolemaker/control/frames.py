@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from types import FrameType
+from types import FrameType, TracebackType
 
 OWN_THREAD_PREFIX = "rolemaker-"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -32,3 +32,14 @@ def user_line(frame: FrameType | None) -> str:
             fallback = fallback or line
         frame = frame.f_back
     return fallback
+
+
+def cut_at_library(trace: TracebackType | None) -> None:
+    """End a traceback at the last call into rolemaker: our own frames tell the user nothing."""
+    last = None
+    while trace:
+        if not trace.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+            last = trace
+        trace = trace.tb_next
+    if last and last.tb_next:
+        last.tb_next.tb_next = None

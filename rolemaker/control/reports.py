@@ -50,11 +50,7 @@ def silent(roster: Roster, wait: Wait) -> StallError:
 
 def departed(roster: Roster, wait: Wait, departures: Mapping[int, Departure]) -> PeerError:
     facts = {rank: departure.how for rank, departure in departures.items()}
-    fix = (
-        "Every member must make this call before it leaves."
-        if wait.number
-        else "A peer must send or receive its messages before it leaves."
-    )
+    fix = "Every member must make this call before it leaves." if wait.number else wait.advice
     return PeerError(f"{_call(wait)} cannot finish:\n{roster.table(facts)}\n{fix}", departures)
 
 

@@ -49,7 +49,7 @@ class Wait:
     peers: Collection[int] = ()  # for a message: who could end the wait
     arrived: Callable[[], Collection[int]] | None = None  # members known to be here without asking
     silence_limit = math.inf  # for how long ``peers`` may leave every question unanswered
-    advice = "Check that each send has a receive with the same tag."
+    advice = "Each send needs a receive with the same tag, before either side leaves."
     heard_at = 0.0
     line = ""
     next_look = 0.0
@@ -71,7 +71,7 @@ class Wait:
 
     @property
     def label(self) -> str:
-        return f"{self.channel.name}.{self.call}"
+        return self.call if "." in self.call else f"{self.channel.name}.{self.call}"
 
     @property
     def position(self) -> str:

@@ -4,6 +4,7 @@ import functools
 import queue
 import signal
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -107,20 +108,28 @@ class Children:
             child.process.send_signal(number)
 
     def stop(self, is_urgent: Callable[[], bool], is_impatient: Callable[[], bool]) -> None:
-        """``is_urgent`` cuts the grace period short, and ``is_impatient`` the wait for output."""
+        """``is_urgent`` cuts the grace period short. Once ``is_impatient``, a slow console gets
+        one more such period."""
         processes = [child.process for child in self._children]
         for process in filter(ProcessContext.alive, processes):
             runtime.unlink_mpich_files(process.pid)
         terminate_all(processes, self._config.grace, is_urgent)
-        while self._children:
-            self._children.pop().log.close(is_impatient)
+        until = time.monotonic() + self._config.grace
+
+        def is_out_of_time() -> bool:
+            return is_urgent() or (is_impatient() and time.monotonic() > until)
+
+        children, self._children = self._children, []
+        if not all([child.log.close(is_out_of_time) for child in children]):  # noqa: C419 (close all)
+            self._console.say("the console is too slow, so its output is cut short", patience=1.0)
 
 
 def _failure_of(child: Child) -> Failure:
     code = child.process.exit_code() or 0
     child.log.await_end(0.3)
-    tail = child.log.tail
-    start = tail.rfind("Traceback (most recent call last):")
+    is_exception = code in (1, 130, -signal.SIGINT)  # otherwise a traceback is an old one
+    tail = child.log.tail(prefers_errors=is_exception or code < 0)
+    start = tail.rfind("Traceback (most recent call last):") if is_exception else -1
     lines = tail[max(0, start) :].splitlines()[-(_MOST_LINES_REPEATED if start >= 0 else 5) :]
     how = f"exited with status {code}" if code > 0 else f"was killed by {signal_name(-code)}"
     parts = [f"{child.name} {how}.", *(f"  | {line[:500]}" for line in lines)]

@@ -14,7 +14,7 @@ from rolemaker.plan import Role, role_name
 from rolemaker.rendezvous import RendezvousParameters
 from rolemaker.rendezvous.parameters import parse_url
 from rolemaker.rendezvous.registry import is_backend
-from rolemaker.settings import seconds
+from rolemaker.settings import seconds, variable
 from rolemaker.text import is_count
 
 MOST_PER_NODE = 4096
@@ -66,7 +66,11 @@ class LaunchConfig:
             "--layout": self.layout is not None,
             "--role": self.role is not None,
         }
-        _require(sum(given.values()) <= 1, f"Give only one of {', '.join(given)}.")
+        _require(
+            sum(given.values()) <= 1,
+            "Give roles in only one way: --servers and --workers, or -n with --role, or -n with "
+            "--layout. A third role takes a layout, such as 'server:1/node,evaluator:1,worker:*'.",
+        )
         _require(
             not (has_counts and self.nproc_per_node is not None),
             "Give either --nproc-per-node, or --servers and --workers.",
@@ -83,6 +87,10 @@ class LaunchConfig:
         _require(
             self.run_mode != "ps" or any(given.values()),
             "--run-mode ps needs roles. Give --servers and --workers, or a --layout.",
+        )
+        _require(
+            any(given.values()) or all(is_count(str(item)) for item in self.show or ()),
+            "--show names a role, but only the script knows the roles. Give ranks, or a --layout.",
         )
         seconds(self.grace, "--grace")
         Layout.parse(self.layout)
@@ -161,7 +169,12 @@ class LaunchConfig:
             rank=self.node_rank,
         )
         # Even a fixed set of nodes needs heartbeats, to notice that one is lost.
-        params.config |= {"membership": "dynamic", **options, **self.rdzv_conf}
+        params.config |= {
+            "membership": "dynamic",
+            "join_timeout": variable("ROLEMAKER_JOIN_TIMEOUT") or 600,
+            **options,
+            **self.rdzv_conf,
+        }
         if backend == "c10d" and (self.rdzv_endpoint or not self.master_addr):
             params.config.setdefault("host", "any")
         return params

@@ -51,7 +51,8 @@ class Generation:
         self._placement: Placement
         self._done_at = 0.0
 
-    def start(self) -> None:
+    def start(self, restarts_used: int) -> int:
+        """Returns how many restarts the job has used, which a node that came late did not see."""
         config, info = self._config, self.info
         address = self._address()
         with contextlib.ExitStack() as held:  # so that no port is picked twice
@@ -63,7 +64,15 @@ class Generation:
             if self._params.max_nodes == 1 and config.master_port:
                 torch_port = paddle_port = config.master_port
             masters, roles = [torch_port, paddle_port], config._local_roles()
-            offer = Offer(socket.gethostname(), address, ports, masters, roles, terms_of(config))
+            offer = Offer(
+                socket.gethostname(),
+                address,
+                ports,
+                masters,
+                roles,
+                terms_of(config),
+                restarts_used,
+            )
             info.store.set(f"offers/{info.rank}", encode(offer._asdict()))
             offers = [Offer.parse(self._await(f"offers/{node}")) for node in range(info.world_size)]
             self._hosts = [each.host for each in offers]
@@ -84,6 +93,7 @@ class Generation:
                     attempt=info.restart_count,
                     pass_fds=[pmi.fileno()],
                 )
+        return max(each.restarts_used for each in offers)
 
     def _address(self) -> str:
         config = self._config

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import tempfile
+import threading
 
 from rolemaker import descendants
 from rolemaker.errors import LaunchError, RendezvousError
@@ -17,6 +18,9 @@ from rolemaker.launch.guard import Guard
 from rolemaker.launch.logs import Console
 from rolemaker.launch.placement import inherited
 from rolemaker.rendezvous import RendezvousHandler, get_rendezvous_handler
+from rolemaker.text import without_secrets
+
+_QUIET_WAIT = 10.0
 
 
 class CollectiveLauncher:
@@ -37,6 +41,7 @@ class CollectiveLauncher:
         self._children: Children | None = None
         self._interruption: Verdict | None = None
         self._is_urgent = False
+        self._restarts_used = 0
 
     def launch(self) -> None:
         """Meet the other nodes, and start this node's processes."""
@@ -63,6 +68,9 @@ class CollectiveLauncher:
         while True:
             self._children = Children(self.config, self._console, self._env, self._folder)
             self._is_meeting = True
+            notice = threading.Timer(_QUIET_WAIT, self._say_waiting)
+            notice.daemon = True
+            notice.start()
             try:
                 if self._handler is None:
                     handler = get_rendezvous_handler(self.config._rendezvous())
@@ -70,30 +78,41 @@ class CollectiveLauncher:
                 info = self._handler.next_rendezvous()
             finally:
                 self._is_meeting = False
+                notice.cancel()
             self._generation = Generation(self.config, self._handler, info, self._children)
             try:
-                return self._generation.start()
+                self._restarts_used = self._generation.start(self._restarts_used)
+                return
             except Superseded:
                 self._end_generation()
             except LaunchError as error:
                 self._generation.propose(Verdict(1, f"{socket.gethostname()}: {error}"))
                 raise
 
+    def _say_waiting(self) -> None:
+        params = self.config._rendezvous()
+        self._console.say(
+            f"waiting up to {params.get('join_timeout')} s at {without_secrets(params.endpoint)} "
+            f"for a job of {self.config.nnodes} nodes to assemble"
+        )
+
     def watch(self) -> int:
         """Wait for the job to end, restarting it as configured, and return its exit status."""
         if self._children is None:
             raise LaunchError("Nothing has been launched. Call launch() first.")
-        restarts_left = self.config.max_restarts
         while True:
             verdict = self._await_verdict(self._children)
             self._end_generation()
+            restarts_left = self.config.max_restarts - self._restarts_used
             is_due = verdict.is_growth or (verdict.status and restarts_left)
             if self._interruption:
                 verdict = verdict if verdict.status else self._interruption
             if self._interruption or not is_due:
                 break
-            restarts_left -= not verdict.is_growth
-            self._console.say(f"restarting ({restarts_left} restarts left), since {verdict.report}")
+            self._restarts_used += not verdict.is_growth
+            self._console.say(
+                f"restarting ({self._restarts_used} restarts used), since {verdict.report}"
+            )
             self._start_generation()
         if self._handler and not is_due:  # a node that was told to stop leaves the rest to go on
             with contextlib.suppress(RendezvousError):

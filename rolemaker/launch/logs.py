@@ -53,9 +53,12 @@ class Console:
                     self._broken.add(file)
                     self._on_broken(error)
 
-    def say(self, message: str) -> None:
-        """The launcher's own word."""
-        self.write(2, self, b"", f"rolemaker: {message}\n".encode(errors="replace"))
+    def say(self, message: str, patience: float | None = None) -> None:
+        """The launcher's own word, given up after ``patience`` seconds if the console stalls."""
+        line = f"rolemaker: {message}\n".encode(errors="replace")
+        speaker = threading.Thread(target=self.write, args=(2, self, b"", line), daemon=True)
+        speaker.start()
+        speaker.join(patience)
 
 
 def _write_all(descriptor: int, data: bytes) -> None:
@@ -81,18 +84,20 @@ class ChildLog:
     ) -> None:
         self.path = path
         self._console, self._is_shown = console, is_shown
-        self._tails = {1: b"", 2: b""}
+        self._tails, self._last = {1: b"", 2: b""}, 2
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666) if path else None
         self._is_file_usable = True
         if self._file is not None and os.fstat(self._file).st_size:
             self._save(f"\n--- {note} ---\n".encode())
         self._is_ending = False
         self.write_ends: list[int] = []
+        self._read_ends: list[int] = []
         self._threads = []
         for descriptor in (1, 2):
             read_end, write_end = os.pipe()
             self.write_ends.append(write_end)
-            arguments = (read_end, descriptor, console.prefix(descriptor, label, colour))
+            self._read_ends.append(read_end)
+            arguments = (os.dup(read_end), descriptor, console.prefix(descriptor, label, colour))
             self._threads.append(threading.Thread(target=self._carry, args=arguments, daemon=True))
             self._threads[-1].start()
 
@@ -106,21 +111,30 @@ class ChildLog:
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
 
-    @property
-    def tail(self) -> str:
-        """The end of standard error or, if that is empty, of standard output."""
-        return (self._tails[2] or self._tails[1]).decode(errors="replace")
+    def tail(self, prefers_errors: bool) -> str:
+        """The end of standard error, or else of the stream that was written last."""
+        return ((prefers_errors and self._tails[2]) or self._tails[self._last]).decode(
+            errors="replace"
+        )
 
-    def close(self, is_urgent: Callable[[], bool]) -> None:
-        """Wait until all is written, however slow the console is, unless ``is_urgent``."""
+    def close(self, is_out_of_time: Callable[[], bool]) -> bool:
+        """Wait until all is written, however slow the console is. False if time ran out first;
+        the file then still gets everything."""
         self._is_ending = True
         self.release_write_ends()
-        while any(thread.is_alive() for thread in self._threads):
-            self.await_end(1.0)
-            if is_urgent():
-                return
-        if self._file is not None:
+        while any(thread.is_alive() for thread in self._threads) and not is_out_of_time():
+            self.await_end(0.1)
+        self.await_end(0.1)
+        is_whole = not any(thread.is_alive() for thread in self._threads)
+        for source in self._read_ends:
+            os.set_blocking(source, False)
+            with contextlib.suppress(BlockingIOError):
+                while chunk := os.read(source, _CHUNK):
+                    self._save(chunk)
+            os.close(source)
+        if self._file is not None and is_whole:
             os.close(self._file)
+        return is_whole
 
     def _carry(self, source: int, descriptor: int, prefix: bytes) -> None:
         writer, held, held_since = object(), b"", 0.0
@@ -136,6 +150,7 @@ class ChildLog:
                 is_open = False
             self._save(chunk)
             self._tails[descriptor] = (self._tails[descriptor] + chunk)[-_TAIL_BYTES:]
+            self._last = descriptor if chunk else self._last
             lines, line_end, rest = chunk.rpartition(b"\n")
             if line_end or not held:
                 held_since = time.monotonic()

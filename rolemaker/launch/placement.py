@@ -35,10 +35,11 @@ class Offer(NamedTuple):
     master_ports: list[int]  # for torch and for Paddle; the first node's are used
     roles: list[str] | None
     terms: str  # the options that all nodes must share
+    restarts_used: int = 0  # as far as this node knows; a newcomer learns it from the others
 
     @classmethod
     def parse(cls, data: bytes) -> "Offer":
-        kinds = (str, str, list, list, list | None, str)
+        kinds = (str, str, list, list, list | None, str, int)
         offer = decode(data, **dict(zip(cls._fields, kinds, strict=True)))
         return cls(*(offer[name] for name in cls._fields))
 

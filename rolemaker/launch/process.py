@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
+
 from rolemaker import descendants
 from rolemaker.cluster.backup import LISTS, PATH_VARIABLE
 from rolemaker.errors import ConfigError, LaunchError
@@ -119,8 +121,11 @@ def terminate_all(
 ) -> None:
     """``terminate`` several children within one grace period."""
     marks = {context._mark for context in contexts}
-    # The id of a child that has been reaped may since have gone to a stranger's session.
-    sessions = {context.pid or -1 for context in contexts if context.alive()}
+    # An ended child's session lives on in its orphans, unless its id has gone to a stranger.
+    started = [(context.pid, context.alive()) for context in contexts if context.pid]
+    sessions = {
+        pid for pid, is_alive in started if pid and (is_alive or not psutil.pid_exists(pid))
+    }
     descendants.end(lambda: descendants.find(marks, sessions), grace, is_urgent)
     for context in contexts:
         context.wait(timeout=1)

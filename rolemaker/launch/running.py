@@ -29,7 +29,9 @@ def run(config: LaunchConfig) -> int:
     except _StoppedWhileMeeting as stop:
         return 128 + int(stop.args[0])
     if status:
-        launcher._console.say(f"the job failed, since {launcher.report}")
+        launcher._console.say(
+            f"the job failed, since {launcher.report}", 2.0 if launcher._interruption else None
+        )
     return status
 
 

@@ -325,7 +325,7 @@ def _checked(maker: str, assignment: Any) -> tuple[Plan, int]:
 def _manner_of_leaving(error: BaseException | None) -> tuple[str, bool]:
     """How peers should describe this departure, and whether a traceback may follow."""
     if error is None:
-        return "has closed its role maker", False
+        return "closed the role maker", False
     if isinstance(error, SystemExit):
-        return f"has left by sys.exit({error.code!r:.80})", False
-    return f"has left because of {type(error).__name__}", True
+        return f"left by sys.exit({error.code!r:.80})", False
+    return f"left because of {type(error).__name__}", True

@@ -94,6 +94,6 @@ class EnvRoleMaker(RoleMakerBase):
 def _check_has_roles(info: LaunchInfo, plan: Plan, layout: Layout | None) -> None:
     if layout and (absent := [role for role in layout.roles if role not in plan.counts]):
         raise ConfigError(
-            f"The layout {layout.text!r} needs a {absent[0]}, but the source {info.source!r} "
-            f"gives {plan.summary()}. Start one, or pass a layout without it."
+            f"The layout {layout.text!r} needs the role {absent[0]!r}, but the launcher "
+            f"({info.source}) gives {plan.summary()}. Start one, or pass a layout without it."
         )

@@ -61,6 +61,8 @@ class MPIRoleMaker(RoleMakerBase):
 class MPISymmetricRoleMaker(MPIRoleMaker):
     """Even ranks are servers and odd ranks workers, each with index ``rank // 2``."""
 
+    _proc_per_node = 2  # as Paddle has it
+
     def __init__(self, comm: "Intracomm | None" = None, **options: Any) -> None:
         super().__init__("symmetric", comm, **options)
 

@@ -1,5 +1,6 @@
 """The calls and underscored members that scripts written for Paddle's role makers use."""
 
+import sys
 import warnings
 from typing import TYPE_CHECKING, Any, cast
 
@@ -127,6 +128,24 @@ class PaddleForms:
         return self._job.world.comm
 
     _all_comm = _comm
+
+    @property
+    def MPI(self) -> Any:
+        """The module ``mpi4py.MPI``, for the ops of ``_node_type_comm``. Connects first."""
+        self._comm.Get_rank()
+        return sys.modules["mpi4py.MPI"]
+
+    _rank = property(_alias("_get_rank"))
+    _size = property(_alias("_get_size"))
+    _ip = property(_alias("get_local_ip"))
+
+    @property
+    def _node_type(self) -> int | None:
+        return {Role.SERVER: 0, Role.WORKER: 1, Role.XPU: 2}.get(self._job.role)
+
+    def _check_role_generation(self) -> bool:
+        self._job.generate_role()
+        return True
 
     @property
     def _role(self) -> str:

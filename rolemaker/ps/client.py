@@ -3,7 +3,8 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from rolemaker.ps.splitting import Splitter
 from rolemaker.ps.tables import Dense, Sparse
 
 Names = str | Sequence[str] | Mapping[str, Any]
+
+_MOST_BLIND_PULLS = 20  # more than a step that accumulates gradients is likely to make
 
 
 def connect(
@@ -34,14 +37,16 @@ def connect(
     """Connect to the servers of ``group``. A ``readonly`` client only pulls, and counts in no step.
 
     A process that is alone keeps ``tables`` itself, with ``staleness``, ``combine`` and ``restore``
-    as for ``serve``. Where there are servers, theirs apply.
+    as for ``serve``. Where there are servers, whichever of these are given must agree with theirs.
     """
     session = Session(job, group, "connect")
     if job.is_server():
         raise ConfigError(f"server {job.role_rank} called connect. Servers call serve.")
     if session.servers:
         session.begin()
-        return Client(Remote(session), readonly, timeout)
+        client = Client(Remote(session), readonly, timeout)
+        client._require(tables, staleness=staleness, combine=combine, restore=restore is not None)
+        return client
     if tables is None or len(session.clients) > 1:
         raise ConfigError(
             f"There is no server among {job.plan.summary()}. Use a layout such as "
@@ -87,6 +92,27 @@ class Client:
             )
         self._splitter = Splitter(answers[0]["forms"], link.count)
         self._steps: int = answers[0]["step"]
+        self._options = answers[0]["options"]
+        self._has_held_push = False
+        self._blind_pulls = 0  # in a row, after a push that only a step would apply
+
+    def _require(self, tables: Mapping[str, Dense | Sparse] | None, **given: Any) -> None:
+        """A script that was tried alone must not quietly train in another way on servers."""
+        defaults = {"staleness": 0, "combine": "sum", "restore": False}
+        odd = [
+            name
+            for name, value in given.items()
+            if value not in (defaults[name], self._options[name])
+        ]
+        forms = {name: getattr(table, "_form", None) for name, table in (tables or {}).items()}
+        odd += [
+            f"the table {name!r}" for name in forms if forms[name] != self._splitter.forms.get(name)
+        ]
+        if odd:
+            self.close()
+            raise ConfigError(
+                f"connect and serve differ in {', '.join(odd)}. Pass the same to both."
+            )
 
     @property
     def steps(self) -> int:
@@ -163,6 +189,13 @@ class Client:
     def sync(self, timeout: float | None = None) -> None:
         """Wait until every worker has called this or left, and all their pushes are applied."""
         self._steps = self._ask("sync", timeout, Op("sync"), Op("synced"))[0]
+        self._has_held_push, self._blind_pulls = False, 0
+
+    def is_training(self, timeout: float | None = None) -> bool:
+        """Whether any worker is still connected. It updates a read-only client's ``steps``."""
+        step, is_training = self._ask("is_training", timeout, Op("progress"))[0]
+        self._steps = step if self._is_readonly else self._steps
+        return bool(is_training)
 
     def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> None:
         """Write a checkpoint to the folder ``path``, which the servers and this client must share.
@@ -170,21 +203,16 @@ class Client:
         It replaces the folder's last one atomically. One client's call is enough.
         """
         folder = Path(path).expanduser().absolute()
+        write = Op("write", detail={"folder": folder, "token": os.urandom(6).hex()})
         try:
-            # The first server is taken first, and freed last, as a lock against other savers.
-            marks = self._ask("save", timeout, Op("freeze"), servers=[0])
-            marks += self._ask("save", timeout, Op("freeze"), servers=range(1, self._link.count))
-            cut = {client: max(mark[client] for mark in marks) for client in marks[0]}
-            detail = {"folder": folder, "token": os.urandom(6).hex()}
-            written = self._ask(
-                "save", timeout, Op("catch_up", detail=cut), Op("write", detail=detail)
-            )
-            for answer in written:
-                if isinstance(answer, OSError):
-                    raise answer
-            step, updates = written[0]["step"], written[0]["updates"]
-            parts = [answer["part"] for answer in written]
-            checkpoint.commit(folder, step, self._splitter.forms, updates, parts)
+            with self._frozen("save", timeout):
+                written = self._ask("save", timeout, write)
+                for answer in written:
+                    if isinstance(answer, OSError):
+                        raise answer
+                step, updates = written[0]["step"], written[0]["updates"]
+                parts = [answer["part"] for answer in written]
+                checkpoint.commit(folder, step, self._splitter.forms, updates, parts)
         except OSError as error:
             if isinstance(error, RoleMakerError):
                 raise
@@ -192,8 +220,19 @@ class Client:
                 f"No checkpoint was saved in {folder} ({error}); any earlier one is whole. "
                 "Give a folder with room, that every server can write to."
             ) from None
+
+    @contextlib.contextmanager
+    def _frozen(self, call: str, timeout: float | None) -> Iterator[None]:
+        """Hold all servers still, each with the effect of the same pushes."""
+        try:
+            # The first server is taken first, as a lock against other clients that do this.
+            marks = self._ask(call, timeout, Op("freeze"), servers=[0])
+            marks += self._ask(call, timeout, Op("freeze"), servers=range(1, self._link.count))
+            cut = {client: max(mark[client] for mark in marks) for client in marks[0]}
+            self._ask(call, timeout, Op("catch_up", detail=cut), Op("caught_up"))
+            yield
         finally:
-            self._send_to_all("save", math.inf, Op("thaw"))
+            self._send_to_all(call, Op("thaw"))
 
     def close(self, timeout: float | None = None) -> None:
         """Tell the servers that this client is done, and wait until they have all its pushes."""
@@ -210,13 +249,14 @@ class Client:
         if kind is None:
             self.close()
         elif not self._is_closed:  # the servers may be the trouble, so do not wait for them
-            self._send_to_all("close", 0, Op("close"))
+            self._send_to_all("close", Op("close"))
             self._is_closed = True
 
-    def _send_to_all(self, call: str, timeout: float, op: Op) -> None:
+    def _send_to_all(self, call: str, op: Op) -> None:
+        """Waits for nothing."""
         with contextlib.suppress(RoleMakerError):
             parts = {server: [Part(op)] for server in range(self._link.count)}
-            self._link.send(self._limit(call, timeout), parts)
+            self._link.send(self._limit(call, 0), parts, is_urgent=True)
 
     def _limit(self, call: str, timeout: float | None) -> Any:
         if self._is_closed:
@@ -255,13 +295,31 @@ class Client:
             parts, result = _split_pulls(splitter, *pulls, is_blocking and wait.timeout == math.inf)
             by_op += parts
         by_server = dict(enumerate(map(list, zip(*by_op, strict=True))))
-        flight = self._link.send(wait, by_server, may_borrow=is_blocking)
+        # A reader counts in no step, so each server might otherwise show it a different one.
+        needs_stillness = self._is_readonly and self._link.count > 1
+        with self._frozen(call, timeout) if needs_stillness else contextlib.nullcontext():
+            flight = self._link.send(wait, by_server, may_borrow=is_blocking)
         self._steps += ends_step
+        self._check_steps(bool(pushes), ends_step, bool(pulls))
         if not is_blocking:
             return Pending(self._link, flight, result)
         if pulls:
             self._link.land(wait, flight)
         return result()
+
+    def _check_steps(self, has_pushed: bool, ends_step: bool, has_pulled: bool) -> None:
+        if ends_step or self._options["staleness"] != 0:
+            self._has_held_push, self._blind_pulls = False, 0
+            return
+        self._has_held_push |= has_pushed
+        if has_pulled and self._has_held_push:
+            self._has_held_push, self._blind_pulls = False, self._blind_pulls + 1
+            if self._blind_pulls == _MOST_BLIND_PULLS:
+                warnings.warn(
+                    "With staleness=0, pulls show no push until step() is called. Call it after "
+                    "each iteration, or serve with staleness=None.",
+                    stacklevel=4,
+                )
 
 
 def _pushes(name: Any, values: Any, ids: Any) -> dict[str, tuple[Any, Any]]:

@@ -62,13 +62,19 @@ class Remote:
         self._session.rounds.check_usable(call, needs_everyone=False)
         if self._failure:
             raise RoleMakerError(f"ps.{call} is refused, since a push failed: {self._failure}")
-        wait = Wait(self._session.channel, call, self._session.rounds.time_limit(timeout))
+        wait = Wait(self._session.channel, f"ps.{call}", self._session.rounds.time_limit(timeout))
         wait.silence_limit = self._session.link.settings.host_timeout
         return wait
 
-    def send(self, wait: Wait, parts: dict[int, list[Part]], may_borrow: bool = False) -> Flight:
+    def send(
+        self,
+        wait: Wait,
+        parts: dict[int, list[Part]],
+        may_borrow: bool = False,
+        is_urgent: bool = False,
+    ) -> Flight:
         """Start a request. If ``may_borrow``, large arrays are sent uncopied, and waited for."""
-        if len(self._flights) >= WINDOW:
+        if len(self._flights) >= WINDOW and not is_urgent:
             self.land(wait, self._flights[0])
         session, mailbox, flight = self._session, self._mailbox, Flight()
         # A push that is given up is still applied, so it must not read an array that may change.
@@ -140,7 +146,9 @@ class Remote:
         """A server's letter at ``address``, if any, and then the transfers."""
         link, began, content = self._session.link, time.monotonic(), None
         wait.peers, wait.address = (self._session.servers[server],), address
-        wait.advice = "It may be stopped, or be holding the request back for a slower worker."
+        wait.advice = (
+            "Each server must be in ps.serve, and answers once no slower worker holds it up."
+        )
         try:
             if address:
                 content = link.next_letter(wait, address, wait.peers, NAP)[1]
@@ -164,7 +172,13 @@ class Local:
     def limit(self, call: str, timeout: float | None) -> Wait:
         return Wait(self._session.channel, call, self._session.rounds.time_limit(timeout))
 
-    def send(self, wait: Wait, parts: dict[int, list[Part]], may_borrow: bool = False) -> Flight:
+    def send(
+        self,
+        wait: Wait,
+        parts: dict[int, list[Part]],
+        may_borrow: bool = False,
+        is_urgent: bool = False,
+    ) -> Flight:
         results = []
         for op, arrays, room in parts.get(0, ()):
             results.append(

@@ -15,13 +15,13 @@ from rolemaker.ps.shards import DenseShard, Push, Shard, SparseShard
 from rolemaker.ps.tables import Sparse, Table
 
 _MOST_HELD = 8  # of one worker's pushes to a table in one step, before they are added up
-_SAVING = ("freeze", "catch_up", "write", "thaw")
+_SAVING = ("freeze", "catch_up", "caught_up", "write", "thaw")
 
 
 class Op(NamedTuple):
     """One operation. Every server gets the same sequence from a client, apart from saving."""
 
-    kind: str  # hello, push, pull, step, sync, synced, close, or one of _SAVING
+    kind: str  # hello, push, pull, step, sync, synced, progress, close, or one of _SAVING
     table: str = ""
     detail: Any = 0  # for a sparse push or pull, how many ids come with it
 
@@ -66,11 +66,16 @@ class Engine:
         self.open = set(clients)
         self._server = place[0]
         self._staleness, self._combine = staleness, combine
-        self._step = 0 if restore is None else checkpoint.restore(Path(restore), self.shards)
+        self._step = (
+            0 if restore is None else checkpoint.restore(Path(restore).expanduser(), self.shards)
+        )
+        self._is_restored = restore is not None
         self._unheard = set(clients)  # nothing happens until it is known who the workers are
         self._workers = 0
         self._clocks: dict[int, int] = {}  # the steps ended by each open worker
         self._syncing: set[int] = set()
+        self._syncs: Counter[int] = Counter()
+        self._sync_rounds = 0
         self._held: dict[
             str, dict[int, list[Push]]
         ] = {}  # in synchronous mode, until the step ends
@@ -87,12 +92,16 @@ class Engine:
             return False
         if self._saver is not None:
             if client == self._saver:
-                return kind != "write" or self._performed == self._cut
+                return kind != "caught_up" or self._performed == self._cut
             if kind in _SAVING or self._performed[client] >= self._cut[client]:
                 return False
         if kind == "synced":
             return client not in self._syncing
-        if kind in ("sync", "close") or self._staleness is None or client not in self._clocks:
+        if (
+            kind in ("sync", "progress", "close")
+            or self._staleness is None
+            or client not in self._clocks
+        ):
             return True
         return self._clocks[client] - self._step <= self._staleness
 
@@ -106,7 +115,12 @@ class Engine:
             self._clocks[client] = self._step
             self._workers += 1
         forms = {name: shard.table._form for name, shard in self.shards.items()}
-        return {"forms": forms, "step": self._step, "mode": (self._staleness, self._combine)}
+        options = {
+            "staleness": self._staleness,
+            "combine": self._combine,
+            "restore": self._is_restored,
+        }
+        return {"forms": forms, "step": self._step, "options": options}
 
     def _pull_op(self, client: int, op: Op, arrays: Sequence[Array]) -> Array:
         shard = self.shards[op.table]
@@ -137,11 +151,18 @@ class Engine:
         self._advance()
 
     def _sync_op(self, client: int, *_: object) -> None:
-        self._syncing.add(client)
+        self._syncs[client] += 1
+        if (
+            client in self._clocks or self._syncs[client] > self._sync_rounds
+        ):  # a reader may be late
+            self._syncing.add(client)
         self._advance()
 
     def _synced_op(self, client: int, *_: object) -> int:
         return self._clocks.get(client, self._step)
+
+    def _progress_op(self, *_: object) -> tuple[int, bool]:
+        return self._step, bool(self._clocks)
 
     def _close_op(self, client: int, *_: object) -> None:
         self.open.remove(client)
@@ -166,10 +187,11 @@ class Engine:
         else:
             self._step = max(self._step, self.stats.steps, *self._clocks.values())
             self._clocks = dict.fromkeys(self._clocks, self._step)
+            self._sync_rounds += bool(self._syncing & self._clocks.keys())
             self._syncing.clear()
 
-    # Saving. Servers get the clients' ops in different orders, so the saver freezes them all,
-    # and then has each catch up with the furthest, for every client.
+    # Saving, and a read-only client's pulls. Servers get the clients' ops in different orders, so
+    # the client freezes them all, then has each catch up with the furthest, for every client.
 
     def _freeze_op(self, client: int, *_: object) -> dict[int, int]:
         self._saver, self._cut = client, dict(self._performed)
@@ -177,6 +199,9 @@ class Engine:
 
     def _catch_up_op(self, client: int, op: Op, _: object) -> None:
         self._cut = op.detail
+
+    def _caught_up_op(self, *_: object) -> None:
+        """Being allowed is all that it takes."""
 
     def _write_op(self, client: int, op: Op, _: object) -> Any:
         try:

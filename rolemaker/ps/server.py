@@ -74,7 +74,10 @@ class _Server:
         while self._engine.open:
             if self._work():
                 continue
-            wait = Wait(session.channel, "serve", timeout)
+            wait = Wait(session.channel, "ps.serve", timeout)
+            wait.advice = (
+                "Each must connect and step, connect with readonly=True, or be left out of group=."
+            )
             wait.peers, is_moving = self._awaited(), not mailbox.is_idle()
             if not self._deferred and not any(
                 queue[0].transfers for queue in self._queues.values()

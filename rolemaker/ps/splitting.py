@@ -22,10 +22,16 @@ class Splitter:
     def push(self, name: str, values: Any, ids: Any) -> list[Part]:
         form, ids = self._checked(name, ids)
         values, shape = _as_array(values), self._shape(form, ids)
-        if values.shape != shape or not np.can_cast(values.dtype, form.dtype, "same_kind"):
-            raise ConfigError(
-                f"The push to {name!r} is {values.dtype} {values.shape}. Push {form.dtype} {shape}."
-            )
+        if values.shape != shape:
+            raise ConfigError(f"The push to {name!r} has shape {values.shape}. Push {shape}.")
+        if values.dtype.kind in "iu" and np.dtype(form.dtype).kind in "iu":
+            limits = np.iinfo(form.dtype)
+            if int(values.min(initial=0)) < limits.min or int(values.max(initial=0)) > limits.max:
+                raise ConfigError(
+                    f"The push to {name!r} does not fit {form.dtype}. Widen the table."
+                )
+        elif not np.can_cast(values.dtype, form.dtype, "same_kind"):
+            raise ConfigError(f"The push to {name!r} is {values.dtype}. Push {form.dtype}.")
         values = np.ascontiguousarray(values, form.dtype)
         if ids is None:
             return [Part(Op("push", name), [share]) for share in self._shares(values)]

@@ -10,7 +10,7 @@ import numpy as np
 from rolemaker.collectives.payload import Array
 from rolemaker.errors import ConfigError
 from rolemaker.ps import hashing
-from rolemaker.ps.optimizers import Add, Optimizer
+from rolemaker.ps.optimizers import Adagrad, Adam, Add, Optimizer
 from rolemaker.text import digest
 
 
@@ -70,6 +70,8 @@ class Table:
             raise ConfigError(
                 f"A table cannot be {self.dtype}. Use a float, or an integer for plain counting."
             )
+        if self.dtype == np.float16 and isinstance(optimizer, Adagrad | Adam):
+            raise ConfigError(f"{type(optimizer).__name__} underflows in float16. Use float32.")
         try:
             self.init = init if is_random else np.broadcast_to(np.array(init, dtype), self.shape)
         except (ValueError, TypeError):

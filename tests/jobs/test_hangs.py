@@ -98,7 +98,7 @@ def test_waiting_for_a_rank_that_ends(tmp_path, path, leaving):
     outcome = mpirun(4, write_script(tmp_path, source), env=path)
     assert outcome.status != 0
     assert outcome.stderr.count("rolemaker.PeerError: world.barrier") == 1
-    assert re.search(r"worker 1 \(rank 3, host \S+\) +has ended", outcome.stderr)
+    assert re.search(r"worker 1 \(rank 3, host \S+\) +ended", outcome.stderr)
 
 
 def test_departure_ends_only_the_waits_that_need_it(path):
@@ -122,7 +122,7 @@ def test_departure_ends_only_the_waits_that_need_it(path):
         assert closing.recv_any() == ("still here", 2)
         error = caught(closing.recv_any)
         world.send("done", 2)
-        return error.missing, "has closed the group" in str(error)
+        return error.missing, "closed the group" in str(error)
 
     assert run(body, 3, "server:1,worker:*", env=path) == [None, ([0, 2], True), "done"]
 

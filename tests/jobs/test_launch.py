@@ -269,3 +269,21 @@ def test_from_python(capfd):
         launcher.launch()
         assert launcher.watch() == 0
     assert "1 server, 1 worker: 3" in capfd.readouterr().out
+
+
+def test_a_stalled_console_keeps_nothing_from_the_log_nor_the_launcher_from_ending(mpich, tmp_path):
+    source = """
+    print(("x" * 100 + "\\n") * 900, end="")  # more than the console takes, but it fits the pipes
+    print("last words")
+    open(__file__ + ".done", "w").close()
+    time.sleep(600)
+    """
+    command = [*LAUNCH, "--grace", "0.2", "--log-dir", tmp_path, write_script(tmp_path, source)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=environment(), **pipes) as launcher:
+        try:
+            eventually((tmp_path / "job.py.done").exists)
+        finally:
+            launcher.terminate()
+        assert launcher.wait(60) == 143
+    assert (tmp_path / "workerlog.0").read_text() == ("x" * 100 + "\n") * 900 + "last words\n"

@@ -28,7 +28,7 @@ from rolemaker.testing.processes import Crew
 DATA = ROOT / "tests/data"
 ELASTIC = ROOT / "examples/elastic.py"
 
-pytestmark = pytest.mark.usefixtures("mpich")
+pytestmark = pytest.mark.usefixtures("mpich", "in_tmp_path")
 
 
 def on_nodes(hosts, options_by_node, *shared, env=None, is_resolvable=False):
@@ -55,7 +55,7 @@ def test_three_nodes_of_unequal_sizes_and_roles(hosts):
     assert (
         succeeded(first) == "[server 0] RESULT 1 server, 2 workers, 1 evaluator: 10 over shm+mpi\n"
     )
-    assert [outcome[:3] for outcome in others] == [(0, "", "")] * 2
+    assert list(map(succeeded, others)) == ["", ""]
 
 
 def test_a_layout_over_two_launchers_of_one_host():

@@ -14,7 +14,7 @@ from support import ROOT, execute, execute_all, need, succeeded
 SUMS = ROOT / "tests/data/sums.py"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
-pytestmark = pytest.mark.usefixtures("mpich")
+pytestmark = pytest.mark.usefixtures("mpich", "in_tmp_path")
 
 
 def result_in(*texts):

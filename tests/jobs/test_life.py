@@ -224,10 +224,11 @@ def test_a_script_written_for_paddle(tmp_path):
         rank = MPI.COMM_WORLD.rank
         assert (role._get_rank(), role._get_size(), role.worker_index()) == (rank, 4, rank // 2)
         assert role._is_worker() == role.is_worker() == (rank % 2 == 1)
+        assert (role._rank, role._node_type, role._check_role_generation()) == (rank, rank % 2, 1)
         assert role._all_gather(rank) == role.all_gather(rank) == [0, 1, 2, 3]
         assert role._worker_gather(rank) == ([1, 3] if rank % 2 else None)
         x, y, as_list = np.array([rank + 0.5]), np.zeros(1), [0]
-        role._node_type_comm.Allreduce(x, y, op=MPI.MAX)
+        role._node_type_comm.Allreduce(x, y, op=role.MPI.MAX)
         assert y == 2.5 + rank % 2
         role._all_reduce(x, y, mode="min")
         assert y == 0.5 + rank % 2

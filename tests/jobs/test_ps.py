@@ -243,3 +243,40 @@ def test_the_consistency_example_plots(tmp_path):
     outcome = mpirun(3, ROOT / "examples/ps_consistency.py", tmp_path / "plot.png", timeout=200)
     assert succeeded(outcome).count(" steps, loss ") == 3
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_evaluator_follows_training_and_settings_must_agree():
+    tables = {"w": ps.Dense(1)}
+
+    def body(job):
+        if job.is_server():
+            return [ps.serve(job, tables).steps for _ in range(2)]
+        refusal = caught(ps.connect, job, {"w": ps.Dense(2)}, combine="mean", restore="saved")
+        with ps.connect(job, tables, readonly=not job.is_worker()) as client:
+            for _ in range(5 * job.is_worker()):
+                client.push_pull("w", [1], step=True)
+            while not job.is_worker() and client.is_training():
+                assert client.pull("w") >= client.steps
+            return client.steps, "combine, restore, the table 'w'" in str(refusal)
+
+    assert run(body, 3, "server:1,worker:1,evaluator:1") == [[0, 5], (5, True), (5, True)]
+
+
+def test_a_reader_never_sees_a_torn_table_and_may_sync_late(path):
+    def body(job):
+        if job.is_server():
+            return ps.serve(job, {"w": ps.Dense(2)}) and None
+        with ps.connect(job, readonly=not job.is_worker()) as client:
+            pulls = []
+            for _ in range(300):
+                if job.is_worker():
+                    client.push("w", [1, 1])
+                    client.step()
+                else:
+                    pulls.append(client.pull("w"))
+            time.sleep(0.5 * (not job.is_worker()))
+            client.sync()
+            job.barrier(["worker", "evaluator"])
+        return all(first == second for first, second in pulls)
+
+    assert run(body, 4, "server:2,worker:1,evaluator:1", env=path)[-1] is True

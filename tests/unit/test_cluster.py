@@ -187,7 +187,7 @@ def test_makers_answer_what_the_variables_state_without_connecting(set_variables
     assert (maker.is_xpu(), maker.role_id(), maker.worker_num(), maker.xpu_num()) == (True, 1, 2, 2)
     assert maker.get_trainer_endpoints() == ["127.0.0.1:29621", "127.0.0.1:29622"]
     assert maker.get_previous_trainers() == ["127.0.0.1:29623"]
-    with pytest.raises(ConfigError, match="needs a judge"):
+    with pytest.raises(ConfigError, match="needs the role 'judge'"):
         rolemaker.EnvRoleMaker(layout="judge:1,worker:*").generate_role()
     with pytest.raises(ConfigError, match="is_collective"):
         rolemaker.PaddleCloudRoleMaker(is_collective=True).generate_role()

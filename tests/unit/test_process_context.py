@@ -63,7 +63,7 @@ def test_a_long_endpoint_list_moves_to_a_private_file(tmp_path):
     ("options", "message"),
     [
         ({"servers": 1, "nproc_per_node": 2}, "either"),
-        ({"workers": 1, "layout": "symmetric"}, "only one of"),
+        ({"workers": 1, "layout": "symmetric"}, "only one way"),
         ({"workers": 0}, "1 to 4096"),
         ({"nproc_per_node": 10**9}, "1 to 4096"),
         ({"max_restarts": -1}, "--max-restarts"),
@@ -78,3 +78,14 @@ def test_a_long_endpoint_list_moves_to_a_private_file(tmp_path):
 def test_bad_options_are_refused_before_anything_starts(options, message):
     with pytest.raises(ConfigError, match=message):
         LaunchConfig(**{"command": [__file__], **options})
+
+
+def test_the_orphan_of_a_child_that_has_ended_is_killed(tmp_path):
+    with open(tmp_path / "pid", "w") as file:
+        child = ProcessContext(["sh", "-c", "env -i sleep 600 & echo $!"], stdout=file)
+        child.start()
+    assert child.wait(60) == 0
+    orphan = psutil.Process(int((tmp_path / "pid").read_text()))
+    eventually(lambda: orphan.name() == "sleep")
+    child.terminate()
+    assert not is_running(orphan.pid)

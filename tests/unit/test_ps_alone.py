@@ -88,7 +88,7 @@ def test_a_schedule_is_given_the_step():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda client: client.push("w", np.ones(4)), r"Push float32 \(3,\)"),
+        (lambda client: client.push("w", np.ones(4)), r"Push \(3,\)"),
         (lambda client: client.push("w", np.ones(3) * 1j), "complex"),
         (lambda client: client.push({"w": np.ones(3), "x": np.ones(3)}), "no table 'x'"),
         (lambda client: client.push("e", np.ones((1, 2)), [1.0]), "float64"),
@@ -99,6 +99,8 @@ def test_a_schedule_is_given_the_step():
         (lambda client: connect({"w": ps.Dense(3)}, staleness=-1), "staleness"),
         (lambda client: connect({"w": ps.Dense(3)}, readonly=True).step(), "read-only"),
         (lambda client: ps.Dense(3, init=[1, 2]), "init"),
+        (lambda client: connect({"n": ps.Dense((), dtype="i4")}).push("n", 2**32 + 1), "fit int32"),
+        (lambda client: ps.Dense(1, ps.Adam(), dtype="f2"), "float32"),
         (lambda client: ps.Sparse(0), "from 1 up"),
         (lambda client: ps.Dense(3, "adam"), "no optimizer"),
         (lambda client: ps.SGD(float("nan")), "lr"),
@@ -116,7 +118,7 @@ def test_a_checkpoint_waits_for_the_cut(tmp_path):
     for client in (1, 2):
         engine.perform(client, Op("hello", detail={"readonly": False}), [])
     assert engine.perform(1, Op("freeze"), []) == {1: 1, 2: 1}
-    push, write = Op("push", "w"), Op("write")
+    push, write = Op("push", "w"), Op("caught_up")
     assert not engine.allows(2, push)
     engine.perform(1, Op("catch_up", detail={1: 1, 2: 2}), [])
     assert not engine.allows(1, write)  # another server has had one push more
@@ -179,3 +181,10 @@ def test_saving_replaces_only_its_own_files(tmp_path):
     assert connect({"w": ps.Dense(2), "unused": ps.Sparse(1)}, restore=tmp_path).pull(
         "w"
     ).tolist() == [2, 4]
+
+
+def test_a_forgotten_step_gets_a_warning():
+    client = connect({"w": ps.Dense(1)})
+    with pytest.warns(UserWarning, match=r"step\(\)"):
+        for _ in range(20):
+            client.push_pull("w", [1])

@@ -25,7 +25,7 @@ DISAGREEMENTS = {
     "bad op": (reduce_into, reduce_ones(op="avg"), "'avg' is not an op"),
     "bad timeout": (reduce_into, lambda g, out: g.all_reduce(out, timeout=-1), "timeout is -1"),
     "strings": (reduce_into, lambda group, out: group.all_reduce(["a"] * 8), "cannot be reduced"),
-    "ragged": (reduce_into, lambda group, out: group.all_reduce([[1], []]), "ValueError"),
+    "ragged": (reduce_into, lambda group, out: group.all_reduce([[1], []]), "all_reduce_many"),
     "masked": (reduce_into, lambda g, out: g.all_reduce(np.ma.ones(8, "f4")), "mask"),
     "short out": (reduce_into, lambda g, out: g.all_reduce(out, out=out[:7]), "out has shape"),
     "int out": (reduce_into, lambda g, out: g.all_reduce(out, out=np.ones(8, int)), "cannot hold"),

@@ -67,6 +67,8 @@ def test_shards_cover_the_items(world):
             np.ravel(pad).tolist()
             == np.resize(items, -(-length // world.size) * world.size).tolist()
         )
+    with pytest.raises(ConfigError, match="for a dataset"):
+        world.shard(dict.fromkeys(range(4)))
     for items in (np.arange(4), "abcd", (1, 2)):
         assert type(world.shard(items, "pad")) is type(items)
 

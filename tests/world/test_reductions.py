@@ -210,3 +210,12 @@ def test_a_repeated_many_equals_the_first(world, dtype, op):
         for at, name in enumerate(xs):
             for result in (fresh[name], listed[at], outs[name]):
                 same(result, expected[name])
+
+
+def test_a_weighted_many(world):
+    xs = {"loss": float(world.rank), "w": np.full(3, world.rank, "f4"), "b": np.full(2, world.rank)}
+    expected = np.average(range(world.size), weights=np.arange(world.size) + 1)
+    for result in world.all_reduce_many(xs, "mean", weight=world.rank + 1).values():
+        assert_allclose(result, expected, rtol=1e-6)
+    with pytest.raises(MismatchError, match=r"\['bias'\] the type NoneType"):
+        world.all_reduce_many({"w": np.ones(2), "bias": None})
