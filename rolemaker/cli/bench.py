@@ -24,8 +24,8 @@ _LARGEST = 1 << 30
 
 def _sizes(text: str) -> list[int]:
     sizes = []
-    for item in split_list(text.lower()) or [""]:
-        match = re.fullmatch(r"(\d{1,12}) ?([kmg]?)(?:i?b)?", item)
+    for item in split_list(text) or [""]:
+        match = re.fullmatch(r"(\d{1,12}) ?([kmg]?)(?:i?b)?", item.lower())
         sizes.append(int(match[1]) << 10 * " kmg".index(match[2] or " ") if match else 0)
         if not 0 < sizes[-1] <= _LARGEST:
             raise argparse.ArgumentTypeError(f"{item!r} is not a size from 1 to 1G, such as 64K")

@@ -112,7 +112,7 @@ class Watch:
             for rank in missing & look.keys()
             if any(other.number and other.key == wait.channel.key for other in look[rank].waits)
         }
-        return missing - behind or missing if wait.number else missing
+        return missing - behind if wait.number else missing
 
     def _look_around(self, wait: Wait) -> None:
         peers = self._peers

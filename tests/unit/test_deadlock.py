@@ -52,3 +52,4 @@ def test_a_member_held_up_in_the_call_before_is_not_blamed():
     wait = Wait(Channel("world", members=(0, 1, 2)), "barrier", 1.0, number=5)
     behind = status(waits_for(0, 1, 2, number=4), entered={"world": 4})
     assert link.watch._missing(wait, {1: behind}) == {2}
+    assert link.watch._missing(wait, {1: behind, 2: behind}) == set()

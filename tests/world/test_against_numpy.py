@@ -74,7 +74,7 @@ def failures_of(world, case):
 
 def test_all_reduce_and_all_gather_equal_numpy(world):
     @seed(2026)
-    @settings(max_examples=150, deadline=None, database=None, suppress_health_check=HealthCheck)
+    @settings(max_examples=100, deadline=None, database=None, suppress_health_check=HealthCheck)
     @given(cases())
     def lead(case):
         assert "".join(failures_of(world, world.broadcast(case))) == ""

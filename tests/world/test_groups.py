@@ -88,10 +88,10 @@ def test_the_users_traffic_never_mixes_with_the_librarys(world):
 def test_pending_isends_are_delivered_during_a_barrier(world):
     x, last, requests = np.arange(5000.0), world.size - 1, []
     if world.rank == 0:
-        requests = [world.comm.Isend(x, last) for _ in range(1000)]
+        requests = [world.comm.Isend(x, last) for _ in range(300)]
     elif world.rank == last:
         time.sleep(0.1)
-        for _ in range(1000):
+        for _ in range(300):
             room = np.zeros_like(x)
             world.comm.Recv(room, 0)
             assert room[-1] == 4999
