@@ -3,15 +3,18 @@
 --tcp (as root) adds an all-reduce across two network namespaces.
 """
 
+import functools
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 import numpy as np
 
 from rolemaker.bench import sweep
+from rolemaker.bench.timing import interleaved
 from rolemaker.mpi import launcher
 from rolemaker.testing import run
 
@@ -33,6 +36,23 @@ def compute(job):
         ways[name]() if ways[name] else time.sleep(max(0, 2 - seconds))
         times[name].append(job.all_reduce(seconds, "max"))
     return {name: statistics.median(kept) for name, kept in times.items()}
+
+
+def watching(job):
+    """What a deadline costs a call that succeeds, and the monitor thread's share of a core."""
+    monitor = next(thread for thread in threading.enumerate() if thread.name.endswith("monitor"))
+    clock = time.pthread_getcpuclockid(monitor.ident)
+    start, used, costs = time.monotonic(), time.clock_gettime(clock), []
+    for size in (8, 64 << 10, 1 << 20):
+        x = np.zeros(size // 4, np.float32)
+        calls = {
+            str(limit): functools.partial(job.world.all_reduce, x, out=x, timeout=limit)
+            for limit in (60.0, None)
+        }
+        timed, untimed = interleaved(job.world, calls, 1.0).values()
+        costs.append(f"{timed.median / untimed.median - 1:+.1%} at {size} B")
+    share = (time.clock_gettime(clock) - used) / (time.monotonic() - start)
+    return f"a deadline costs {', '.join(costs)}; the monitor uses {share:.2%} of a core"
 
 
 def peak_bytes():
@@ -69,6 +89,7 @@ def across_hosts(job):
     return rows
 
 
+print(run(watching, 2)[0])
 times = run(compute, 8, "symmetric", timeout=300)[0]
 speeds = ", ".join(
     f"{name} {times['asleep'] / times[name]:.0%}" for name in ("rolemaker", "mpi4py")

@@ -49,7 +49,7 @@ if "--torch" in sys.argv:
 
 compileall.compile_dir(os.path.dirname(rolemaker.__file__), quiet=1)  # as pip does for NumPy
 times = {name: [] for name in ways}
-for _ in range(8):
+for _ in range(7):
     for name, start in ways.items():
         began = time.perf_counter()
         assert not any([process.wait() for process in start()])  # noqa: C419 (wait for all)

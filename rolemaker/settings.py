@@ -19,6 +19,8 @@ def variable(name: str, env: Mapping[str, str] = os.environ) -> str | None:
 
 def seconds(value: object, name: str = "timeout") -> float:
     """Check a time limit that was given as a number or as text."""
+    if (type(value) is float or type(value) is int) and value >= 0:  # on every timed call's path
+        return value
     try:
         is_usable = isinstance(value, str | Real) and not isinstance(value, bool)
         number = float(value) if is_usable else math.nan  # type: ignore[arg-type]
