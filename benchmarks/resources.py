@@ -27,14 +27,14 @@ def compute(job):
         "mpi4py": lambda: job.world.comm.Barrier(),
     }
     times = {name: [] for name in ways}
-    for name in ["asleep", "rolemaker"] * 5 + ["mpi4py"]:
+    for name in list(ways) * 15:
         job.barrier()
         start = time.perf_counter()
         if job.is_worker():
-            sum(number * number for number in range(10_000_000))
+            sum(number * number for number in range(4_000_000))
         seconds = time.perf_counter() - start
-        ways[name]() if ways[name] else time.sleep(max(0, 2 - seconds))
-        times[name].append(job.all_reduce(seconds, "max"))
+        ways[name]() if ways[name] else time.sleep(max(0, 0.8 - seconds))
+        times[name].append(job.all_reduce(seconds if job.is_worker() else 0))
     return {name: statistics.median(kept) for name, kept in times.items()}
 
 

@@ -49,8 +49,10 @@ if "--torch" in sys.argv:
 
 compileall.compile_dir(os.path.dirname(rolemaker.__file__), quiet=1)  # as pip does for NumPy
 times = {name: [] for name in ways}
-for _ in range(7):
+for turn in range(12):
     for name, start in ways.items():
+        if "torch" in name and turn % 3:  # it is slow, and varies little
+            continue
         began = time.perf_counter()
         assert not any([process.wait() for process in start()])  # noqa: C419 (wait for all)
         times[name].append(time.perf_counter() - began)

@@ -6,6 +6,7 @@ import resource
 import socket
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 from rolemaker import auth, network
 
@@ -15,6 +16,12 @@ SILENCE_LIMIT = 10.0  # for a new client to introduce itself, and for a begun re
 
 class Refused(Exception):
     """A client broke the protocol or a limit, and is dropped."""
+
+
+def _ignore_lost_connections(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """``serve`` has met those errors already, but asyncio may log them once more."""
+    if not isinstance(context.get("exception"), OSError):
+        loop.default_exception_handler(context)
 
 
 class Server:
@@ -27,6 +34,7 @@ class Server:
         self._secret = secret
         self._clients: set[asyncio.Task[None]] = set()
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(_ignore_lost_connections)
         self._stopping = asyncio.Event()
         self._linger = 0.0
         self._thread: threading.Thread | None = None

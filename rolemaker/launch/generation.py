@@ -15,8 +15,8 @@ from rolemaker.launch.placement import Offer, Placement, terms_of
 from rolemaker.mpi import bootstrap
 from rolemaker.mpi.coordinator import Coordinator
 from rolemaker.rendezvous import RendezvousHandler, RendezvousInfo
-from rolemaker.rendezvous.handler import decode, encode
 from rolemaker.settings import Settings
+from rolemaker.store.records import decode, encode
 
 _POLL = 0.25  # for news from other nodes
 _WAIT_FOR_CAUSE = 2.0  # after a process has failed only because a peer left

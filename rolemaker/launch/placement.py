@@ -11,9 +11,9 @@ from rolemaker.errors import ConfigError
 from rolemaker.launch.config import LaunchConfig
 from rolemaker.layout import Layout, Place
 from rolemaker.plan import Plan, Role
-from rolemaker.rendezvous.handler import decode
 from rolemaker.roster import Roster
 from rolemaker.settings import variable
+from rolemaker.store.records import decode
 from rolemaker.text import table
 
 _THREAD_COUNTS = (

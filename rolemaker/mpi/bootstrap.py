@@ -13,9 +13,9 @@ from rolemaker import auth, network
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.mpi import lineage, runtime
-from rolemaker.rendezvous.handler import decode, encode
 from rolemaker.settings import variable
 from rolemaker.store.base import Store
+from rolemaker.store.records import decode, encode
 
 TICKET_KEY = "coordinator"
 _COORDINATOR = (

@@ -18,7 +18,7 @@ from rolemaker.ps.session import NAP, Session
 from rolemaker.ps.shards import DenseShard
 from rolemaker.ps.tables import Dense, Sparse
 
-_TIME_TO_READ = 0.02
+_TIME_TO_READ = 0.05
 
 
 def serve(

@@ -8,12 +8,13 @@ import time
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.rendezvous.dynamic import DynamicRendezvous
-from rolemaker.rendezvous.handler import RendezvousHandler, decode, encode, job_prefix
+from rolemaker.rendezvous.handler import RendezvousHandler, job_prefix
 from rolemaker.rendezvous.parameters import RendezvousParameters
 from rolemaker.rendezvous.static import StaticRendezvous
 from rolemaker.settings import variable
 from rolemaker.store import c10d
 from rolemaker.store.base import Store
+from rolemaker.store.records import decode, encode
 
 DEFAULT_PORT = 29400  # as in torch
 _REFUSALS_TO_BELIEVE = 3.0  # seconds; the last job's store may be just closing

@@ -16,15 +16,10 @@ from typing import Any
 
 from rolemaker import network
 from rolemaker.errors import ConfigError, RendezvousError
-from rolemaker.rendezvous.handler import (
-    RendezvousHandler,
-    RendezvousInfo,
-    decode,
-    encode,
-    job_prefix,
-)
+from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix
 from rolemaker.rendezvous.parameters import RendezvousParameters
 from rolemaker.store.base import PrefixStore, Store
+from rolemaker.store.records import decode, encode
 from rolemaker.text import listed
 
 _POLL = 0.03

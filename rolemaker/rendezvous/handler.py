@@ -1,12 +1,10 @@
 """The interface of a rendezvous."""
 
-import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import quote
 
-from rolemaker.errors import RendezvousError
 from rolemaker.store.base import Store
 
 _Self = TypeVar("_Self", bound="RendezvousHandler")
@@ -58,21 +56,3 @@ class RendezvousHandler(ABC):
 def job_prefix(run_id: str) -> str:
     """Where the keys of one job lie in a store."""
     return "rolemaker-" + quote(run_id, safe="")
-
-
-def encode(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":"), sort_keys=True).encode()
-
-
-def decode(data: bytes, **fields: Any) -> dict[str, Any]:
-    """A JSON object that has each of ``fields`` with the given type."""
-    try:
-        value = json.loads(data)
-        if all(isinstance(value[name], kind) for name, kind in fields.items()):
-            return dict(value)
-    except (ValueError, KeyError, TypeError, RecursionError):
-        pass
-    raise RendezvousError(
-        f"The store holds {data!r:.80}, which this version of rolemaker did not write. "
-        "Use another job id, or clear the store."
-    )

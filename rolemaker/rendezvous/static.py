@@ -12,15 +12,10 @@ from typing import Any
 
 from rolemaker import network
 from rolemaker.errors import RendezvousError
-from rolemaker.rendezvous.handler import (
-    RendezvousHandler,
-    RendezvousInfo,
-    decode,
-    encode,
-    job_prefix,
-)
+from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix
 from rolemaker.rendezvous.parameters import RendezvousParameters
 from rolemaker.store.base import PrefixStore, Store
+from rolemaker.store.records import decode, encode
 
 Claim = dict[str, Any]
 
