@@ -27,13 +27,14 @@ def compute(job):
         "mpi4py": lambda: job.world.comm.Barrier(),
     }
     times = {name: [] for name in ways}
-    for name in list(ways) * 15:
+    for name in ["asleep", "rolemaker"] * 15 + ["mpi4py"] * 5:
+        time.sleep(0.2)  # so that each round finds the scheduler in the same state
         job.barrier()
         start = time.perf_counter()
         if job.is_worker():
             sum(number * number for number in range(4_000_000))
         seconds = time.perf_counter() - start
-        ways[name]() if ways[name] else time.sleep(max(0, 0.8 - seconds))
+        ways[name]() if ways[name] else time.sleep(max(0, 0.6 - seconds))
         times[name].append(job.all_reduce(seconds if job.is_worker() else 0))
     return {name: statistics.median(kept) for name, kept in times.items()}
 

@@ -8,6 +8,7 @@ for everyone, so nobody overwrites what another may still read.
 import mmap
 import os
 import pickle
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -71,7 +72,6 @@ class Host:
         self._words = memoryview(memory).cast("q")
         self._counters = [_WORDS_IN_LINE * (1 + at) for at in range(count)]
         self._own = self._counters[index]
-        self._tries = range(tuning.QUICK_YIELDS if self.is_crowded else tuning.QUICK_SPINS)
         start, everything = _LINE * (count + 1), np.frombuffer(memory, np.uint8)
         self._slots = everything[start : -2 * tuning.BLOCK_BYTES].reshape(2, count + 1, -1)
         self._blocks = list(everything[-2 * tuning.BLOCK_BYTES :].reshape(2, -1))
@@ -230,12 +230,17 @@ class Host:
 
     def _await(self, wait: Wait, counter: int, step: int) -> None:
         # Most waits end within these tries, for less than entering the waiting loop costs.
-        words, is_crowded = self._words, self.is_crowded
-        for _ in self._tries:
-            if is_crowded:
+        words = self._words
+        if self.is_crowded:
+            until = time.monotonic() + tuning.QUICK_YIELDING
+            while time.monotonic() < until:
                 os.sched_yield()
-            if words[counter] >= step:
-                return
+                if words[counter] >= step:
+                    return
+        else:
+            for _ in range(tuning.QUICK_SPINS):
+                if words[counter] >= step:
+                    return
         self._await_at_length(wait, counter, step)
 
     def _await_at_length(self, wait: Wait, counter: int, step: int) -> None:

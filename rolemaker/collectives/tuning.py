@@ -28,9 +28,9 @@ BUCKET_BYTES = 1 << 20
 LETTER_BYTES = 64 << 10
 PENDING_LETTERS = 1024  # past this, a sender waits for its peer to catch up
 
-# Looks at a peer's counter before the waiting loop is entered: about 20 µs of spinning, or, where
-# processes share cores, enough yields for each to have had many turns.
-QUICK_SPINS, QUICK_YIELDS = 600, 100
+# Before the waiting loop is entered: so many spins (about 20 µs) or, where processes share cores,
+# so many seconds of yielding. A count of yields would last far longer beside a rank that computes.
+QUICK_SPINS, QUICK_YIELDING = 600, 2e-3
 
 # Working out a call costs more than a small one takes, so a group remembers this many.
 REMEMBERED_CALLS = 512

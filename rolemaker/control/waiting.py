@@ -24,6 +24,7 @@ def wait_until(
     awake: float = AWAKE,
     longest_nap: float = LONG_NAP,
     checks_each_nap: bool = False,
+    will_ring: bool = True,
 ) -> None:
     """Return once ``ready()`` is true. ``check`` drives MPI, and raises to give up."""
     began, next_check, ticket = time.monotonic(), CHECK_AFTER, 0
@@ -38,7 +39,8 @@ def wait_until(
         elif bell is None:
             time.sleep(min(waited / 16, longest_nap, SHORT_NAP))
         else:
-            if ticket and bell.sleep(ticket, min(waited / 16, longest_nap)):
+            nap = waited / (2 if will_ring else 16)  # only a poller must look often at first
+            if ticket and bell.sleep(ticket, min(nap, longest_nap)):
                 awake = time.monotonic() - began + AWAKE_AFTER_RING
             ticket = bell.arm()  # before the look at the top of the loop, so that no ring is missed
 

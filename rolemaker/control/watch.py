@@ -55,6 +55,7 @@ class Watch:
                 awake,
                 nap,
                 self.drives_users_mpi,
+                will_ring=longest_nap is None,
             )
         finally:
             if wait.line:
