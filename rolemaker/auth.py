@@ -9,6 +9,8 @@ import os
 import socket
 from typing import TYPE_CHECKING
 
+from rolemaker.network import receive_exactly
+
 if TYPE_CHECKING:
     import asyncio
 
@@ -18,16 +20,6 @@ _NONCE_BYTES, _PROOF_BYTES = 16, 32
 
 def _proof(secret: str, side: bytes, nonces: bytes) -> bytes:
     return hmac.digest(os.fsencode(secret), side + nonces, "sha256")
-
-
-def receive_exactly(connection: socket.socket, count: int) -> bytes:
-    data = bytearray()
-    while len(data) < count:
-        chunk = connection.recv(min(count - len(data), 1 << 20))
-        if not chunk:
-            raise ConnectionResetError("the server closed the connection")
-        data += chunk
-    return bytes(data)
 
 
 def prove(connection: socket.socket, secret: str) -> None:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from rolemaker.errors import ConfigError
 from rolemaker.plan import Plan, Role, role_name
-from rolemaker.text import clean, counted, is_count, split_list
+from rolemaker.text import clean, is_count, split_list
+from rolemaker.wording import counted
 
 LayoutSpec = str | Mapping[str, int | str] | Callable[[int, int], str] | None
 

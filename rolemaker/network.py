@@ -7,9 +7,9 @@ import os
 import socket
 import struct
 
+from rolemaker import settings
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
-from rolemaker.settings import variable
 
 LOOPBACK = "127.0.0.1"
 
@@ -29,11 +29,11 @@ def own_address(shared_with_other_hosts: bool, towards: Endpoint | None = None) 
 
     ``towards`` is a place that all hosts reach, which shows the network to use.
     """
-    if address := variable("ROLEMAKER_ADDRESS"):
-        return Endpoint.parse(address, need_port=False).host
-    if (bind := _bind_address()) and bind not in ("0.0.0.0", "::"):
+    if address := settings.host(settings.ADDRESS):
+        return address
+    if (bind := settings.host(settings.BIND)) and bind not in ("0.0.0.0", "::"):
         return bind
-    if interface := variable("ROLEMAKER_INTERFACE"):
+    if interface := settings.variable(settings.INTERFACE):
         interfaces = _interfaces()
         if interface not in interfaces:
             raise ConfigError(
@@ -44,11 +44,6 @@ def own_address(shared_with_other_hosts: bool, towards: Endpoint | None = None) 
     if not shared_with_other_hosts:
         return LOOPBACK
     return (towards and _source_address(towards)) or _reachable_address()
-
-
-def _bind_address() -> str | None:
-    bind = variable("ROLEMAKER_BIND")
-    return Endpoint.parse(bind, need_port=False).host if bind else None
 
 
 def _source_address(towards: Endpoint) -> str | None:
@@ -110,7 +105,7 @@ def listen(endpoint: Endpoint, or_own_address: bool = False) -> list[socket.sock
 
     With ``or_own_address``, an endpoint that is not this host's is taken to be forwarded to it.
     """
-    if bind := _bind_address():
+    if bind := settings.host(settings.BIND):
         for probe in () if or_own_address else _listen_on(endpoint.host, 0):
             probe.close()  # it only showed that the endpoint is this host's
         return _listen_on(bind, endpoint.port or 0)
@@ -158,6 +153,16 @@ def connect(endpoint: Endpoint, timeout: float) -> socket.socket:
         raise ConnectionRefusedError(errno.ECONNREFUSED, "Connection refused")
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection
+
+
+def receive_exactly(connection: socket.socket, count: int) -> bytes:
+    data = bytearray()
+    while len(data) < count:
+        chunk = connection.recv(min(count - len(data), 1 << 20))
+        if not chunk:
+            raise ConnectionResetError("the server closed the connection")
+        data += chunk
+    return bytes(data)
 
 
 def reset_on_close(connection: socket.socket) -> None:

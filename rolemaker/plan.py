@@ -8,7 +8,8 @@ from typing import Final
 
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
-from rolemaker.text import clean, counted, table
+from rolemaker.text import clean
+from rolemaker.wording import counted, table
 
 
 class Role:

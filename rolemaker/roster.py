@@ -1,10 +1,12 @@
 """The one way to name processes in messages."""
 
+import os
+import socket
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rolemaker.plan import Plan
-from rolemaker.text import MOST_LISTED, folded, listed, plural, table
+from rolemaker.wording import MOST_LISTED, folded, listed, plural, table
 
 
 @dataclass
@@ -47,3 +49,8 @@ class Roster:
         if others := [rank for _, ranks in ordered[MOST_LISTED:] for rank in ranks]:
             rows.append((self.name(*others), "(not shown)"))
         return table(rows)
+
+
+def this_process(host: str | None = None) -> str:
+    """For a process that has no rank yet."""
+    return f"pid {os.getpid()} on {host or socket.gethostname()}"

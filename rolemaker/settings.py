@@ -1,4 +1,7 @@
-"""The one place for settings: an argument wins, then a variable, then the default."""
+"""The one place for settings: an argument wins, then a variable, then the default.
+
+What launchers say about a process is not a setting, and is read in ``cluster``.
+"""
 
 import math
 import os
@@ -6,15 +9,42 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import NamedTuple
 
+from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
-from rolemaker.text import clean
+from rolemaker.text import clean, is_count
 
-JOB_ID_VARIABLES = ("ROLEMAKER_JOB_ID", "SYS_JOB_ID")
+LAYOUT = "ROLEMAKER_LAYOUT"
+LAUNCHER = "ROLEMAKER_LAUNCHER"
+RENDEZVOUS = "ROLEMAKER_RENDEZVOUS"
+SECRET = "ROLEMAKER_SECRET"
+MPIRUN = "ROLEMAKER_MPIRUN"
+ADDRESS = "ROLEMAKER_ADDRESS"
+BIND = "ROLEMAKER_BIND"
+INTERFACE = "ROLEMAKER_INTERFACE"
+JOB_ID = ("ROLEMAKER_JOB_ID", "SYS_JOB_ID")
+
+JOIN_TIMEOUT = 300.0
+RENDEZVOUS_TIMEOUT = 600.0  # for nodes, and handlers made by hand; as in torch
 
 
 def variable(name: str, env: Mapping[str, str] = os.environ) -> str | None:
     """A variable's clean value. Empty counts as unset."""
     return clean(env.get(name, "")) or None
+
+
+def host(name: str) -> str | None:
+    """The host that a variable names."""
+    value = variable(name)
+    return Endpoint.parse(value, need_port=False).host if value else None
+
+
+def job_id() -> str | None:
+    return next(filter(None, map(variable, JOB_ID)), None)
+
+
+def restart_count() -> int:
+    count = variable("ROLEMAKER_RESTART_COUNT") or variable("TORCHELASTIC_RESTART_COUNT") or ""
+    return int(count) if is_count(count) else 0
 
 
 def seconds(value: object, name: str = "timeout") -> float:
@@ -56,20 +86,21 @@ class Settings(NamedTuple):
             raise ConfigError(
                 f"transport (or ROLEMAKER_TRANSPORT) is {transport!r}. Use 'auto' or 'mpi'."
             )
-        join_timeout = _time_limit("join_timeout", join_timeout, 300.0)
+        join_timeout = time_limit("join_timeout", join_timeout, JOIN_TIMEOUT)
         if not 0 < join_timeout < math.inf:
             raise ConfigError(f"join_timeout is {join_timeout}. Give a finite time above 0.")
         return cls(
-            timeout=_time_limit("timeout", timeout, math.inf),
+            timeout=time_limit("timeout", timeout, math.inf),
             join_timeout=join_timeout,
-            warn_after=_time_limit("warn_after", warn_after, 60.0),
-            host_timeout=_time_limit("host_timeout", None, 30.0),
+            warn_after=time_limit("warn_after", warn_after, 60.0),
+            host_timeout=time_limit("host_timeout", None, 30.0),
             transport=transport,
-            rendezvous=rendezvous or variable("ROLEMAKER_RENDEZVOUS"),
+            rendezvous=rendezvous or variable(RENDEZVOUS),
         )
 
 
-def _time_limit(name: str, given: float | None, default: float) -> float:
+def time_limit(name: str, given: float | None, default: float) -> float:
+    """The setting ``name``, whose variable is that name in capitals after ``ROLEMAKER_``."""
     if given is not None:
         return seconds(given, name)
     name = f"ROLEMAKER_{name.upper()}"

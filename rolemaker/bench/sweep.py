@@ -16,7 +16,7 @@ from rolemaker.collectives.group import Group
 from rolemaker.endpoint import Endpoint
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.mpi import runtime
-from rolemaker.text import counted, listed
+from rolemaker.wording import counted, listed
 
 Row = dict[str, Any]
 

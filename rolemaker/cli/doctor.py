@@ -12,6 +12,7 @@ from rolemaker.control import shared_memory
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError, RoleMakerError
 from rolemaker.mpi import launcher, runtime
+from rolemaker.settings import LAYOUT
 from rolemaker.testing.processes import run_to_end
 
 _SMALL_SHM = 256 << 20
@@ -110,7 +111,7 @@ def _addresses() -> str:
 
 
 def _trial() -> str:
-    env = launcher.environment(os.environ) | {"ROLEMAKER_LAYOUT": ""}
+    env = launcher.environment(os.environ) | {LAYOUT: ""}
     command = [launcher.find_mpirun(), "-n", "2", sys.executable, "-c", _TRIAL]
     outcome = run_to_end(command, env, timeout=60)
     if outcome.status != 0 or "sum 2 " not in outcome.stdout:

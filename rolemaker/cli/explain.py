@@ -11,8 +11,8 @@ from rolemaker.cluster.variables import MOST_PROCESSES
 from rolemaker.errors import ConfigError
 from rolemaker.layout import Layout, Place
 from rolemaker.plan import Plan, Role
-from rolemaker.settings import JOB_ID_VARIABLES, variable
-from rolemaker.text import table, without_secrets
+from rolemaker.settings import JOB_ID, LAUNCHER, LAYOUT, RENDEZVOUS, SECRET, variable
+from rolemaker.wording import table, without_secrets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,9 +49,7 @@ def _from_environment(
     source: str | None, layout: str | None, facts: dict[str, tuple[Any, str]]
 ) -> Plan | None:
     info = cluster.detect(os.environ, source)
-    chooser = (
-        "--source" if source else "ROLEMAKER_LAUNCHER" if variable("ROLEMAKER_LAUNCHER") else ""
-    )
+    chooser = "--source" if source else LAUNCHER if variable(LAUNCHER) else ""
     if info is None:
         facts["source"] = ("none", chooser or slurm.hint(os.environ) or "no launcher's variables")
         return Plan([Role.WORKER])
@@ -59,19 +57,17 @@ def _from_environment(
     evidence, plan = dict(info.evidence), info.plan
     counts = [evidence[fact] for fact in evidence if fact.endswith(("s", "count"))]
     if not (plan or info.role):
-        origin = (
-            "ROLEMAKER_LAYOUT" if variable("ROLEMAKER_LAYOUT") else "--layout" if layout else ""
-        )
-        parsed = Layout.parse(variable("ROLEMAKER_LAYOUT") or layout)
+        origin = LAYOUT if variable(LAYOUT) else "--layout" if layout else ""
+        parsed = Layout.parse(variable(LAYOUT) or layout)
         evidence["role"] = origin or "the default; the script may pass another layout"
         facts["layout"] = (parsed.text, evidence["role"])
         if info.size and not parsed.needs_places:
             plan = Plan(parsed.plan([Place()] * info.size).roles, info.endpoints)
     is_placed = plan and info.rank is not None
-    url, job_id = variable("ROLEMAKER_RENDEZVOUS"), None
-    for name in filter(variable, reversed(JOB_ID_VARIABLES)):
+    url, job_id = variable(RENDEZVOUS), None
+    for name in filter(variable, reversed(JOB_ID)):
         job_id, evidence["job id"] = variable(name), name
-    evidence |= {"rendezvous": "ROLEMAKER_RENDEZVOUS"} if url else {}
+    evidence |= {"rendezvous": RENDEZVOUS} if url else {}
     values = {
         "size": info.size,
         "rank": "handed out when connecting" if info.rank is None else info.rank,
@@ -86,6 +82,6 @@ def _from_environment(
     for name, value in values.items():
         if value is not None:
             facts[name] = (value, evidence.get(name) or derived.get(name, ""))
-    if variable("ROLEMAKER_SECRET"):
-        facts["secret"] = ("set", "ROLEMAKER_SECRET")
+    if variable(SECRET):
+        facts["secret"] = ("set", SECRET)
     return plan

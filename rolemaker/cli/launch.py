@@ -8,7 +8,8 @@ from typing import Any
 
 from rolemaker import launch
 from rolemaker.launch import open_mpi, placement
-from rolemaker.text import is_count, split_list, table, without_secrets
+from rolemaker.text import is_count, split_list
+from rolemaker.wording import table, without_secrets
 
 
 def _process_count(text: str) -> int:

@@ -7,7 +7,7 @@ from rolemaker import plugins
 from rolemaker.cluster import dmlc, mpirun, own, paddle, slurm, tensorflow, torch
 from rolemaker.cluster.info import LaunchInfo
 from rolemaker.errors import ConfigError
-from rolemaker.settings import variable
+from rolemaker.settings import LAUNCHER, variable
 
 Source = Callable[[Mapping[str, str]], LaunchInfo | None]
 
@@ -56,7 +56,7 @@ def detect(env: Mapping[str, str], source: str | None = None) -> LaunchInfo | No
 
     ``source``, or else ``ROLEMAKER_LAUNCHER``, names the one source to use; "none" means alone.
     """
-    chosen = (source or variable("ROLEMAKER_LAUNCHER", env) or "").lower()
+    chosen = (source or variable(LAUNCHER, env) or "").lower()
     if chosen == "none":
         return None
     for name, read in [(chosen, _named(chosen))] if chosen else _in_order():

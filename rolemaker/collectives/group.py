@@ -12,6 +12,7 @@ from rolemaker.control import ending
 from rolemaker.control.link import Link
 from rolemaker.errors import ConfigError, NotMemberError, RoleMakerError
 from rolemaker.plan import Plan, role_name
+from rolemaker.roster import Roster
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -285,9 +286,8 @@ class Group:
             split._release(with_splits)
 
     def _not_member(self, call: str) -> NotMemberError:
-        rank = self._world_rank
         return NotMemberError(
-            f"{self._plan.roles[rank]} {self._plan.role_rank(rank)} (rank {rank}) used "
-            f"{self._name}.{call}, but is not in that group. Guard the call with "
+            f"{Roster((), self._plan).name(self._world_rank)} used {self._name}.{call}, but is "
+            "not in that group. Guard the call with "
             "'if group.is_member:', or use a group that holds this process, such as world."
         )

@@ -21,10 +21,10 @@ from rolemaker.control import reports, waiting
 from rolemaker.control.link import Link
 from rolemaker.control.peers import FAILURE_GRACE
 from rolemaker.control.state import Channel, Wait
+from rolemaker.digests import digest
 from rolemaker.errors import ConfigError, MismatchError, PeerError, RoleMakerError, StallError
 from rolemaker.mpi import runtime
 from rolemaker.settings import seconds
-from rolemaker.text import digest
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

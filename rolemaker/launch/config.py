@@ -14,7 +14,7 @@ from rolemaker.plan import Role, role_name
 from rolemaker.rendezvous import RendezvousParameters
 from rolemaker.rendezvous.parameters import parse_url
 from rolemaker.rendezvous.registry import is_backend
-from rolemaker.settings import seconds, variable
+from rolemaker.settings import RENDEZVOUS_TIMEOUT, seconds, time_limit
 from rolemaker.text import is_count
 
 MOST_PER_NODE = 4096
@@ -171,7 +171,7 @@ class LaunchConfig:
         # Even a fixed set of nodes needs heartbeats, to notice that one is lost.
         params.config |= {
             "membership": "dynamic",
-            "join_timeout": variable("ROLEMAKER_JOIN_TIMEOUT") or 600,
+            "join_timeout": time_limit("join_timeout", None, RENDEZVOUS_TIMEOUT),
             **options,
             **self.rdzv_conf,
         }

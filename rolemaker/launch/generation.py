@@ -15,6 +15,7 @@ from rolemaker.launch.placement import Offer, Placement, terms_of
 from rolemaker.mpi import bootstrap
 from rolemaker.mpi.coordinator import Coordinator
 from rolemaker.rendezvous import RendezvousHandler, RendezvousInfo
+from rolemaker.rendezvous.parameters import join_timeout, network_endpoint
 from rolemaker.settings import Settings
 from rolemaker.store.records import decode, encode
 
@@ -100,10 +101,10 @@ class Generation:
         is_alone = self._params.max_nodes == 1
         if given := config.local_addr or (is_alone and config.master_addr):
             return Endpoint.parse(given, need_port=False).host
-        return network.own_address(not self.info.is_on_one_host, self._params._network_endpoint)
+        return network.own_address(not self.info.is_on_one_host, network_endpoint(self._params))
 
     def _await(self, key: str) -> bytes:
-        deadline = time.monotonic() + self._params.get_as_seconds("join_timeout", 600)
+        deadline = time.monotonic() + join_timeout(self._params)
         while (value := self.info.store.wait(key, _POLL)) is None:
             if self._handler.has_changed():
                 raise Superseded

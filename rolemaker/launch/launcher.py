@@ -18,7 +18,8 @@ from rolemaker.launch.guard import Guard
 from rolemaker.launch.logs import Console
 from rolemaker.launch.placement import inherited
 from rolemaker.rendezvous import RendezvousHandler, get_rendezvous_handler
-from rolemaker.text import without_secrets
+from rolemaker.rendezvous.parameters import join_timeout
+from rolemaker.wording import without_secrets
 
 _QUIET_WAIT = 10.0
 
@@ -92,7 +93,7 @@ class CollectiveLauncher:
     def _say_waiting(self) -> None:
         params = self.config._rendezvous()
         self._console.say(
-            f"waiting up to {params.get('join_timeout')} s at {without_secrets(params.endpoint)} "
+            f"waiting up to {join_timeout(params):g} s at {without_secrets(params.endpoint)} "
             f"for a job of {self.config.nnodes} nodes to assemble"
         )
 

@@ -14,7 +14,7 @@ from rolemaker.plan import Plan, Role
 from rolemaker.roster import Roster
 from rolemaker.settings import variable
 from rolemaker.store.records import decode
-from rolemaker.text import table
+from rolemaker.wording import table
 
 _THREAD_COUNTS = (
     "OMP_NUM_THREADS",

@@ -6,7 +6,7 @@ from rolemaker.layout import LayoutSpec
 from rolemaker.makers import env
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.makers.mpi import MPIRoleMaker
-from rolemaker.settings import variable
+from rolemaker.settings import LAYOUT, variable
 
 
 def init(
@@ -34,7 +34,7 @@ def init(
     info = env.launch_info()
     maker: RoleMakerBase
     if info and info.source == "mpirun":
-        maker = MPIRoleMaker(variable("ROLEMAKER_LAYOUT") or layout, **options)
+        maker = MPIRoleMaker(variable(LAYOUT) or layout, **options)
     else:
         maker = env.EnvRoleMaker(info.source if info else "none", layout, **options)
     maker.connect()

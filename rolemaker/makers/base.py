@@ -15,8 +15,8 @@ from rolemaker.errors import ConfigError, RoleMakerError
 from rolemaker.makers import joining, startup
 from rolemaker.makers.paddle_forms import PaddleForms
 from rolemaker.plan import Plan, Role, role_name
-from rolemaker.settings import Settings, variable
-from rolemaker.text import is_count, plural
+from rolemaker.settings import Settings, restart_count
+from rolemaker.wording import plural
 
 _Self = TypeVar("_Self", bound="RoleMakerBase")
 GroupSpec = Group | str | int | Sequence[str | int]
@@ -152,8 +152,7 @@ class RoleMakerBase(PaddleForms, ABC):
     @property
     def restart_count(self) -> int:
         """How many times the launcher has restarted the job."""
-        count = variable("ROLEMAKER_RESTART_COUNT") or variable("TORCHELASTIC_RESTART_COUNT") or ""
-        return int(count) if is_count(count) else 0
+        return restart_count()
 
     # Queries
 

@@ -13,7 +13,7 @@ from rolemaker.makers import joining, startup
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.mpi import lineage, runtime
 from rolemaker.plan import Plan, Role
-from rolemaker.settings import variable
+from rolemaker.settings import LAUNCHER, LAYOUT, variable
 
 _ALONE = LaunchInfo(1, 0, plan=Plan([Role.WORKER]), source="none")
 
@@ -23,7 +23,7 @@ def launch_info(source: str | None = None) -> LaunchInfo | None:
     if lineage.is_child_of_rank():
         return None
     info = cluster.detect(os.environ, source)
-    is_chosen = source or variable("ROLEMAKER_LAUNCHER")
+    is_chosen = source or variable(LAUNCHER)
     if info is None and not is_chosen and runtime.running_size() > 1:
         return LaunchInfo(runtime.running_size(), source="mpirun")  # one that we do not know
     return info
@@ -49,7 +49,7 @@ class EnvRoleMaker(RoleMakerBase):
 
     def assign(self) -> tuple[Plan, int]:
         info = self._info = launch_info(self._source) or _ALONE
-        layout = variable("ROLEMAKER_LAYOUT") or self._layout
+        layout = variable(LAYOUT) or self._layout
         if info is _ALONE:
             Layout.parse(layout)  # a slip should show while debugging alone too
             if not runtime.belongs_to_parent() and (hint := slurm.hint(os.environ)):

@@ -11,10 +11,11 @@ from rolemaker.control import ending
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.mpi import bootstrap
-from rolemaker.rendezvous import RendezvousParameters, backends, get_rendezvous_handler, static
-from rolemaker.rendezvous.parameters import parse_url
+from rolemaker.rendezvous import RendezvousParameters, get_rendezvous_handler, static
+from rolemaker.rendezvous.embedded import open_c10d
+from rolemaker.rendezvous.parameters import network_endpoint, parse_url, roster
 from rolemaker.rendezvous.registry import is_backend
-from rolemaker.settings import JOB_ID_VARIABLES, Settings, variable
+from rolemaker.settings import Settings, job_id
 
 
 def form_world(settings: Settings, info: LaunchInfo) -> int:
@@ -26,7 +27,7 @@ def form_world(settings: Settings, info: LaunchInfo) -> int:
         handler = stack.enter_context(get_rendezvous_handler(params))
         joined = handler.next_rendezvous()
         if joined.rank == 0:
-            address = network.own_address(not joined.is_on_one_host, params._network_endpoint)
+            address = network.own_address(not joined.is_on_one_host, network_endpoint(params))
             spawn = functools.partial(
                 bootstrap.spawn_coordinator, size=info.size, host_timeout=settings.host_timeout
             )
@@ -34,10 +35,10 @@ def form_world(settings: Settings, info: LaunchInfo) -> int:
         data = joined.store.wait(bootstrap.TICKET_KEY, settings.join_timeout)
         if data is None:
             raise RendezvousError(
-                f"{params._roster.name(0)} joined, then fell silent. See its log."
+                f"{roster(params).name(0)} joined, then fell silent. See its log."
             )
         ticket = bootstrap.Ticket.parse(data)
-        ending.hold_lifeline(ticket, joined.rank, params._roster, settings)
+        ending.hold_lifeline(ticket, joined.rank, roster(params), settings)
         bootstrap.start_mpi(ticket, joined.rank, joined.world_size, settings.join_timeout)
         if joined.rank == 0:
             handler.set_closed()
@@ -51,7 +52,7 @@ def serve_store(settings: Settings, info: LaunchInfo) -> None:
     params = _parameters(settings, info, info.serves)
     if params.backend == "c10d":
         params.config["is_host"] = True
-        with contextlib.closing(backends.open_c10d(params)) as store:
+        with contextlib.closing(open_c10d(params)) as store:
             if params._is_hosting:
                 static.await_end(store, params)
 
@@ -77,12 +78,12 @@ def _parameters(settings: Settings, info: LaunchInfo, size: int) -> RendezvousPa
         if ranks[-1] - ranks[0] >= len(ranks):
             raise ConfigError(f"The {info.role} ranks are not one run. Give each process its rank.")
         rank = range(ranks[0], ranks[-1] + 1)
-    job_id = next(filter(None, map(variable, JOB_ID_VARIABLES)), info.job_id or "default")
-    params = RendezvousParameters(backend, endpoint, job_id, size, size, rank=rank, plan=info.plan)
+    run_id = job_id() or info.job_id or "default"
+    params = RendezvousParameters(backend, endpoint, run_id, size, size, rank=rank, plan=info.plan)
     params.config |= config | options
     if info.rank is not None and "host" not in options:
-        params.config["host_name"] = params._roster.name(
-            _store_host(info, params._network_endpoint)
+        params.config["host_name"] = roster(params).name(
+            _store_host(info, network_endpoint(params))
         )
     return params
 

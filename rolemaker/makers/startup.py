@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from rolemaker import network
 from rolemaker.collectives.rounds import gather_at_start
 from rolemaker.control.link import Link
+from rolemaker.digests import digest
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
 from rolemaker.layout import Layout, LayoutSpec
 from rolemaker.plan import Plan
-from rolemaker.text import digest, listed
+from rolemaker.wording import listed
 
 
 def fingerprint(plan: Plan) -> str:

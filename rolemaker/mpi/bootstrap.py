@@ -13,7 +13,7 @@ from rolemaker import auth, network
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.mpi import lineage, runtime
-from rolemaker.settings import variable
+from rolemaker.settings import SECRET, variable
 from rolemaker.store.base import Store
 from rolemaker.store.records import decode, encode
 
@@ -33,13 +33,11 @@ class Ticket(NamedTuple):
     @classmethod
     def parse(cls, data: bytes) -> "Ticket":
         ticket = decode(data, endpoint=str, token=str)
-        return cls(
-            Endpoint.parse(ticket["endpoint"]), variable("ROLEMAKER_SECRET") or ticket["token"]
-        )
+        return cls(Endpoint.parse(ticket["endpoint"]), variable(SECRET) or ticket["token"])
 
     def variables(self) -> dict[str, str]:
         """For a child of ``rolemaker launch``, to ``parse``. A job secret is inherited anyway."""
-        token = "" if variable("ROLEMAKER_SECRET") else self.secret
+        token = "" if variable(SECRET) else self.secret
         return {
             "ROLEMAKER_COORDINATOR": json.dumps({"endpoint": str(self.endpoint), "token": token})
         }
@@ -69,7 +67,7 @@ def offer_ticket(
 
     Without a job secret, whoever can read the store can join.
     """
-    secret = variable("ROLEMAKER_SECRET")
+    secret = variable(SECRET)
     token = "" if secret else os.urandom(16).hex()
     listeners = network.listen(Endpoint(address, 0), or_own_address=True)
     endpoint = Endpoint(address, listeners[0].getsockname()[1])
@@ -157,7 +155,7 @@ def spawn_coordinator(
     arguments = map(str, (package_root, size, host_timeout, *descriptors))
     process = subprocess.Popen(
         [sys.executable, "-I", "-S", "-c", _COORDINATOR, *arguments],
-        env=os.environ | {"ROLEMAKER_SECRET": secret},
+        env=os.environ | {SECRET: secret},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -13,6 +13,7 @@ from collections.abc import Container, Sequence
 
 from rolemaker import network, serving
 from rolemaker.serving import Refused
+from rolemaker.settings import SECRET
 
 _MOST_BYTES_PER_RANK = 1 << 20
 _MOST_VALUE_BYTES = 1024  # MPICH's own limit
@@ -168,7 +169,5 @@ class Coordinator(serving.Server):
 def main(size: str, host_timeout: str, *descriptors: str) -> None:
     """The coordinator as a process of its own. It ends with the last process of the job."""
     listeners = [socket.socket(fileno=int(descriptor)) for descriptor in descriptors]
-    coordinator = Coordinator(
-        listeners, os.environ["ROLEMAKER_SECRET"], int(size), float(host_timeout)
-    )
+    coordinator = Coordinator(listeners, os.environ[SECRET], int(size), float(host_timeout))
     coordinator.run_unattended()

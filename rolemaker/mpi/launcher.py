@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from rolemaker.cluster.detection import without_identity
 from rolemaker.errors import ConfigError
-from rolemaker.settings import variable
+from rolemaker.settings import MPIRUN, variable
 
 # Open MPI refuses root, and more ranks than cores, unless told. Other launchers ignore these.
 PERMISSIONS = {
@@ -21,7 +21,7 @@ PERMISSIONS = {
 
 def find_mpirun(env: Mapping[str, str] = os.environ) -> str:
     """``$ROLEMAKER_MPIRUN``, else the one beside this Python (from a wheel), else PATH's."""
-    if chosen := variable("ROLEMAKER_MPIRUN", env):
+    if chosen := variable(MPIRUN, env):
         if path := shutil.which(chosen):
             return path
         raise ConfigError(f"ROLEMAKER_MPIRUN is {chosen!r}, which is no program. Give its path.")

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rolemaker.collectives.payload import Array
+from rolemaker.digests import digest
 from rolemaker.errors import ConfigError
 from rolemaker.ps import hashing
 from rolemaker.ps.optimizers import Adagrad, Adam, Add, Optimizer
-from rolemaker.text import digest
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ heartbeat of its own. Every time is measured on the observer's clock, so clocks 
 import contextlib
 import dataclasses
 import os
-import socket
 import threading
 import time
 from collections.abc import Collection
@@ -16,11 +15,17 @@ from typing import Any
 
 from rolemaker import network
 from rolemaker.errors import ConfigError, RendezvousError
+from rolemaker.polling import looks
 from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix
-from rolemaker.rendezvous.parameters import RendezvousParameters
+from rolemaker.rendezvous.parameters import (
+    RendezvousParameters,
+    join_timeout,
+    roster,
+)
+from rolemaker.roster import this_process
 from rolemaker.store.base import PrefixStore, Store
 from rolemaker.store.records import decode, encode
-from rolemaker.text import listed
+from rolemaker.wording import listed
 
 _POLL = 0.03
 _MEMBER = {"id": str, "who": str, "host": str, "rank": int | None, "range": list, "run": int}
@@ -68,28 +73,30 @@ class DynamicRendezvous(RendezvousHandler):
         self._heart.start()
 
     def next_rendezvous(self) -> RendezvousInfo:
-        deadline = time.monotonic() + self._params.get_as_seconds("join_timeout", 600)
         self._beats.clear()
         seen, changed_at, is_stale = b"", 0.0, self._joined.generation < 0
-        while True:
-            self._beat()
-            data = self._store.get("record")
-            record = _Record.parse(data) if data else _Record(generation=-1, stage="closed")
-            if data != seen:
-                seen, changed_at = data or b"", time.monotonic()
-            if record.stage == "running" and self._id in record.ids and record != self._joined:
-                return self._enter(record)
-            if record.stage == "closed" and not is_stale:
-                raise RendezvousError(record.error or "The job has ended without this member.")
-            is_stale = is_stale and record.stage == "closed"  # an earlier run's last word
-            is_late = time.monotonic() > deadline
-            wanted = self._advance(record, time.monotonic() - changed_at)
-            if wanted != record:
-                self._store.compare_set("record", data, encode(dataclasses.asdict(wanted)))
-            elif is_late:
-                raise RendezvousError(self._absence(record))
-            else:
-                time.sleep(_POLL * (1 + len(record.members) / 8))
+        for _ in looks(join_timeout(self._params), longest_pause=_POLL):
+            while True:  # until the record is as this member would have it
+                self._beat()
+                data = self._store.get("record")
+                record = _Record.parse(data) if data else _Record(generation=-1, stage="closed")
+                if data != seen:
+                    seen, changed_at = data or b"", time.monotonic()
+                if record.stage == "running" and self._id in record.ids and record != self._joined:
+                    return self._enter(record)
+                if record.stage == "closed" and not is_stale:
+                    raise RendezvousError(record.error or "The job has ended without this member.")
+                is_stale = is_stale and record.stage == "closed"  # an earlier run's last word
+                wanted = self._advance(record, time.monotonic() - changed_at)
+                if wanted == record:
+                    break
+                self._replace(data, wanted)
+            time.sleep(_POLL * len(record.members) / 8)  # each look reads every heartbeat
+        raise RendezvousError(self._absence(record))
+
+    def _replace(self, data: bytes | None, record: _Record) -> None:
+        """Store ``record``, unless another member has changed it since it was ``data``."""
+        self._store.compare_set("record", data, encode(dataclasses.asdict(record)))
 
     def _advance(self, record: _Record, quiet_time: float) -> _Record:
         """What this member would make of the record."""
@@ -136,7 +143,7 @@ class DynamicRendezvous(RendezvousHandler):
         params = self._params
         return {
             "id": self._id,
-            "who": f"pid {os.getpid()} on {params.local_addr or socket.gethostname()}",
+            "who": this_process(params.local_addr),
             "host": network.host_key(),
             "rank": params.rank,
             "range": [params.min_nodes, params.max_nodes],
@@ -168,7 +175,7 @@ class DynamicRendezvous(RendezvousHandler):
             return f"The job {params.run_id!r} stayed full ({here}). Raise its maximum size."
         ranks = {member["rank"] for member in record.members}
         missing = [rank for rank in range(params.min_nodes) if rank not in ranks]
-        named = f"{params._roster.name(*missing)} did not come. " if None not in ranks else ""
+        named = f"{roster(params).name(*missing)} did not come. " if None not in ranks else ""
         return (
             f"The job {params.run_id!r} did not assemble in time: {named}It needs "
             f"{params.min_nodes} members and has {len(record.members)} ({here}). Start the rest "
@@ -197,8 +204,7 @@ class DynamicRendezvous(RendezvousHandler):
         neighbour = ids[ids.index(self._id) - 1]
         if not self._is_dead(neighbour):
             return False
-        wanted = self._joined.reopened([neighbour])
-        self._store.compare_set("record", data, encode(dataclasses.asdict(wanted)))
+        self._replace(data, self._joined.reopened([neighbour]))
         return True
 
     def lost_ranks(self) -> list[int]:
@@ -212,8 +218,7 @@ class DynamicRendezvous(RendezvousHandler):
         if data and _Record.parse(data).generation <= self._joined.generation + 1:
             record = _Record.parse(data)
             if self._id in record.ids + record.expected:  # not a later run under the same id
-                closed = _Record(record.generation, "closed")
-                self._store.compare_set("record", data, encode(dataclasses.asdict(closed)))
+                self._replace(data, _Record(record.generation, "closed"))
 
     def shutdown(self) -> None:
         if not self._stopping.is_set():

@@ -9,7 +9,7 @@ from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
 from rolemaker.plan import Plan
 from rolemaker.roster import Roster
-from rolemaker.settings import seconds
+from rolemaker.settings import RENDEZVOUS_TIMEOUT, seconds
 from rolemaker.text import clean
 
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -47,18 +47,9 @@ class RendezvousParameters:
         self.min_nodes, self.max_nodes = min_nodes, max_nodes
         self.local_addr = local_addr
         self.rank = rank
-        self._roster = Roster((), plan)
+        self.plan = plan
         self.config = config
         self._is_hosting = False  # set once this member has started the embedded store
-
-    @property
-    def _network_endpoint(self) -> Endpoint | None:
-        """The endpoint, if it is a host that every member reaches."""
-        with contextlib.suppress(ConfigError):
-            return (
-                None if self.backend == "file" else Endpoint.parse(self.endpoint, need_port=False)
-            )
-        return None
 
     def get(self, key: str, default: Any = None) -> Any:
         """An option as it was given."""
@@ -77,6 +68,26 @@ class RendezvousParameters:
 
     def __repr__(self) -> str:
         return f"<RendezvousParameters {self.backend} {self.run_id!r}>"  # options may be secret
+
+
+def join_timeout(params: RendezvousParameters) -> float:
+    return params.get_as_seconds("join_timeout", RENDEZVOUS_TIMEOUT)
+
+
+def read_timeout(params: RendezvousParameters) -> float:
+    return min(params.get_as_seconds("read_timeout", 60), 10**6)  # sockets take no infinity
+
+
+def roster(params: RendezvousParameters) -> Roster:
+    return Roster((), params.plan)
+
+
+def network_endpoint(params: RendezvousParameters) -> Endpoint | None:
+    """The endpoint, if it is a host that every member reaches."""
+    if params.backend != "file":
+        with contextlib.suppress(ConfigError):
+            return Endpoint.parse(params.endpoint, need_port=False)
+    return None
 
 
 def parse_url(url: str, is_backend: Callable[[str], bool]) -> tuple[str, str, dict[str, str]]:

@@ -6,14 +6,19 @@ answers each claim. So nothing that an earlier job left is ever taken for an ans
 
 import itertools
 import os
-import socket
 import time
 from typing import Any
 
 from rolemaker import network
 from rolemaker.errors import RendezvousError
+from rolemaker.polling import looks
 from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix
-from rolemaker.rendezvous.parameters import RendezvousParameters
+from rolemaker.rendezvous.parameters import (
+    RendezvousParameters,
+    join_timeout,
+    roster,
+)
+from rolemaker.roster import this_process
 from rolemaker.store.base import PrefixStore, Store
 from rolemaker.store.records import decode, encode
 
@@ -40,11 +45,11 @@ class StaticRendezvous(RendezvousHandler):
 
     def next_rendezvous(self) -> RendezvousInfo:
         params, finished = self._params, self._round
-        deadline = time.monotonic() + params.get_as_seconds("join_timeout", 600)
+        deadline = time.monotonic() + join_timeout(params)
         self._id = os.urandom(8).hex()
         claim = {
             "id": self._id,
-            "who": f"pid {os.getpid()} on {socket.gethostname()}",
+            "who": this_process(),
             "host": network.host_key(),
             "size": params.max_nodes,
             "first": self._ranks.start,
@@ -94,11 +99,11 @@ class StaticRendezvous(RendezvousHandler):
             return self._store.get(f"{self._round['name']}/beats/{claim['id']}")
 
         silent = {claim["id"]: (claim, beat(claim)) for claim in claims if claim["id"] != self._id}
-        until = time.monotonic() + _HEARTBEAT_PATIENCE + len(silent) / 200
-        while silent and time.monotonic() < until:
-            time.sleep(0.1)
+        for _ in looks(_HEARTBEAT_PATIENCE + len(silent) / 200):
             self._beat()
             silent = {name: pair for name, pair in silent.items() if beat(pair[0]) == pair[1]}
+            if not silent:
+                break
         self._dead |= silent.keys()
 
     def _beat(self) -> None:
@@ -138,36 +143,36 @@ class StaticRendezvous(RendezvousHandler):
 
     def _lead(self, deadline: float) -> None:
         """Answer every claim, unless another leader takes over."""
-        started, count, claims = time.monotonic(), 0, []
-        while self._current_round() == self._round:
+        count, claims = 0, []
+        for waited in looks(deadline - time.monotonic()):
+            if self._current_round() != self._round:
+                return
             if count != (count := len(self._store.items(f"{self._round['name']}/claims"))):
                 claims = self._claims()
                 # A claim may have outlived its process, which may since have been replaced.
-                is_old = time.monotonic() - started > _HEARTBEAT_PATIENCE + count / 200
+                is_old = waited > _HEARTBEAT_PATIENCE + count / 200
                 if self._conflict(claims) or (is_old and len(claims) == self._params.max_nodes):
                     self._drop_the_dead(claims)
                     claims = [claim for claim in claims if claim["id"] not in self._dead]
                 if conflict := self._conflict(claims):
-                    return self._refuse(conflict)
+                    self._refuse(conflict)
+                    return
             if len(claims) == self._params.max_nodes:
                 is_on_one_host = len({claim["host"] for claim in claims}) == 1
                 for rank, claim in self._seat(claims)[0].items():
                     self._answer(claim, error="", rank=rank, is_on_one_host=is_on_one_host)
-                return None
-            if time.monotonic() > deadline:
-                return self._refuse(self._absence(claims), patience=0.0)
+                return
             self._beat()
-            # Each look reads every claim, so larger and slower joins look less often.
-            time.sleep(min(0.1, (time.monotonic() - started) / 16) + 0.002 + count * 1e-4)
-        return None
+            time.sleep(count * 1e-4)  # each look reads every claim, so large joins look less often
+        self._refuse(self._absence(claims), patience=0.0)
 
     def _answer(self, claim: Claim, **answer: object) -> None:
         self._store.set(f"{self._round['name']}/answers/{claim['id']}", encode(answer))
 
     def _refuse(self, error: str, patience: float = _LAST_WORD) -> None:
-        until = time.monotonic() + patience
-        while len(claims := self._claims()) < self._params.max_nodes and time.monotonic() < until:
-            time.sleep(0.05)
+        for _ in looks(patience):
+            if len(claims := self._claims()) >= self._params.max_nodes:
+                break
         for claim in claims:
             self._answer(claim, error=error)
         self._store.set(_OVER, error.encode())
@@ -198,7 +203,7 @@ class StaticRendezvous(RendezvousHandler):
         rivals = [*(seats[rank] for rank in ranks[:8]), extra]
         rows = (f"  {claim['who']}\n" for claim in rivals)
         return (
-            f"Too many members claim to be {self._params._roster.name(*ranks)}:\n{''.join(rows)}"
+            f"Too many members claim to be {roster(self._params).name(*ranks)}:\n{''.join(rows)}"
             "Give each its own rank or id, and each job its own rendezvous."
         )
 
@@ -209,14 +214,14 @@ class StaticRendezvous(RendezvousHandler):
             missing = sorted(set(range(params.max_nodes)) - self._seat(claims)[0].keys()) or missing
         return (
             f"The job {params.run_id!r} did not assemble in time: "
-            f"{params._roster.name(*missing)} did not come. Every process must connect, servers "
+            f"{roster(params).name(*missing)} did not come. Every process must connect, servers "
             "too, with the same rendezvous and job id. If some are only slow, raise join_timeout."
         )
 
 
 def await_end(store: Store, params: RendezvousParameters) -> None:
     """For a process that hosts the store of a job that it is not in."""
-    limit = params.get_as_seconds("join_timeout", 600)
+    limit = join_timeout(params)
     outcome = PrefixStore(store, job_prefix(params.run_id)).wait(_OVER, limit)
     if outcome != _FORMED:
         raise RendezvousError(

@@ -1,7 +1,8 @@
 """The interface of a store."""
 
-import time
 from abc import ABC, abstractmethod
+
+from rolemaker.polling import looks
 
 
 class Store(ABC):
@@ -38,10 +39,7 @@ class Store(ABC):
 
     def wait(self, key: str, timeout: float) -> bytes | None:
         """The value as soon as there is one, or None after ``timeout`` seconds."""
-        start = time.monotonic()
-        while (value := self.get(key)) is None and time.monotonic() < start + timeout:
-            time.sleep(min(0.1, 0.005 + (time.monotonic() - start) / 8))
-        return value
+        return next(filter(None, (self.get(key) for _ in looks(timeout))), None)
 
     def discard(self, prefix: str) -> None:  # noqa: B027 (optional)
         """Remove the keys under ``prefix/``, if they would otherwise stay for good."""

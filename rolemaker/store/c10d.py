@@ -132,7 +132,7 @@ class C10dStore(Store):
         return self._receive_frame()
 
     def _receive(self, count: int) -> bytes:
-        return auth.receive_exactly(self._socket, count)
+        return network.receive_exactly(self._socket, count)
 
     def _receive_frame(self) -> bytes:
         (length,) = wire.LENGTH.unpack(self._receive(wire.LENGTH.size))

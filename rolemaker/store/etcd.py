@@ -12,6 +12,7 @@ from typing import Any
 from rolemaker import network
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError, RendezvousError
+from rolemaker.polling import looks
 from rolemaker.store.base import Store
 
 
@@ -47,12 +48,10 @@ class EtcdStore(Store):
         )
         self._client.session.trust_env = False  # never through http_proxy
         self._client.session.cert = (cert, key) if cert and key else cert
-        deadline = time.monotonic() + patience
-        while time.monotonic() < deadline:  # etcd may be starting along with the job
+        for _ in looks(patience, longest_pause=0.25):  # etcd may be starting along with the job
             with contextlib.suppress(OSError):
                 network.connect(Endpoint(endpoint.host, endpoint.port or 2379), 10).close()
                 break
-            time.sleep(0.25)
         self.get("")  # fails here if etcd cannot be reached
 
     def get(self, key: str) -> bytes | None:

@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.store.base import Store
-from rolemaker.text import without_secrets
+from rolemaker.wording import without_secrets
 
 
 def _relative(key: str) -> str:

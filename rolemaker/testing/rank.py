@@ -11,6 +11,7 @@ import cloudpickle
 
 from rolemaker.errors import LaunchError
 from rolemaker.makers.auto import init
+from rolemaker.roster import Roster
 
 
 def main(folder: Path) -> None:
@@ -19,7 +20,7 @@ def main(folder: Path) -> None:
         sys.path[:], task = pickle.loads((folder / "task").read_bytes())
         fn, layout, transport = pickle.loads(task)
         job = init(layout, transport=transport)
-        who = f"{job.role} {job.role_rank} (rank {job.rank})"
+        who = Roster((), job.plan).name(job.rank)
         _write(folder / f"{job.rank}.result", cloudpickle.dumps(fn(job)))
     except BaseException as error:
         moment, trace = time.time(), traceback.format_exc()

@@ -14,9 +14,9 @@ from rolemaker.errors import ConfigError, LaunchError, PeerError, StallError
 from rolemaker.layout import LayoutSpec
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.mpi import launcher
-from rolemaker.settings import seconds
+from rolemaker.settings import LAYOUT, seconds
 from rolemaker.testing.processes import Outcome, run_to_end
-from rolemaker.text import folded, plural
+from rolemaker.wording import folded, plural
 
 _Result = TypeVar("_Result")
 
@@ -53,7 +53,7 @@ def run(
         folder = Path(name)
         (folder / "task").write_bytes(pickle.dumps((sys.path, task)))
         rank_program = [sys.executable, "-m", "rolemaker.testing.rank", name]
-        overridden = {} if layout is None else {"ROLEMAKER_LAYOUT": ""}
+        overridden = {} if layout is None else {LAYOUT: ""}
         variables = launcher.environment(os.environ) | overridden | dict(env or {})
         outcome = run_to_end(
             [launcher.find_mpirun(variables), "-n", str(n), *rank_program], variables, timeout

@@ -52,6 +52,12 @@ def joining(member, size, **options):
     return lambda: member(size, **options).next_rendezvous()
 
 
+def test_a_misspelt_option_is_refused_and_torchs_idle_ones_are_taken(member):
+    with pytest.raises(ConfigError, match=r"no option 'join_timout'\. Use one of: join_timeout"):
+        member(1, join_timout=5)
+    assert member(1, close_timeout=30, heartbeat_timeout=5).next_rendezvous().world_size == 1
+
+
 @pytest.mark.parametrize("membership", ["static", "dynamic"])
 def test_stated_ranks_are_honoured_in_any_order(member, membership):
     calls = [joining(member, 3, rank=rank, membership=membership) for rank in (2, 1, 0)]

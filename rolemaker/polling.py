@@ -1,0 +1,17 @@
+"""The one loop for looking at a store again and again. Waits inside a job are in ``control``."""
+
+import time
+from collections.abc import Iterator
+
+_FIRST_PAUSE = 0.004
+
+
+def looks(timeout: float, longest_pause: float = 0.1) -> Iterator[float]:
+    """Yield the seconds waited: at once, then after pauses that grow, until the time is up."""
+    started = time.monotonic()
+    while True:
+        yield time.monotonic() - started
+        waited = time.monotonic() - started
+        if waited >= timeout:
+            return
+        time.sleep(min(_FIRST_PAUSE + waited / 16, longest_pause, timeout - waited))

@@ -1,0 +1,49 @@
+"""Writing lists, counts and tables that stay short."""
+
+import re
+from collections.abc import Iterable
+
+MOST_LISTED = 12
+
+
+def listed(items: Iterable[str]) -> str:
+    """Join with commas, cutting a long list short."""
+    items = list(items)
+    extra = len(items) - MOST_LISTED
+    return ", ".join(items[:MOST_LISTED]) + (f" and {extra} more" if extra > 0 else "")
+
+
+def folded(numbers: Iterable[int]) -> str:
+    """``0-61, 63``: sorted, with runs of three or more folded."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    parts: list[str] = []
+    for run in runs:
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
+    return listed(parts)
+
+
+def counted(noun: str, count: int) -> str:
+    """``1 worker``, ``2 workers``."""
+    return f"{count} {plural(noun, count)}"
+
+
+def plural(noun: str, count: int = 2) -> str:
+    return noun if count == 1 or noun.endswith("s") else noun + "s"
+
+
+def table(rows: Iterable[Iterable[str]], indent: str = "  ") -> str:
+    """Rows with their columns aligned."""
+    cells = [list(row) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)) for row in cells)
+    return "\n".join(indent + line.rstrip() for line in lines)
+
+
+def without_secrets(url: str) -> str:
+    """A URL that is fit to print: no user, password or options."""
+    return re.sub(r"(?<=://).*@", "", url).partition("?")[0]
