@@ -8,6 +8,7 @@ from typing import Any
 
 from rolemaker import launch
 from rolemaker.launch import open_mpi, placement
+from rolemaker.launch.config import command_line, local_roles, local_size, rendezvous_of
 from rolemaker.text import is_count, split_list
 from rolemaker.wording import table, without_secrets
 
@@ -81,15 +82,13 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _plan(config: launch.LaunchConfig) -> str:
-    params = config._rendezvous()
+    params = rendezvous_of(config)
     nodes, node = max(params.min_nodes, (config.node_rank or 0) + 1), config.node_rank or 0
-    ports, terms = [0] * config._local_size, placement.terms_of(config)
-    offer = placement.Offer(
-        socket.gethostname(), "host", ports, [0, 0], config._local_roles(), terms
-    )
+    ports, terms = [0] * local_size(config), placement.terms_of(config)
+    offer = placement.Offer(socket.gethostname(), "host", ports, [0, 0], local_roles(config), terms)
     placed = placement.Placement(config, [offer] * nodes, node)
     facts = [
-        ("command", shlex.join(open_mpi.command(config) or config._arguments())),
+        ("command", shlex.join(open_mpi.command(config) or command_line(config))),
         ("run mode", placed.run_mode),
         (
             "processes",

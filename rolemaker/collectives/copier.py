@@ -7,7 +7,8 @@ import math
 
 from rolemaker.collectives import tuning
 from rolemaker.collectives.payload import Array
-from rolemaker.collectives.rounds import Rounds, Signature
+from rolemaker.collectives.rounds import Rounds
+from rolemaker.collectives.signatures import Signature
 from rolemaker.control.state import Wait
 
 

@@ -20,7 +20,8 @@ from rolemaker.collectives.operands import (
 from rolemaker.collectives.payload import Array, Unusable
 from rolemaker.collectives.reducer import reducer_for
 from rolemaker.collectives.reductions import total_weight
-from rolemaker.collectives.rounds import Rounds, Signature, signature
+from rolemaker.collectives.rounds import Rounds
+from rolemaker.collectives.signatures import Signature, signature
 from rolemaker.control.state import Wait
 
 _FORM = operator.attrgetter("dtype", "shape")

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from rolemaker.collectives import fusion, movement, payload, reductions, subsets, transport
 from rolemaker.collectives.messages import Messages, SendRequest
-from rolemaker.collectives.rounds import Rounds, signature
+from rolemaker.collectives.rounds import Rounds
+from rolemaker.collectives.signatures import signature
 from rolemaker.control import ending
 from rolemaker.control.link import Link
 from rolemaker.errors import ConfigError, NotMemberError, RoleMakerError

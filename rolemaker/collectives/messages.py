@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from rolemaker.collectives import payload, tuning
-from rolemaker.collectives.movement import unreadable
+from rolemaker.collectives.exchange import unreadable
 from rolemaker.collectives.payload import Unusable, check_rank
 from rolemaker.collectives.rounds import Rounds
 from rolemaker.control import frames, reports, waiting

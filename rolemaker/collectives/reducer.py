@@ -8,7 +8,8 @@ import numpy as np
 from rolemaker.collectives import tuning
 from rolemaker.collectives.operands import Rule
 from rolemaker.collectives.payload import Array
-from rolemaker.collectives.rounds import Rounds, Signature
+from rolemaker.collectives.rounds import Rounds
+from rolemaker.collectives.signatures import Signature
 from rolemaker.control.state import Wait
 
 

@@ -16,7 +16,8 @@ from rolemaker.collectives.operands import (
 )
 from rolemaker.collectives.payload import Unusable, check_rank, share_bounds
 from rolemaker.collectives.reducer import reducer_for
-from rolemaker.collectives.rounds import Retry, Rounds, signature
+from rolemaker.collectives.rounds import Rounds
+from rolemaker.collectives.signatures import Retry, signature
 from rolemaker.control.state import Wait
 from rolemaker.errors import MismatchError
 

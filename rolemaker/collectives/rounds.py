@@ -1,7 +1,6 @@
 """The frame of every collective: entering it, agreeing on it, and leaving it."""
 
 import copy
-import functools
 import pickle
 import struct
 import threading
@@ -9,19 +8,25 @@ import time
 import zlib
 from collections.abc import Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from rolemaker.collectives import tuning
-from rolemaker.collectives.mesh import Mesh
 from rolemaker.collectives.payload import Array, Unusable
+from rolemaker.collectives.signatures import (
+    Retry,
+    Signature,
+    differences,
+    problem_and_fix,
+    retry_for,
+    signature,
+)
 from rolemaker.collectives.transport import Route, Transport
 from rolemaker.control import reports, waiting
 from rolemaker.control.link import Link
 from rolemaker.control.peers import FAILURE_GRACE
 from rolemaker.control.state import Channel, Wait
-from rolemaker.digests import digest
 from rolemaker.errors import ConfigError, MismatchError, PeerError, RoleMakerError, StallError
 from rolemaker.mpi import runtime
 from rolemaker.settings import seconds
@@ -30,27 +35,6 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _FOLLOWS = 1  # as the last byte of a record
-
-
-class Signature(NamedTuple):
-    """What the members of a call must agree on. Only the digest travels, unless they differ."""
-
-    digest: int
-    call: str
-    parts: tuple[str, ...]
-    fault: type[Exception] | None = None  # this member cannot take part
-    untyped: Any = None  # for a list of numbers: (all but the dtype, the dtype that it guessed)
-    general: int | None = None  # for a short cut: the digest of the same call without it
-
-
-@functools.lru_cache(maxsize=1024)
-def signature(call: str, *parts: str) -> Signature:
-    return Signature(digest((call, parts)), call, parts)
-
-
-class Retry(Exception):
-    """The members differ only in what they guessed, so all try again: lists of numbers with the
-    dtype in ``args[0]``, and calls that only some made with ``out`` by the general path."""
 
 
 # Raised only when no round is under way, so the group is as usable as before.
@@ -213,59 +197,13 @@ class Rounds:
     def disagree(self, wait: Wait, own: Signature) -> NoReturn:
         """Every member saw the digests differ, so every member is here."""
         everyone: list[Signature] = self.gather_objects(wait, signature("disagree"), own)
-        if len({each.general or each.digest for each in everyone}) == 1 and not own.fault:
-            raise Retry
-        if all(each.untyped for each in everyone):
-            shapes, dtypes = zip(*(each.untyped for each in everyone), strict=True)
-            common = np.result_type(*dtypes)
-            is_exact = common.kind in "iu" or any(dtype.kind in "fc" for dtype in dtypes)
-            if len(set(shapes)) == 1 and len(set(dtypes)) > 1 and is_exact:
-                raise Retry(common)
+        if retry := retry_for(everyone):
+            raise retry
         if own.fault is ConfigError and all(each == own for each in everyone):
             raise ConfigError(own.parts[0])
-        raise self.mismatch(wait, _differences(everyone), *_wording(everyone))
+        raise self.mismatch(wait, differences(everyone), *problem_and_fix(everyone))
 
     def mismatch(self, wait: Wait, facts: Sequence[str], problem: str, fix: str) -> MismatchError:
         """The error for ``facts``, one for each member."""
         rows = self.link.roster.table(dict(zip(self.channel.members, facts, strict=True)))
         return MismatchError(f"{self.channel.name}: {problem} {wait.position}\n{rows}\n{fix}")
-
-
-def _wording(everyone: Sequence[Signature]) -> tuple[str, str]:
-    calls = sorted({each.call for each in everyone})
-    if len(calls) > 1:
-        return "members are in different calls", "Every member must make the same calls in order."
-    if any(each.fault for each in everyone):
-        return f"unusable argument to {calls[0]}", "Correct that argument and call again."
-    fix = "Every member must pass the same dtype, shape, op and root."
-    return f"members disagree in {calls[0]}", fix
-
-
-def _differences(everyone: Sequence[Signature]) -> list[str]:
-    """Each member's call, and of its parts the first in which any two differ."""
-    sound = [each.parts for each in everyone if not each.fault]
-    columns = enumerate(zip(*sound, strict=False))
-    at = next((at for at, column in columns if len(set(column)) > 1), 0)
-    shows_call = len({each.call for each in everyone}) > 1
-    facts = []
-    for each in everyone:
-        part = f"UNUSABLE: {each.parts[0]}" if each.fault else "".join(each.parts[at : at + 1])
-        facts.append(f"{each.call} {part}" if shows_call else part or "fine")
-    return facts
-
-
-def gather_at_start(link: Link, step: str, item: object) -> list[Any]:
-    """All-gather over a link that has no groups yet."""
-    channel = link.peers.channel("start")
-    channel.name, channel.members = "job", tuple(range(link.size))
-    rounds = Rounds(link, channel)
-    with rounds.call("connect", link.settings.join_timeout, is_opening=True) as wait:
-        gathered = Mesh(link, channel.key, channel.members).all_gather(wait, (step, item))
-    steps, items = zip(*gathered, strict=True)
-    if len(set(steps)) > 1:
-        rows = link.roster.table({rank: f"expects {step}" for rank, step in enumerate(steps)})
-        raise ConfigError(
-            f"The processes connect in different ways:\n{rows}\n"
-            "Give all the same kind of role maker and layout, and a role each or none."
-        )
-    return list(items)

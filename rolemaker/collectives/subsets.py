@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from rolemaker.collectives import payload
-from rolemaker.collectives.rounds import Rounds, signature
+from rolemaker.collectives.rounds import Rounds
+from rolemaker.collectives.signatures import signature
 from rolemaker.errors import ConfigError
 
 

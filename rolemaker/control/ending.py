@@ -9,23 +9,22 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from rolemaker.control import frames, reports, waiting
+from rolemaker.control import aborting, reports, waiting
 from rolemaker.control.link import Link
-from rolemaker.errors import RoleMakerError
 from rolemaker.mpi import runtime
 from rolemaker.roster import Roster
-from rolemaker.settings import Settings, variable
+from rolemaker.settings import COORDINATOR, Settings, variable
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-    from rolemaker.mpi.bootstrap import Lifeline, Ticket
+    from rolemaker.mpi.bootstrap import Ticket
+    from rolemaker.mpi.lifeline import Lifeline
 
 STALL_GRACE = 3.0  # for the absentees of a timed-out collective to leave by themselves
-CLAIM_TIME = 0.25  # to hear of ranks that fail at the same moment
-FORWARD_TIME = 0.2  # for the launcher to forward what was printed before it kills everyone
 _LEFT = "left"  # the fate of a process that ended in good order
-SILENT_TIME = 3.0  # for the rank that shows the error to end the job
+
+_Hook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
 
 _links: list[Link] = []
 _is_installed = False
@@ -35,7 +34,7 @@ _lifeline: "Lifeline | None" = None  # only in a world that rolemaker formed
 def open_link(settings: Settings, comm: "Intracomm", key: int) -> Link:
     """Make a link that will be ended properly, and free those that everyone has closed."""
     _install()
-    if _lifeline is None and (ticket := variable("ROLEMAKER_COORDINATOR")):
+    if _lifeline is None and (ticket := variable(COORDINATOR)):
         _join_launcher(ticket, settings)
     for old in [link for link in _links if link.refusal]:
         old.peers.retire()
@@ -64,28 +63,21 @@ def _join_launcher(ticket: str, settings: Settings) -> None:
 def hold_lifeline(ticket: "Ticket", rank: int, roster: Roster | None, settings: Settings) -> None:
     """Hear of the others' ends. With a ``roster`` no launcher watches, so a death ends this one."""
     global _lifeline
-    from rolemaker.mpi.bootstrap import Lifeline
+    from rolemaker.mpi.lifeline import Lifeline
 
     def on_end(other: int, fate: str) -> None:
         links = [link for link in _links if other in link.world_ranks]
         if fate == _LEFT:
-            for link in links:  # its last letter is lost if it crossed ours
-                link.peers.gone |= (
-                    {link.world_ranks.index(other)} if link.peers.is_retired else set()
-                )
-        if fate == _LEFT or roster is None:
-            return
-        names = [roster.name(each) for each in (other, rank)]
-        if links:
-            names = [
-                links[-1].roster.name(links[-1].world_ranks.index(each)) for each in (other, rank)
-            ]
-        try:
-            _say(f"rolemaker.PeerError: {names[0]} {fate}, so {names[1]} ends too.")
-            _flush()
-            runtime.unlink_mpich_files()
-        finally:
-            os._exit(1)
+            for link in links:
+                if link.peers.is_retired:  # its last letter is lost if it crossed ours
+                    link.peers.gone.add(link.world_ranks.index(other))
+        elif roster and links:
+            who, own = (
+                links[-1].roster.name(links[-1].world_ranks.index(r)) for r in (other, rank)
+            )
+            aborting.on_death(who, fate, own)
+        elif roster:
+            aborting.on_death(roster.name(other), fate, roster.name(rank))
 
     _lifeline = Lifeline(ticket, rank, settings.host_timeout, on_end)
 
@@ -138,7 +130,7 @@ def _at_exit() -> None:
 
 def _leave_all() -> None:
     """Announce the exit, then sleep until all have left: Finalize would spin or hang."""
-    _flush()
+    aborting.flush()
     for link in _links:
         link.leave("ended")
         link.peers.retire()
@@ -155,7 +147,7 @@ def _leave_all() -> None:
             _links[-1].mailbox.bells.get(_links[-1].rank) if _links else None,
         )
     except KeyboardInterrupt:
-        _abort(130, "was interrupted")
+        aborting.abort(130, "was interrupted", _lifeline)
     while _links:
         _links.pop().free()
 
@@ -166,12 +158,12 @@ def _check_stragglers(link: Link, waited: float) -> None:
     staying = peers.others - peers.departures.keys()
     if (absent := peers.absentees & staying) and waited > STALL_GRACE:
         if min(peers.gone, default=link.size) < link.rank:
-            time.sleep(SILENT_TIME)  # the lowest rank that has ended speaks
-        _say(
+            time.sleep(aborting.SILENT_TIME)  # the lowest rank that has ended speaks
+        aborting.say(
             "rolemaker: ending the job. A collective failed for want of "
             f"{link.roster.name(*absent)}, still running {STALL_GRACE:g} s after this rank ended."
         )
-        _abort(1, f"gave up on {link.roster.name(*absent)}")
+        aborting.abort(1, f"gave up on {link.roster.name(*absent)}", _lifeline)
     if (overdue := peers.overdue & staying) and waited > link.settings.warn_after:
         peers.overdue.clear()
         reports.warn(
@@ -180,71 +172,12 @@ def _check_stragglers(link: Link, waited: float) -> None:
         )
 
 
-_Hook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
-
-
 def _ending_the_job(show: _Hook) -> _Hook:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if not runtime.is_running():
-            show(kind, error, trace)
-            return
-        try:
-            _flush()
+        if runtime.is_running():
             link = next((link for link in reversed(_links) if not link.peers.is_retired), None)
-            if link:
-                _await_turn(link, error)
-                _say(f"rolemaker: {link.roster.name(link.rank)} failed, so the job ends:")
-            if isinstance(error, RoleMakerError):
-                frames.cut_at_library(trace)
+            aborting.on_uncaught(error, lambda: show(kind, error, trace), link, _lifeline)
+        else:
             show(kind, error, trace)
-        finally:
-            status = 130 if isinstance(error, KeyboardInterrupt) else 1
-            _abort(status, f"failed with {kind.__name__}: {error}".partition("\n")[0].rstrip(": "))
 
     return hook
-
-
-def _await_turn(link: Link, error: BaseException) -> None:
-    """Of the ranks that fail alike, return on one. The rest expect to be ended by it."""
-    peers = link.peers
-    # Errors of this library on several ranks are views of one event, and second to any other.
-    is_ours = isinstance(error, RoleMakerError)
-    summary = "" if is_ours else f"{type(error).__name__}: {error!s:.200}"
-    link.mailbox.pump()
-    is_late = any(is_ours or other == summary for other in peers.failures.values())
-    if not is_late:
-        peers.tell(peers.others - peers.gone, "failure", summary)
-        _pump_for(link, CLAIM_TIME)
-    with link.mailbox.lock:
-        is_second = any(
-            rank < link.rank if other == summary else is_ours
-            for rank, other in peers.failures.items()
-        )
-    if is_late or is_second:
-        _pump_for(link, SILENT_TIME)
-
-
-def _pump_for(link: Link, seconds: float) -> None:
-    until = time.monotonic() + seconds
-    waiting.wait_until(lambda: time.monotonic() > until, link.mailbox.pump)
-
-
-def _say(message: str) -> None:
-    print(message, file=sys.stderr)
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError, ValueError, OSError):
-            stream.flush()
-
-
-def _abort(status: int, fate: str) -> None:
-    try:
-        _flush()
-        if _lifeline:
-            _lifeline.announce(fate)
-            os._exit(status)  # the others end when they hear of it
-        time.sleep(FORWARD_TIME)
-    finally:
-        runtime.abort(status)

@@ -8,11 +8,11 @@ import time
 from collections.abc import Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rolemaker.control import frames, shared_memory, waiting
+from rolemaker.control import frames, reports, shared_memory, waiting
 from rolemaker.control.doorbell import Doorbell
 from rolemaker.control.peers import Peers
 from rolemaker.control.state import Wait
-from rolemaker.control.watch import Watch, join_timed_out
+from rolemaker.control.watch import Watch
 from rolemaker.layout import Place
 from rolemaker.mpi import runtime
 from rolemaker.roster import Roster
@@ -70,7 +70,7 @@ class Link:
 
         def check() -> None:
             if time.monotonic() > deadline:
-                raise join_timed_out(limit)
+                raise reports.join_timed_out(limit)
 
         self._parent, request = comm.Idup()
         waiting.wait_until(request.Test, check, awake=waiting.AWAKE_IN_TRANSFER)

@@ -39,6 +39,13 @@ def message_timed_out(roster: Roster, wait: Wait, missing: Collection[int]) -> S
     )
 
 
+def join_timed_out(seconds: float) -> StallError:
+    return StallError(
+        f"Not every process of the communicator connected within {seconds:g} s. Each must make "
+        "the same role maker and connect it. If some are only slow, raise join_timeout."
+    )
+
+
 def silent(roster: Roster, wait: Wait) -> StallError:
     return StallError(
         f"{wait.label} gave up on {roster.name(*wait.peers)}, which has answered nothing for "

@@ -20,13 +20,18 @@ def wait_until(
     ready: Callable[[], object],
     check: Callable[[], None],
     bell: Doorbell | None = None,
+    *,
     spin: float = 0.0,
     awake: float = AWAKE,
     longest_nap: float = LONG_NAP,
     checks_each_nap: bool = False,
     will_ring: bool = True,
 ) -> None:
-    """Return once ``ready()`` is true. ``check`` drives MPI, and raises to give up."""
+    """Return once ``ready()`` is true. ``check`` drives MPI, and raises to give up.
+
+    It spins until ``spin`` seconds have passed, yields until ``awake``, and then naps: on ``bell``
+    if there is one, and briefly unless the awaited event ``will_ring`` it.
+    """
     began, next_check, ticket = time.monotonic(), CHECK_AFTER, 0
     while not ready():
         waited = time.monotonic() - began

@@ -11,7 +11,7 @@ from rolemaker.control import deadlock, frames, reports, waiting
 from rolemaker.control.doorbell import Doorbell
 from rolemaker.control.peers import Peers
 from rolemaker.control.state import Status, Wait
-from rolemaker.errors import RoleMakerError, StallError
+from rolemaker.errors import RoleMakerError
 from rolemaker.roster import Roster
 
 ROLL_CALL_PATIENCE = 0.6  # a StallError is due within a second of the deadline
@@ -51,10 +51,10 @@ class Watch:
                 ready,
                 lambda: self._check(wait),
                 bell,
-                self._spin,
-                awake,
-                nap,
-                self.drives_users_mpi,
+                spin=self._spin,
+                awake=awake,
+                longest_nap=nap,
+                checks_each_nap=self.drives_users_mpi,
                 will_ring=longest_nap is None,
             )
         finally:
@@ -172,10 +172,3 @@ class Watch:
         else:
             wait.has_warned = True
             reports.warn(reports.long_wait(self._roster, own, missing, look))
-
-
-def join_timed_out(seconds: float) -> StallError:
-    return StallError(
-        f"Not every process of the communicator connected within {seconds:g} s. Each must make "
-        "the same role maker and connect it. If some are only slow, raise join_timeout."
-    )

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from rolemaker.errors import LaunchError
 from rolemaker.launch.config import LaunchConfig
-from rolemaker.launch.logs import ChildLog, Console
+from rolemaker.launch.console import Console
+from rolemaker.launch.logs import ChildLog
 from rolemaker.launch.process import ProcessContext, terminate_all
 from rolemaker.mpi import runtime
 

@@ -76,7 +76,7 @@ class LaunchConfig:
             "Give either --nproc-per-node, or --servers and --workers.",
         )
         _require(
-            1 <= self._local_size <= MOST_PER_NODE,
+            1 <= local_size(self) <= MOST_PER_NODE,
             f"Ask for 1 to {MOST_PER_NODE} processes a node.",
         )
         _require(not (self.module and self.no_python), "Give only one of -m and --no-python.")
@@ -94,8 +94,8 @@ class LaunchConfig:
         )
         seconds(self.grace, "--grace")
         Layout.parse(self.layout)
-        self._local_roles()
-        self._rendezvous()
+        local_roles(self)
+        rendezvous_of(self)
         self._check_command()
 
     def _check_command(self) -> None:
@@ -112,72 +112,73 @@ class LaunchConfig:
                 f"There is no script {name!r}. Use -m for a module, or --no-python for a program.",
             )
 
-    @property
-    def _local_size(self) -> int:
-        """How many processes this node runs."""
-        if self.servers is None and self.workers is None:
-            return 1 if self.nproc_per_node is None else self.nproc_per_node
-        return (self.servers or 0) + (self.workers or 0)
 
-    def _local_roles(self) -> list[str] | None:
-        """The roles of this node's processes, unless a layout or the script decides them."""
-        if self.role is not None:
-            return [role_name(self.role)] * self._local_size
-        roles = [Role.SERVER] * (self.servers or 0) + [Role.WORKER] * (self.workers or 0)
-        return roles or None
+def local_size(config: LaunchConfig) -> int:
+    """How many processes this node runs."""
+    if config.servers is None and config.workers is None:
+        return 1 if config.nproc_per_node is None else config.nproc_per_node
+    return (config.servers or 0) + (config.workers or 0)
 
-    def _arguments(self) -> list[str]:
-        """The command line of each process."""
-        start = [] if self.no_python else [sys.executable, *["-m"] * self.module]
-        return [*start, *map(os.fspath, self.command)]
 
-    def _rendezvous(self) -> RendezvousParameters:
-        """How this node meets the others."""
-        least, _, most = (part.strip() for part in str(self.nnodes).partition(":"))
-        most = most or least
+def local_roles(config: LaunchConfig) -> list[str] | None:
+    """The roles of this node's processes, unless a layout or the script decides them."""
+    if config.role is not None:
+        return [role_name(config.role)] * local_size(config)
+    roles = [Role.SERVER] * (config.servers or 0) + [Role.WORKER] * (config.workers or 0)
+    return roles or None
+
+
+def command_line(config: LaunchConfig) -> list[str]:
+    """The command line of each process."""
+    start = [] if config.no_python else [sys.executable, *["-m"] * config.module]
+    return [*start, *map(os.fspath, config.command)]
+
+
+def rendezvous_of(config: LaunchConfig) -> RendezvousParameters:
+    """How this node meets the others."""
+    least, _, most = (part.strip() for part in str(config.nnodes).partition(":"))
+    most = most or least
+    _require(
+        is_count(least) and is_count(most), f"--nnodes is {config.nnodes!r}. Give N or MIN:MAX."
+    )
+    backend, options = (config.rdzv_backend or "c10d").lower(), dict[str, Any]()
+    if config.standalone:
+        _require(int(most) == 1, "--standalone runs one node. Drop it, or --nnodes.")
+    if config.standalone or (int(most) == 1 and not config.rdzv_endpoint):
+        backend, endpoint = "c10d", "127.0.0.1:0"
+    elif config.rdzv_endpoint and config.rdzv_backend is None:
+        backend, endpoint, options = parse_url(config.rdzv_endpoint, is_backend)
+    elif config.rdzv_endpoint:
+        endpoint = config.rdzv_endpoint
+    else:
         _require(
-            is_count(least) and is_count(most), f"--nnodes is {self.nnodes!r}. Give N or MIN:MAX."
+            bool(config.master_addr) and backend in ("c10d", "static"),
+            "Several nodes need a place to meet. Give each the same --master-addr (the first "
+            "node's address), or the same --rdzv-endpoint.",
         )
-        backend, options = (self.rdzv_backend or "c10d").lower(), dict[str, Any]()
-        if self.standalone:
-            _require(int(most) == 1, "--standalone runs one node. Drop it, or --nnodes.")
-        if self.standalone or (int(most) == 1 and not self.rdzv_endpoint):
-            backend, endpoint = "c10d", "127.0.0.1:0"
-        elif self.rdzv_endpoint and self.rdzv_backend is None:
-            backend, endpoint, options = parse_url(self.rdzv_endpoint, is_backend)
-        elif self.rdzv_endpoint:
-            endpoint = self.rdzv_endpoint
-        else:
-            _require(
-                bool(self.master_addr) and backend in ("c10d", "static"),
-                "Several nodes need a place to meet. Give each the same --master-addr (the first "
-                "node's address), or the same --rdzv-endpoint.",
-            )
-            host = Endpoint.parse(self.master_addr or "", need_port=False).host
-            endpoint = str(Endpoint(host, self.master_port or _MASTER_PORT))
-        if backend == "static":
-            _require(
-                int(least) == int(most), "The static backend has one size. Use c10d for MIN:MAX."
-            )
-        params = RendezvousParameters(
-            backend,
-            endpoint,
-            self.rdzv_id,
-            int(least),
-            int(most),
-            self.local_addr,
-            rank=self.node_rank,
-        )
-        # Even a fixed set of nodes needs heartbeats, to notice that one is lost.
-        params.config |= {
-            "membership": "dynamic",
-            "join_timeout": time_limit("join_timeout", None, RENDEZVOUS_TIMEOUT),
-            **options,
-            **self.rdzv_conf,
-        }
-        if backend == "c10d" and (self.rdzv_endpoint or not self.master_addr):
-            params.config.setdefault("host", "any")
-        return params
+        host = Endpoint.parse(config.master_addr or "", need_port=False).host
+        endpoint = str(Endpoint(host, config.master_port or _MASTER_PORT))
+    if backend == "static":
+        _require(int(least) == int(most), "The static backend has one size. Use c10d for MIN:MAX.")
+    params = RendezvousParameters(
+        backend,
+        endpoint,
+        config.rdzv_id,
+        int(least),
+        int(most),
+        config.local_addr,
+        rank=config.node_rank,
+    )
+    # Even a fixed set of nodes needs heartbeats, to notice that one is lost.
+    params.config |= {
+        "membership": "dynamic",
+        "join_timeout": time_limit("join_timeout", None, RENDEZVOUS_TIMEOUT),
+        **options,
+        **config.rdzv_conf,
+    }
+    if backend == "c10d" and (config.rdzv_endpoint or not config.master_addr):
+        params.config.setdefault("host", "any")
+    return params
 
 
 def _flag(name: str) -> str:

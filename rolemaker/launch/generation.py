@@ -10,7 +10,13 @@ from rolemaker import network
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import RendezvousError
 from rolemaker.launch.children import Children, Failure
-from rolemaker.launch.config import LaunchConfig
+from rolemaker.launch.config import (
+    LaunchConfig,
+    command_line,
+    local_roles,
+    local_size,
+    rendezvous_of,
+)
 from rolemaker.launch.placement import Offer, Placement, terms_of
 from rolemaker.mpi import bootstrap
 from rolemaker.mpi.coordinator import Coordinator
@@ -46,7 +52,7 @@ class Generation:
         self.children = children
         self.info = info
         self._config, self._handler = config, handler
-        self._params = config._rendezvous()
+        self._params = rendezvous_of(config)
         self._hosts: list[str] = []
         self._coordinator: Coordinator | None = None
         self._placement: Placement
@@ -59,12 +65,12 @@ class Generation:
         with contextlib.ExitStack() as held:  # so that no port is picked twice
             holders = [
                 held.enter_context(network.hold_port(address))
-                for _ in range(config._local_size + 2)
+                for _ in range(local_size(config) + 2)
             ]
             *ports, torch_port, paddle_port = (holder.getsockname()[1] for holder in holders)
             if self._params.max_nodes == 1 and config.master_port:
                 torch_port = paddle_port = config.master_port
-            masters, roles = [torch_port, paddle_port], config._local_roles()
+            masters, roles = [torch_port, paddle_port], local_roles(config)
             offer = Offer(
                 socket.gethostname(),
                 address,
@@ -84,7 +90,7 @@ class Generation:
         for rank in placement.local_ranks:
             with ticket.connect_pmi(rank) as pmi:
                 self.children.start(
-                    config._arguments(),
+                    command_line(config),
                     placement.variables(rank, info.restart_count)
                     | bootstrap.pmi_variables(pmi.fileno(), rank, placement.size)
                     | ticket.variables(),

@@ -12,10 +12,13 @@ from rolemaker import descendants
 from rolemaker.errors import LaunchError, RendezvousError
 from rolemaker.launch import open_mpi
 from rolemaker.launch.children import Children, signal_name
-from rolemaker.launch.config import LaunchConfig
+from rolemaker.launch.config import (
+    LaunchConfig,
+    rendezvous_of,
+)
+from rolemaker.launch.console import Console
 from rolemaker.launch.generation import Generation, Superseded, Verdict
 from rolemaker.launch.guard import Guard
-from rolemaker.launch.logs import Console
 from rolemaker.launch.placement import inherited
 from rolemaker.rendezvous import RendezvousHandler, get_rendezvous_handler
 from rolemaker.rendezvous.parameters import join_timeout
@@ -74,7 +77,7 @@ class CollectiveLauncher:
             notice.start()
             try:
                 if self._handler is None:
-                    handler = get_rendezvous_handler(self.config._rendezvous())
+                    handler = get_rendezvous_handler(rendezvous_of(self.config))
                     self._handler = self._cleanup.enter_context(handler)
                 info = self._handler.next_rendezvous()
             finally:
@@ -91,7 +94,7 @@ class CollectiveLauncher:
                 raise
 
     def _say_waiting(self) -> None:
-        params = self.config._rendezvous()
+        params = rendezvous_of(self.config)
         self._console.say(
             f"waiting up to {join_timeout(params):g} s at {without_secrets(params.endpoint)} "
             f"for a job of {self.config.nnodes} nodes to assemble"

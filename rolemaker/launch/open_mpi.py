@@ -4,7 +4,13 @@ import os
 import shlex
 
 from rolemaker.errors import ConfigError
-from rolemaker.launch.config import LaunchConfig
+from rolemaker.launch.config import (
+    LaunchConfig,
+    command_line,
+    local_roles,
+    local_size,
+    rendezvous_of,
+)
 from rolemaker.launch.placement import runs_of
 from rolemaker.layout import Layout, Place
 from rolemaker.mpi import launcher
@@ -19,7 +25,7 @@ def command(config: LaunchConfig) -> list[str] | None:
             return None
     except ConfigError:
         return None
-    nodes = config._rendezvous().max_nodes
+    nodes = rendezvous_of(config).max_nodes
     refused = {
         "several nodes": nodes > 1,
         "--max-restarts": config.max_restarts,
@@ -31,21 +37,21 @@ def command(config: LaunchConfig) -> list[str] | None:
     }
     if reasons := [name for name, is_given in refused.items() if is_given]:
         roles = variables(config, nodes).get("ROLEMAKER_ROLES")
-        hosts = ",".join(f"HOST{node}:{config._local_size}" for node in range(nodes))
-        line = [mpirun, "-n", str(config._local_size * nodes), *["--host", hosts] * (nodes > 1)]
-        line += [*["-x", f"ROLEMAKER_ROLES={roles}"] * bool(roles), *config._arguments()]
+        hosts = ",".join(f"HOST{node}:{local_size(config)}" for node in range(nodes))
+        line = [mpirun, "-n", str(local_size(config) * nodes), *["--host", hosts] * (nodes > 1)]
+        line += [*["-x", f"ROLEMAKER_ROLES={roles}"] * bool(roles), *command_line(config)]
         raise ConfigError(
             f"With Open MPI, the launcher cannot honour {' or '.join(reasons)}. Use MPICH "
             f"('pip install mpich'), or run:\n  {shlex.join(line)}"
         )
-    return [mpirun, "-n", str(config._local_size), "--bind-to", "none", *config._arguments()]
+    return [mpirun, "-n", str(local_size(config)), "--bind-to", "none", *command_line(config)]
 
 
 def variables(config: LaunchConfig, nodes: int = 1) -> dict[str, str]:
-    roles = config._local_roles()
+    roles = local_roles(config)
     plan = Plan(roles * nodes) if roles else None
     if config.layout is not None:
-        places = [Place(node) for node in range(nodes) for _ in range(config._local_size)]
+        places = [Place(node) for node in range(nodes) for _ in range(local_size(config))]
         plan = Layout.parse(config.layout).plan(places)
     permissions = {
         name: os.environ.get(name, value) for name, value in launcher.PERMISSIONS.items()

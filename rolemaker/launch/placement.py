@@ -8,7 +8,11 @@ from typing import Any, NamedTuple
 from rolemaker.cluster.detection import without_identity
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
-from rolemaker.launch.config import LaunchConfig
+from rolemaker.launch.config import (
+    LaunchConfig,
+    local_roles,
+    local_size,
+)
 from rolemaker.layout import Layout, Place
 from rolemaker.plan import Plan, Role
 from rolemaker.roster import Roster
@@ -45,7 +49,7 @@ class Offer(NamedTuple):
 
 
 def terms_of(config: LaunchConfig) -> str:
-    roles = "roles by node" if config._local_roles() else "roles by script"
+    roles = "roles by node" if local_roles(config) else "roles by script"
     roles = roles if config.layout is None else f"layout {Layout.parse(config.layout).text}"
     return f"{roles}, run mode {config.run_mode or 'by roles'}, {config.max_restarts} restarts"
 
@@ -75,7 +79,7 @@ class Placement:
     def variables(self, rank: int, restart_count: int) -> dict[str, str]:
         """Ours, torchrun's and Paddle's."""
         config, plan, first = self._config, self.plan, self._offers[0]
-        local_rank, local_size = self.local_ranks.index(rank), len(self.local_ranks)
+        local_rank = self.local_ranks.index(rank)
         values: dict[str, Any] = {
             "ROLEMAKER_RANK": rank,
             "ROLEMAKER_SIZE": self.size,
@@ -84,7 +88,7 @@ class Placement:
             "RANK": rank,
             "WORLD_SIZE": self.size,
             "LOCAL_RANK": local_rank,
-            "LOCAL_WORLD_SIZE": local_size,
+            "LOCAL_WORLD_SIZE": len(self.local_ranks),
             "GROUP_RANK": self._node,
             "GROUP_WORLD_SIZE": len(self._offers),
             "ROLE_NAME": plan.roles[rank] if plan else "default",
@@ -160,6 +164,6 @@ def inherited(config: LaunchConfig, env: Mapping[str, str]) -> dict[str, str]:
     if not any(map(os.path.exists, _ACCELERATORS)):  # Paddle makes no group on CPUs unless told
         kept["PADDLE_DISTRI_BACKEND"] = variable("PADDLE_DISTRI_BACKEND", kept) or "gloo"
     if not variable("OMP_NUM_THREADS", kept):  # which the other libraries obey too
-        share = str(max(1, cores() // config._local_size))
+        share = str(max(1, cores() // local_size(config)))
         kept |= {name: variable(name, kept) or share for name in _THREAD_COUNTS}
     return kept

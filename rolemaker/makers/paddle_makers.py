@@ -96,9 +96,8 @@ def _meeting(http_ip_port: str, path: str, hdfs_name: str, hdfs_ugi: str) -> str
 
         user = hdfs_ugi.partition(",")[0].strip()  # what follows is a password that HDFS ignores
         root = hdfs_name if "://" in hdfs_name else f"hdfs://{hdfs_name}"
-        return f"{root.rstrip('/')}/{path.lstrip('/')}" + f"?{urlencode({'user': user})}" * bool(
-            user
-        )
+        url = f"{root.rstrip('/')}/{path.lstrip('/')}"
+        return f"{url}?{urlencode({'user': user})}" if user else url
     if "://" in path:
         return path
     return os.path.abspath(os.path.expanduser(path)) if path else None

@@ -2,9 +2,11 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 from rolemaker import network
-from rolemaker.collectives.rounds import gather_at_start
+from rolemaker.collectives.mesh import Mesh
+from rolemaker.collectives.rounds import Rounds
 from rolemaker.control.link import Link
 from rolemaker.digests import digest
 from rolemaker.endpoint import Endpoint
@@ -14,15 +16,32 @@ from rolemaker.plan import Plan
 from rolemaker.wording import listed
 
 
-def fingerprint(plan: Plan) -> str:
+def _gather(link: Link, step: str, item: object) -> list[Any]:
+    """All-gather over a link that has no groups yet."""
+    channel = link.peers.channel("start")
+    channel.name, channel.members = "job", tuple(range(link.size))
+    rounds = Rounds(link, channel)
+    with rounds.call("connect", link.settings.join_timeout, is_opening=True) as wait:
+        gathered = Mesh(link, channel.key, channel.members).all_gather(wait, (step, item))
+    steps, items = zip(*gathered, strict=True)
+    if len(set(steps)) > 1:
+        rows = link.roster.table({rank: f"expects {step}" for rank, step in enumerate(steps)})
+        raise ConfigError(
+            f"The processes connect in different ways:\n{rows}\n"
+            "Give all the same kind of role maker and layout, and a role each or none."
+        )
+    return list(items)
+
+
+def _fingerprint(plan: Plan) -> str:
     """Equal for plans that mean the same, and short for any size."""
     endpoints = [text and str(Endpoint.parse(text).canonical()) for text in plan.endpoints]
     return str(digest((plan.roles, endpoints)))
 
 
-def require_same(link: Link, meaning: str, shown: str, what: str, fix: str) -> None:
+def _require_same(link: Link, meaning: str, shown: str, what: str, fix: str) -> None:
     """Raise on every process, showing who has what, unless ``meaning`` is the same on all."""
-    meanings, facts = zip(*gather_at_start(link, what, (meaning, shown)), strict=True)
+    meanings, facts = zip(*_gather(link, what, (meaning, shown)), strict=True)
     if len(set(meanings)) > 1:
         if len(set(facts)) == 1:
             facts = tuple(f"{shown} (variant {meanings.index(each)})" for each in meanings)
@@ -39,9 +58,9 @@ def plan_from_layout(link: Link, spec: LayoutSpec) -> Plan:
         plan = layout.plan(link.places)
     except ConfigError as error:
         problem = error
-    meaning = fingerprint(plan) if plan else str(problem)
+    meaning = _fingerprint(plan) if plan else str(problem)
     shown += f": {plan.summary() if plan else problem}"
-    require_same(link, meaning, shown, "the layout", "Pass the same layout on every process.")
+    _require_same(link, meaning, shown, "the layout", "Pass the same layout on every process.")
     if plan is None:
         raise problem
     return plan
@@ -49,14 +68,16 @@ def plan_from_layout(link: Link, spec: LayoutSpec) -> Plan:
 
 def plan_from_roles(link: Link, role: str) -> Plan:
     """For a launcher that tells each process only its own role."""
-    return Plan(gather_at_start(link, "a role from each process", role))
+    return Plan(_gather(link, "a role from each process", role))
 
 
 def settle(link: Link, plan: Plan, rank: int, own_endpoint: str | None) -> Plan:
     """Check that all have this plan and distinct ranks in it, and fill in missing endpoints."""
     stated = listed(filter(None, plan.endpoints))
     shown = plan.summary() + (f" at {stated}" if stated else "")
-    require_same(link, fingerprint(plan), shown, "the roles", "Give all the same counts and lists.")
+    _require_same(
+        link, _fingerprint(plan), shown, "the roles", "Give all the same counts and lists."
+    )
     if plan.size != link.size:
         raise ConfigError(
             f"The roles are {plan.summary()}, but the launcher started {link.size} processes. "
@@ -64,9 +85,7 @@ def settle(link: Link, plan: Plan, rank: int, own_endpoint: str | None) -> Plan:
         )
     with contextlib.ExitStack() as held:
         endpoint = plan.endpoints[rank] or own_endpoint or _free_endpoint(link, plan, held)
-        claims, endpoints = zip(
-            *gather_at_start(link, "the endpoints", (rank, endpoint)), strict=True
-        )
+        claims, endpoints = zip(*_gather(link, "the endpoints", (rank, endpoint)), strict=True)
     _check_claims(link, plan, claims)
     return Plan(plan.roles, endpoints)
 

@@ -6,8 +6,9 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from rolemaker.control.state import Wait
 from rolemaker.errors import ConfigError, RoleMakerError
 from rolemaker.makers.base import GroupSpec, RoleMakerBase
 from rolemaker.ps import checkpoint
@@ -15,10 +16,8 @@ from rolemaker.ps.connection import ClientStats as ClientStats
 from rolemaker.ps.connection import Flight, Local, Part, Remote
 from rolemaker.ps.engine import Engine, Op
 from rolemaker.ps.session import Session
-from rolemaker.ps.splitting import Splitter
+from rolemaker.ps.splitting import Names, Splitter, named_pushes, pulls_after, split_pulls
 from rolemaker.ps.tables import Dense, Sparse
-
-Names = str | Sequence[str] | Mapping[str, Any]
 
 _MOST_BLIND_PULLS = 20  # more than a step that accumulates gradients is likely to make
 
@@ -59,16 +58,18 @@ def connect(
 class Pending:
     """A request on its way, as the calls that start with ``i`` return it."""
 
-    def __init__(self, link: Remote | Local, flight: Flight, result: Callable[[], Any]) -> None:
-        self._link, self._flight, self._result = link, flight, result
+    def __init__(
+        self, connection: Remote | Local, flight: Flight, result: Callable[[], Any]
+    ) -> None:
+        self._connection, self._flight, self._result = connection, flight, result
 
     def test(self) -> bool:
         """Whether ``wait`` would return at once."""
-        return self._link.has_landed(self._flight)
+        return self._connection.has_landed(self._flight)
 
     def wait(self, timeout: float | None = None) -> Any:
         """What the blocking call would have returned. After a timeout it may be called again."""
-        self._link.land(self._link.limit("wait", timeout), self._flight)
+        self._connection.land(self._connection.new_wait("wait", timeout), self._flight)
         return self._result()
 
 
@@ -79,18 +80,18 @@ class Client:
     ``pull({"w": None, "emb": ids})`` a dict, and ``push`` takes ``{"w": g, "emb": (rows, ids)}``.
     """
 
-    def __init__(self, link: Remote | Local, readonly: bool, timeout: float | None) -> None:
-        self._link, self._is_readonly, self._is_closed = link, readonly, False
-        hello = Op("hello", detail={"readonly": readonly, "tag": link.tag})
+    def __init__(self, connection: Remote | Local, readonly: bool, timeout: float | None) -> None:
+        self._connection, self._is_readonly, self._is_closed = connection, readonly, False
+        hello = Op("hello", detail={"readonly": readonly, "tag": connection.tag})
         answers = self._ask("connect", timeout, hello)
-        link.tags = [answer.pop("tag", 0) for answer in answers]
+        connection.tags = [answer.pop("tag", 0) for answer in answers]
         if odd := [at for at, answer in enumerate(answers) if answer != answers[0]]:
             self.close()
             raise ConfigError(
                 f"Servers 0 and {odd[0]} disagree:\n  {answers[0]}\n  {answers[odd[0]]}\n"
                 "Pass the same tables and options to serve on every server."
             )
-        self._splitter = Splitter(answers[0]["forms"], link.count)
+        self._splitter = Splitter(answers[0]["forms"], connection.count)
         self._steps: int = answers[0]["step"]
         self._options = answers[0]["options"]
         self._has_held_push = False
@@ -122,7 +123,7 @@ class Client:
     @property
     def stats(self) -> ClientStats:
         """This client's measurements so far."""
-        return self._link.stats
+        return self._connection.stats
 
     def pull(
         self, names: Names, ids: Any = None, *, out: Any = None, timeout: float | None = None
@@ -139,7 +140,9 @@ class Client:
         timeout: float | None = None,
     ) -> None:
         """Send a gradient, or values to add. Returns once the arrays may be reused."""
-        self._request("push", timeout, _pushes(name, values, ids), False, None, is_blocking=True)
+        self._request(
+            "push", timeout, named_pushes(name, values, ids), False, None, is_blocking=True
+        )
 
     def push_pull(
         self,
@@ -156,17 +159,19 @@ class Client:
 
         It pulls what it pushed, or else what ``pull`` names.
         """
-        pushes = _pushes(name, values, ids)
-        pulls = _pulls(name, ids, pushes, pull, out)
+        pushes = named_pushes(name, values, ids)
+        pulls = pulls_after(name, ids, pushes, pull, out)
         return self._request("push_pull", timeout, pushes, step, pulls, is_blocking=True)
 
     def ipull(self, names: Names, ids: Any = None) -> Pending:
         """Start a ``pull``."""
-        return self._request("ipull", None, None, False, (names, ids, None))  # type: ignore[no-any-return]
+        return cast(Pending, self._request("ipull", None, None, False, (names, ids, None)))
 
     def ipush(self, name: str | Mapping[str, Any], values: Any = None, ids: Any = None) -> Pending:
         """Start a ``push`` of copies of the arrays."""
-        return self._request("ipush", None, _pushes(name, values, ids), False, None)  # type: ignore[no-any-return]
+        return cast(
+            Pending, self._request("ipush", None, named_pushes(name, values, ids), False, None)
+        )
 
     def ipush_pull(
         self,
@@ -178,9 +183,9 @@ class Client:
         pull: Names | None = None,
     ) -> Pending:
         """Start a ``push_pull`` of copies of the arrays."""
-        pushes = _pushes(name, values, ids)
-        pulls = _pulls(name, ids, pushes, pull, None)
-        return self._request("ipush_pull", None, pushes, step, pulls)  # type: ignore[no-any-return]
+        pushes = named_pushes(name, values, ids)
+        pulls = pulls_after(name, ids, pushes, pull, None)
+        return cast(Pending, self._request("ipush_pull", None, pushes, step, pulls))
 
     def step(self, timeout: float | None = None) -> None:
         """End this worker's iteration. It is the next pull that waits for the other workers."""
@@ -227,7 +232,9 @@ class Client:
         try:
             # The first server is taken first, as a lock against other clients that do this.
             marks = self._ask(call, timeout, Op("freeze"), servers=[0])
-            marks += self._ask(call, timeout, Op("freeze"), servers=range(1, self._link.count))
+            marks += self._ask(
+                call, timeout, Op("freeze"), servers=range(1, self._connection.count)
+            )
             cut = {client: max(mark[client] for mark in marks) for client in marks[0]}
             self._ask(call, timeout, Op("catch_up", detail=cut), Op("caught_up"))
             yield
@@ -255,24 +262,22 @@ class Client:
     def _send_to_all(self, call: str, op: Op) -> None:
         """Waits for nothing."""
         with contextlib.suppress(RoleMakerError):
-            parts = {server: [Part(op)] for server in range(self._link.count)}
-            self._link.send(self._limit(call, 0), parts, is_urgent=True)
+            parts = {server: [Part(op)] for server in range(self._connection.count)}
+            self._connection.send(self._new_wait(call, 0), parts, is_urgent=True)
 
-    def _limit(self, call: str, timeout: float | None) -> Any:
+    def _new_wait(self, call: str, timeout: float | None) -> Wait:
         if self._is_closed:
             raise RoleMakerError(f"ps.{call} is refused: the client is closed. Connect again.")
-        return self._link.limit(call, timeout)
+        return self._connection.new_wait(call, timeout)
 
     def _ask(
         self, call: str, timeout: float | None, *ops: Op, servers: Sequence[int] | None = None
     ) -> list[Any]:
         """Each server's answer to the last of ``ops``."""
-        wait, servers = (
-            self._limit(call, timeout),
-            range(self._link.count) if servers is None else servers,
-        )
-        flight = self._link.send(wait, {server: list(map(Part, ops)) for server in servers})
-        self._link.land(wait, flight)
+        wait = self._new_wait(call, timeout)
+        servers = range(self._connection.count) if servers is None else servers
+        flight = self._connection.send(wait, {server: list(map(Part, ops)) for server in servers})
+        self._connection.land(wait, flight)
         return [flight.results[server][-1] for server in servers]
 
     def _request(
@@ -284,27 +289,27 @@ class Client:
         pulls: tuple[Names, Any, Any] | None,
         is_blocking: bool = False,
     ) -> Any:
-        wait, splitter = self._limit(call, timeout), self._splitter
+        wait, splitter = self._new_wait(call, timeout), self._splitter
         if pushes is not None and self._is_readonly:
             raise ConfigError(f"A read-only client called {call}. Connect with readonly=False.")
         by_op = [splitter.push(name, *arrays) for name, arrays in (pushes or {}).items()]
-        by_op += [[Part(Op("step"))] * self._link.count] * ends_step
+        by_op += [[Part(Op("step"))] * self._connection.count] * ends_step
         result: Callable[[], Any] = type(None)
         if pulls:
             # A pull that is given up goes on, and must not write to the caller's array.
-            parts, result = _split_pulls(splitter, *pulls, is_blocking and wait.timeout == math.inf)
+            parts, result = split_pulls(splitter, *pulls, is_blocking and wait.timeout == math.inf)
             by_op += parts
         by_server = dict(enumerate(map(list, zip(*by_op, strict=True))))
         # A reader counts in no step, so each server might otherwise show it a different one.
-        needs_stillness = self._is_readonly and self._link.count > 1
+        needs_stillness = self._is_readonly and self._connection.count > 1
         with self._frozen(call, timeout) if needs_stillness else contextlib.nullcontext():
-            flight = self._link.send(wait, by_server, may_borrow=is_blocking)
+            flight = self._connection.send(wait, by_server, may_borrow=is_blocking)
         self._steps += ends_step
         self._check_steps(bool(pushes), ends_step, bool(pulls))
         if not is_blocking:
-            return Pending(self._link, flight, result)
+            return Pending(self._connection, flight, result)
         if pulls:
-            self._link.land(wait, flight)
+            self._connection.land(wait, flight)
         return result()
 
     def _check_steps(self, has_pushed: bool, ends_step: bool, has_pulled: bool) -> None:
@@ -320,40 +325,3 @@ class Client:
                     "each iteration, or serve with staleness=None.",
                     stacklevel=4,
                 )
-
-
-def _pushes(name: Any, values: Any, ids: Any) -> dict[str, tuple[Any, Any]]:
-    if isinstance(name, str):
-        return {name: (values, ids)}
-    if not isinstance(name, Mapping) or values is not None or ids is not None:
-        raise ConfigError("push takes (name, values, ids), or one dict of tables and nothing else.")
-    is_pair = {key: isinstance(item, tuple) and len(item) == 2 for key, item in name.items()}
-    return {key: item if is_pair[key] else (item, None) for key, item in name.items()}
-
-
-def _pulls(
-    name: Any, ids: Any, pushes: Mapping[str, tuple[Any, Any]], pull: Names | None, out: Any
-) -> tuple[Names, Any, Any]:
-    if pull is not None:
-        return pull, None, out
-    if isinstance(name, str):
-        return name, ids, out
-    return {key: its_ids for key, (_, its_ids) in pushes.items()}, None, out
-
-
-def _split_pulls(
-    splitter: Splitter, names: Names, ids: Any, out: Any, may_fill_out: bool
-) -> tuple[list[list[Part]], Callable[[], Any]]:
-    if not isinstance(names, Mapping | list | tuple):
-        parts, result = splitter.pull(names, ids, out, may_fill_out)  # type: ignore[arg-type]
-        return [parts], result
-    if ids is not None or out is not None:
-        raise ConfigError("ids and out go with one table. For several, pass {name: ids or None}.")
-    wanted = list(names.items()) if isinstance(names, Mapping) else [(name, None) for name in names]
-    split = [splitter.pull(name, its_ids, None, False) for name, its_ids in wanted]
-
-    def results() -> Any:
-        values = [result() for _, result in split]
-        return dict(zip(names, values, strict=True)) if isinstance(names, Mapping) else values
-
-    return [parts for parts, _ in split], results

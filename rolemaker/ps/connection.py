@@ -57,7 +57,7 @@ class Remote:
         self._flights: deque[Flight] = deque()
         self._failure: BaseException | None = None
 
-    def limit(self, call: str, timeout: float | None) -> Wait:
+    def new_wait(self, call: str, timeout: float | None) -> Wait:
         """One deadline for all the waits of a call."""
         self._session.rounds.check_usable(call, needs_everyone=False)
         if self._failure:
@@ -136,7 +136,7 @@ class Remote:
         overdue = self._session.link.peers.overdue
         before = set(overdue)
         try:
-            self.land(self.limit("test", 0), flight)
+            self.land(self.new_wait("test", 0), flight)
         except StallError:
             overdue &= before  # a look is no missed deadline
             return False
@@ -169,7 +169,7 @@ class Local:
         self.tags: Sequence[int] = ()
         self._engine, self._session = engine, session
 
-    def limit(self, call: str, timeout: float | None) -> Wait:
+    def new_wait(self, call: str, timeout: float | None) -> Wait:
         return Wait(self._session.channel, call, self._session.rounds.time_limit(timeout))
 
     def send(

@@ -76,9 +76,7 @@ class Engine:
         self._syncing: set[int] = set()
         self._syncs: Counter[int] = Counter()
         self._sync_rounds = 0
-        self._held: dict[
-            str, dict[int, list[Push]]
-        ] = {}  # in synchronous mode, until the step ends
+        self._held: dict[str, dict[int, list[Push]]] = {}  # until a synchronous step ends
         self._pulled_at: dict[tuple[int, str], int] = {}
         self._performed = dict.fromkeys(clients, 0)
         self._saver: int | None = None
@@ -152,9 +150,8 @@ class Engine:
 
     def _sync_op(self, client: int, *_: object) -> None:
         self._syncs[client] += 1
-        if (
-            client in self._clocks or self._syncs[client] > self._sync_rounds
-        ):  # a reader may be late
+        is_late_reader = client not in self._clocks and self._syncs[client] <= self._sync_rounds
+        if not is_late_reader:
             self._syncing.add(client)
         self._advance()
 

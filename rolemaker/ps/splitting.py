@@ -1,7 +1,7 @@
 """Checking a client's arguments, and dividing them among the servers."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from rolemaker.ps import hashing
 from rolemaker.ps.connection import Part
 from rolemaker.ps.engine import Op
 from rolemaker.ps.tables import Form
+
+Names = str | Sequence[str] | Mapping[str, Any]
 
 
 class Splitter:
@@ -113,6 +115,43 @@ class Splitter:
         order = owners.argsort(kind="stable")
         stops = np.bincount(owners, minlength=self._servers).cumsum().tolist()
         return ids.take(order), order, list(map(slice, [0, *stops], stops))
+
+
+def named_pushes(name: Any, values: Any, ids: Any) -> dict[str, tuple[Any, Any]]:
+    if isinstance(name, str):
+        return {name: (values, ids)}
+    if not isinstance(name, Mapping) or values is not None or ids is not None:
+        raise ConfigError("push takes (name, values, ids), or one dict of tables and nothing else.")
+    is_pair = {key: isinstance(item, tuple) and len(item) == 2 for key, item in name.items()}
+    return {key: item if is_pair[key] else (item, None) for key, item in name.items()}
+
+
+def pulls_after(
+    name: Any, ids: Any, pushes: Mapping[str, tuple[Any, Any]], pull: Names | None, out: Any
+) -> tuple[Names, Any, Any]:
+    if pull is not None:
+        return pull, None, out
+    if isinstance(name, str):
+        return name, ids, out
+    return {key: its_ids for key, (_, its_ids) in pushes.items()}, None, out
+
+
+def split_pulls(
+    splitter: Splitter, names: Names, ids: Any, out: Any, may_fill_out: bool
+) -> tuple[list[list[Part]], Callable[[], Any]]:
+    if not isinstance(names, Mapping | list | tuple):
+        parts, result = splitter.pull(names, ids, out, may_fill_out)  # type: ignore[arg-type]
+        return [parts], result
+    if ids is not None or out is not None:
+        raise ConfigError("ids and out go with one table. For several, pass {name: ids or None}.")
+    wanted = list(names.items()) if isinstance(names, Mapping) else [(name, None) for name in names]
+    split = [splitter.pull(name, its_ids, None, False) for name, its_ids in wanted]
+
+    def results() -> Any:
+        values = [result() for _, result in split]
+        return dict(zip(names, values, strict=True)) if isinstance(names, Mapping) else values
+
+    return [parts for parts, _ in split], results
 
 
 def _as_array(value: Any) -> Array:

@@ -173,6 +173,23 @@ def test_a_new_node_joins_a_running_job_at_no_cost_in_restarts(tmp_path):
         assert succeeded(first.outcome(60)) == "[rank 0] 1 0\n[rank 0] 2 1\n"
 
 
+def test_a_late_node_learns_that_the_restarts_are_used_up(tmp_path):
+    source = """
+    job = rolemaker.init()
+    print("attempt", job.restart_count)
+    time.sleep(600 * (job.restart_count == 1))
+    sys.exit(3)
+    """
+    meeting = ["--nnodes", "1:2", "--rdzv-endpoint", tmp_path, "--rdzv-conf", "last_call_timeout=0"]
+    command = [*LAUNCH, *meeting, "--max-restarts", 1, write_script(tmp_path, source)]
+    with Crew() as crew:
+        first = crew.start(list(map(str, command)), environment())
+        eventually(lambda: "attempt 1" in first.outcome(0).stdout)
+        late = crew.start(list(map(str, command)), environment()).outcome(60)
+        assert (late.status, first.outcome(60).status) == (3, 3)
+    assert "restarting" not in late.stderr
+
+
 def test_without_restarts_a_lost_node_fails_the_job(tmp_path):
     meeting = [
         "--nnodes",

@@ -171,6 +171,28 @@ def test_a_fast_worker_is_held_back():
     assert run(body, 3, "server:1,worker:*") == [True, 17, [0]]
 
 
+def test_a_client_that_fails_with_a_full_window_still_closes():
+    def body(job):
+        if job.is_server():
+            return ps.serve(job, {"w": ps.Dense(1)}) and None
+        if job.is_first_worker():
+            with ps.connect(job) as client:
+                job.workers.recv(1)
+                client.sync()  # would wait for good if the other's close had been dropped
+                total = client.ipull("w").wait()[0]
+            return job.workers.send(None, 1) or total
+        with pytest.raises(rolemaker.StallError), ps.connect(job) as client:
+            while True:
+                client.ipush_pull("w", [1], step=True)
+                client.step(timeout=0.5)
+        job.workers.send(None, 0)
+        job.workers.recv(0)
+        return (client.steps + 1) // 2
+
+    _, total, pushed = run(body, 3, "server:1,worker:*")
+    assert total == pushed > 1
+
+
 def test_checkpoints_are_consistent_while_others_push(path, tmp_path):
     def body(job):
         if job.is_server():

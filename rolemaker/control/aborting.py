@@ -1,0 +1,93 @@
+"""Ending the whole job at once, and having one rank say why."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from rolemaker.control import frames, waiting
+from rolemaker.control.link import Link
+from rolemaker.errors import RoleMakerError
+from rolemaker.mpi import runtime
+
+if TYPE_CHECKING:
+    from rolemaker.mpi.lifeline import Lifeline
+
+CLAIM_TIME = 0.25  # to hear of ranks that fail at the same moment
+FORWARD_TIME = 0.2  # for the launcher to forward what was printed before it kills everyone
+SILENT_TIME = 3.0  # for the rank that shows the error to end the job
+
+
+def on_uncaught(
+    error: BaseException, show: Callable[[], object], link: Link | None, lifeline: "Lifeline | None"
+) -> None:
+    """``show`` the error, unless another rank does, and abort."""
+    try:
+        flush()
+        if link:
+            _await_turn(link, error)
+            say(f"rolemaker: {link.roster.name(link.rank)} failed, so the job ends:")
+        if isinstance(error, RoleMakerError):
+            frames.cut_at_library(error.__traceback__)
+        show()
+    finally:
+        fate = f"failed with {type(error).__name__}: {error}".partition("\n")[0].rstrip(": ")
+        abort(130 if isinstance(error, KeyboardInterrupt) else 1, fate, lifeline)
+
+
+def on_death(who: str, fate: str, own_name: str) -> None:
+    """With no launcher to do it, each process ends itself when another has died."""
+    try:
+        say(f"rolemaker.PeerError: {who} {fate}, so {own_name} ends too.")
+        flush()
+        runtime.unlink_mpich_files()
+    finally:
+        os._exit(1)
+
+
+def _await_turn(link: Link, error: BaseException) -> None:
+    """Of the ranks that fail alike, return on one. The rest expect to be ended by it."""
+    peers = link.peers
+    # Errors of this library on several ranks are views of one event, and second to any other.
+    is_ours = isinstance(error, RoleMakerError)
+    summary = "" if is_ours else f"{type(error).__name__}: {error!s:.200}"
+    link.mailbox.pump()
+    is_late = any(is_ours or other == summary for other in peers.failures.values())
+    if not is_late:
+        peers.tell(peers.others - peers.gone, "failure", summary)
+        _pump_for(link, CLAIM_TIME)
+    with link.mailbox.lock:
+        is_second = any(
+            rank < link.rank if other == summary else is_ours
+            for rank, other in peers.failures.items()
+        )
+    if is_late or is_second:
+        _pump_for(link, SILENT_TIME)
+
+
+def _pump_for(link: Link, seconds: float) -> None:
+    until = time.monotonic() + seconds
+    waiting.wait_until(lambda: time.monotonic() > until, link.mailbox.pump)
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, ValueError, OSError):
+            stream.flush()
+
+
+def abort(status: int, fate: str, lifeline: "Lifeline | None") -> None:
+    try:
+        flush()
+        if lifeline:
+            lifeline.announce(fate)
+            os._exit(status)  # the others end when they hear of it
+        time.sleep(FORWARD_TIME)
+    finally:
+        runtime.abort(status)
