@@ -100,14 +100,24 @@ def hold_port(address: str) -> socket.socket:
     return holder
 
 
+def is_own(host: str) -> bool:
+    """Whether ``host`` has an address of this host."""
+    try:
+        for probe in _listen_on(host, 0):
+            probe.close()
+    except OSError:
+        return False
+    return True
+
+
 def listen(endpoint: Endpoint, or_own_address: bool = False) -> list[socket.socket]:
     """Listen on the addresses of ``endpoint`` that are this host's, or on ``ROLEMAKER_BIND``.
 
     With ``or_own_address``, an endpoint that is not this host's is taken to be forwarded to it.
     """
     if bind := settings.host(settings.BIND):
-        for probe in () if or_own_address else _listen_on(endpoint.host, 0):
-            probe.close()  # it only showed that the endpoint is this host's
+        if not (or_own_address or is_own(endpoint.host)):
+            raise OSError(errno.EADDRNOTAVAIL, f"{endpoint.host} is not an address of this host")
         return _listen_on(bind, endpoint.port or 0)
     try:
         return _listen_on(endpoint.host, endpoint.port or 0)

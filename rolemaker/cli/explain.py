@@ -6,12 +6,12 @@ import os
 from typing import Any
 
 from rolemaker import cluster
-from rolemaker.cluster import slurm
+from rolemaker.cluster import mpirun, slurm
 from rolemaker.cluster.variables import MOST_PROCESSES
 from rolemaker.errors import ConfigError
 from rolemaker.layout import Layout, Place
 from rolemaker.plan import Plan, Role
-from rolemaker.settings import JOB_ID, LAUNCHER, LAYOUT, RENDEZVOUS, SECRET, variable
+from rolemaker.settings import COORDINATOR, JOB_ID, LAUNCHER, LAYOUT, RENDEZVOUS, SECRET, variable
 from rolemaker.wording import table, without_secrets
 
 
@@ -52,6 +52,8 @@ def _from_environment(
     chooser = "--source" if source else LAUNCHER if variable(LAUNCHER) else ""
     if info is None:
         facts["source"] = ("none", chooser or slurm.hint(os.environ) or "no launcher's variables")
+        if layout:
+            facts["layout"] = ("not used", "one process alone is a worker; -n N shows N of them")
         return Plan([Role.WORKER])
     facts["source"] = (info.source, chooser or "the first in order whose variables are set")
     evidence, plan = dict(info.evidence), info.plan
@@ -82,6 +84,10 @@ def _from_environment(
     for name, value in values.items():
         if value is not None:
             facts[name] = (value, evidence.get(name) or derived.get(name, ""))
+    has_world = mpirun.detect(os.environ) or variable(COORDINATOR)
+    has_endpoint = info.endpoints or (plan and any(plan.endpoints))
+    if not (values["rendezvous"] or has_world or has_endpoint or info.size == 1):
+        facts["rendezvous"] = ("none", f"nothing: set {RENDEZVOUS}, or pass rendezvous=")
     if variable(SECRET):
         facts["secret"] = ("set", SECRET)
     return plan

@@ -7,6 +7,7 @@ import socket
 from typing import Any
 
 from rolemaker import launch
+from rolemaker.errors import ConfigError
 from rolemaker.launch import open_mpi, placement
 from rolemaker.launch.config import command_line, local_roles, local_size, rendezvous_of
 from rolemaker.text import is_count, split_list
@@ -86,13 +87,24 @@ def _plan(config: launch.LaunchConfig) -> str:
     nodes, node = max(params.min_nodes, (config.node_rank or 0) + 1), config.node_rank or 0
     ports, terms = [0] * local_size(config), placement.terms_of(config)
     offer = placement.Offer(socket.gethostname(), "host", ports, [0, 0], local_roles(config), terms)
-    placed = placement.Placement(config, [offer] * nodes, node)
+    roles_from = "roles by the script"
+    try:
+        placed = placement.Placement(config, [offer] * nodes, node)
+    except ConfigError:
+        if params.max_nodes == 1:
+            raise
+        roles_from = "but the layout needs nodes of other sizes"
+        placed = placement.Placement(
+            dataclasses.replace(config, layout=None, run_mode=None, show=None),
+            [offer] * nodes,
+            node,
+        )
     facts = [
         ("command", shlex.join(open_mpi.command(config) or command_line(config))),
         ("run mode", placed.run_mode),
         (
             "processes",
-            placed.plan.summary() if placed.plan else f"{placed.size}, roles by the script",
+            placed.plan.summary() if placed.plan else f"{placed.size}, {roles_from}",
         ),
     ]
     if params.max_nodes > 1:

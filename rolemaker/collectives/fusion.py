@@ -23,6 +23,7 @@ from rolemaker.collectives.reductions import total_weight
 from rolemaker.collectives.rounds import Rounds
 from rolemaker.collectives.signatures import Signature, signature
 from rolemaker.control.state import Wait
+from rolemaker.wording import listed
 
 _FORM = operator.attrgetter("dtype", "shape")
 _IS_WRITABLE = operator.attrgetter("flags.writeable")
@@ -44,9 +45,9 @@ def reduce_many(
         parts = (
             f"[{key!r}] {operands[key].text if key in operands else 'a number'}" for key in keys
         )
-        agreed = signature(
-            call, f"{len(keys)} values {op}" + " weighted" * (weight is not None), *parts
-        )
+        named = f" ({listed(map(repr, keys))})" if isinstance(xs, Mapping) else ""
+        head = f"{len(keys)} values{named} {op}" + " weighted" * (weight is not None)
+        agreed = signature(call, head, *parts)
         if weight is not None:
             weight = checked_weight(weight, op)
             numbers = {key: weighted(x, weight) for key, x in numbers.items()}

@@ -122,7 +122,8 @@ class Messages:
         rounds.check_usable(call, needs_everyone=False)
         address, peers = self._address(tag), self._indexes.keys()
         senders = peers if source is None else (self._members[source],)
-        wait = _wait(rounds, call, timeout, senders, address)
+        shown = call if tag == 0 else f"{rounds.channel.name}.{call}(tag={tag!r:.40})"
+        wait = _wait(rounds, shown, timeout, senders, address)
         is_hopeless = rounds.size == 1 and source is None and len(frames.user_threads()) == 1
         if is_hopeless and link.mailbox.find(address, senders) is None:
             raise PeerError(f"{wait.label} has nobody to hear from. Start more processes.")

@@ -28,7 +28,7 @@ def all_gather(rounds: Rounds, timeout: float | None, x: Any, out: Any) -> Any:
     try:
         pickled = payload.pickled(x) if is_plain else b""
         if not is_plain:
-            spec, data = payload.pack(x if out is None else _as_array(x))
+            spec, data = payload.pack(x if out is None else _array_or_tensor(x))
             target = None if out is None else _stacked_out(out, spec, rounds.size)
     except Exception as error:
         rounds.reject("all_gather", timeout, error)
@@ -48,7 +48,7 @@ def broadcast(rounds: Rounds, timeout: float | None, x: Any, root: int, out: Any
         agreed = _rooted(rounds, "broadcast", root)
         pieces: list[Piece] = []
         if rounds.rank == root:
-            pieces = [(None, *payload.pack(x if out is None else _as_array(x)))]
+            pieces = [(None, *payload.pack(x if out is None else _array_or_tensor(x)))]
         target, form = (None, "") if out is None else payload.writable(out)
     except Exception as error:
         rounds.reject("broadcast", timeout, error)
@@ -120,8 +120,8 @@ def _rooted(rounds: Rounds, call: str, root: int) -> Signature:
     return signature(call, f"root {check_rank('root', root, rounds.size)}")
 
 
-def _as_array(x: Any) -> Any:
-    return x if payload.is_tensor(x) else np.asarray(x)
+def _array_or_tensor(x: Any) -> Any:
+    return x if payload.is_tensor(x) else payload.view(x)[0]
 
 
 def _stacked_out(out: Any, spec: Spec, size: int) -> Array:

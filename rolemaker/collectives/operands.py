@@ -115,6 +115,8 @@ class Operand:
         if self.form == BFLOAT16:
             tensor = payload.restore(result, TENSOR)
             return tensor.to(sys.modules["torch"].bfloat16) if result.dtype.kind == "f" else tensor
+        if self.form == TENSOR and result.dtype == np.uint64 != self.array.dtype:
+            result = result.view(np.int64)  # as torch widens; it can hardly compute with uint64
         return payload.restore(result, self.form)
 
 
@@ -124,8 +126,6 @@ def _text(dtype: np.dtype, is_bfloat16: bool, shape: tuple[int, ...], rule: str)
 
 
 def _as_array(x: Any) -> tuple[Array, str]:
-    if hasattr(x, "mask") and isinstance(x, np.ndarray):
-        raise Unusable("a masked array, whose mask would be lost; pass x.filled(...)")
     try:
         array, form = payload.view(x)
     except ValueError:  # a ragged list

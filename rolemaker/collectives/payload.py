@@ -29,6 +29,8 @@ def is_tensor(value: object) -> bool:
 def view(value: Any) -> tuple[Array, str]:
     """An array on the memory of an array or tensor, and its form. bfloat16 shows as int16."""
     if not is_tensor(value):
+        if type(value) is not np.ndarray:
+            _refuse_lossy(value)
         return np.asarray(value), ARRAY
     if value.device.type != "cpu":
         raise Unusable(f"a tensor on {value.device}; move it with .cpu()")
@@ -40,6 +42,17 @@ def view(value: Any) -> tuple[Array, str]:
         return tensor.numpy(), TENSOR
     except (TypeError, RuntimeError) as error:
         raise Unusable(f"a tensor that NumPy cannot hold ({error})") from None
+
+
+def _refuse_lossy(value: Any) -> None:
+    """For a value that is about to become a plain array."""
+    for kind in set(map(type, value)) if isinstance(value, list | tuple) else [type(value)]:
+        if issubclass(kind, np.ndarray) and hasattr(kind, "mask"):
+            raise Unusable("a masked array, whose mask would be lost; pass x.filled(...)")
+        if hasattr(kind, "iloc"):  # pandas
+            raise Unusable(
+                f"a {kind.__name__}, whose labels would be ignored; align it, and pass x.values"
+            )
 
 
 def restore(array: Array, form: str) -> Any:
@@ -58,6 +71,9 @@ def writable(out: Any) -> tuple[Array, str]:
         raise Unusable(f"out is a {type(out).__name__}; pass an array or a tensor")
     if is_tensor(out) and (out.is_conj() or out.is_neg()):
         raise Unusable("out is a conjugated or negated view; pass a plain tensor")
+    if is_tensor(out) and not out.is_inference():
+        # Autograd does not see writes through NumPy, and would use the new values in backward().
+        getattr(sys.modules["torch"].autograd.graph, "increment_version", id)(out)
     array, form = view(out)
     if not array.flags.writeable:
         raise Unusable("out is read-only; pass an array that can be written")

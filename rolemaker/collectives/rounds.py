@@ -96,7 +96,8 @@ class Rounds:
             self.is_open = False
             self.transport.close()
             self.remembered.clear()
-            del self.transport, self._wait
+            self._wait.arrived = None  # which would keep the shared memory mapped
+            del self.transport
 
     def scratch(self, size: int, dtype: np.dtype) -> Array:
         """A view of one private bucket, which holds nothing from one call to the next."""
@@ -198,6 +199,7 @@ class Rounds:
         """Every member saw the digests differ, so every member is here."""
         everyone: list[Signature] = self.gather_objects(wait, signature("disagree"), own)
         if retry := retry_for(everyone):
+            self.channel.retries += 1
             raise retry
         if own.fault is ConfigError and all(each == own for each in everyone):
             raise ConfigError(own.parts[0])

@@ -49,8 +49,8 @@ def problem_and_fix(everyone: Sequence[Signature]) -> tuple[str, str]:
         return "members are in different calls", "Every member must make the same calls in order."
     if any(each.fault for each in everyone):
         return f"unusable argument to {calls[0]}", "Correct that argument and call again."
-    fix = "Every member must pass the same dtype, shape, op and root."
-    return f"members disagree in {calls[0]}", fix
+    same = "items, dtypes, shapes and op" if "many" in calls[0] else "dtype, shape, op and root"
+    return f"members disagree in {calls[0]}", f"Every member must pass the same {same}."
 
 
 def differences(everyone: Sequence[Signature]) -> list[str]:

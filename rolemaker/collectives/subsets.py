@@ -1,11 +1,10 @@
 """Dividing things up: a group by colour, and a sequence among members."""
 
 import pickle
+from collections import deque
 from collections.abc import Hashable, Sequence
 from numbers import Real
 from typing import Any
-
-import numpy as np
 
 from rolemaker.collectives import payload
 from rolemaker.collectives.rounds import Rounds
@@ -42,10 +41,11 @@ def shard(items: Any, remainder: str, size: int, rank: int) -> Any:
     if remainder not in totals:
         raise ConfigError(f"remainder is {remainder!r}. Use 'spread', 'drop' or 'pad'.")
     start, stop = payload.share_bounds(totals[remainder], size, rank)
+    items = list(items) if isinstance(items, deque) else getattr(items, "iloc", items)  # pandas
     if stop <= length:
         return items[start:stop]
     indexes = [index % length for index in range(start, stop)]
-    if isinstance(items, np.ndarray) or payload.is_tensor(items):
+    if not isinstance(items, Sequence):
         return items[indexes]
     if isinstance(items, str | bytes | tuple):
         return (items * -(-stop // length))[start:stop]

@@ -51,8 +51,9 @@ def _await_turn(link: Link, error: BaseException) -> None:
     """Of the ranks that fail alike, return on one. The rest expect to be ended by it."""
     peers = link.peers
     # Errors of this library on several ranks are views of one event, and second to any other.
-    is_ours = isinstance(error, RoleMakerError)
-    summary = "" if is_ours else f"{type(error).__name__}: {error!s:.200}"
+    cause = _users_exception(error)
+    is_ours = cause is None
+    summary = "" if is_ours else f"{type(cause).__name__}: {cause!s:.200}"
     link.mailbox.pump()
     is_late = any(is_ours or other == summary for other in peers.failures.values())
     if not is_late:
@@ -65,6 +66,13 @@ def _await_turn(link: Link, error: BaseException) -> None:
         )
     if is_late or is_second:
         _pump_for(link, SILENT_TIME)
+
+
+def _users_exception(error: BaseException | None) -> BaseException | None:
+    """The error, or else the one that it hides, as when a barrier in ``finally`` fails."""
+    while error is not None and type(error).__module__.partition(".")[0] == "rolemaker":
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return error
 
 
 def _pump_for(link: Link, seconds: float) -> None:

@@ -36,16 +36,24 @@ def open_link(settings: Settings, comm: "Intracomm", key: int) -> Link:
     _install()
     if _lifeline is None and (ticket := variable(COORDINATOR)):
         _join_launcher(ticket, settings)
+    alike = [link for link in _links if link.spans(comm)]
+
+    def check_nobody_has_ended() -> None:
+        for old in alike:
+            old.mailbox.pump()
+            if exited := set(old.peers.exited):
+                raise reports.ended_before_joining(old.roster, exited)
+
     for old in [link for link in _links if link.refusal]:
         old.peers.retire()
         if old.is_drained():
             old.free()
             _links.remove(old)
     with contextlib.ExitStack() as stack:
-        for old in _links:
-            if not old.refusal and old.spans(comm):
+        for old in alike:
+            if not old.refusal:
                 stack.enter_context(old.peers.connecting_anew())
-        _links.append(Link(settings, comm, key))
+        _links.append(Link(settings, comm, key, check_nobody_has_ended))
     _links[-1].peers.may_exit_early = _lifeline is not None
     return _links[-1]
 
@@ -133,7 +141,7 @@ def _leave_all() -> None:
     aborting.flush()
     for link in _links:
         link.leave("ended")
-        link.peers.retire()
+        link.peers.retire(is_exiting=True)
     began = time.monotonic()
 
     def check() -> None:

@@ -34,6 +34,17 @@ def user_line(frame: FrameType | None) -> str:
     return fallback
 
 
+def raising_line(error: BaseException) -> str:
+    """The innermost line of the traceback that is outside rolemaker."""
+    line, trace = "?", error.__traceback__
+    while trace:
+        path = trace.tb_frame.f_code.co_filename
+        if not path.startswith(_PACKAGE):
+            line = f"{os.path.basename(path)}:{trace.tb_lineno}"
+        trace = trace.tb_next
+    return line
+
+
 def cut_at_library(trace: TracebackType | None) -> None:
     """End a traceback at the last call into rolemaker: our own frames tell the user nothing."""
     last = None

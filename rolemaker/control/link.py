@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rolemaker.control import frames, reports, shared_memory, waiting
@@ -13,6 +13,7 @@ from rolemaker.control.doorbell import Doorbell
 from rolemaker.control.peers import Peers
 from rolemaker.control.state import Wait
 from rolemaker.control.watch import Watch
+from rolemaker.errors import ConfigError
 from rolemaker.layout import Place
 from rolemaker.mpi import runtime
 from rolemaker.roster import Roster
@@ -37,8 +38,17 @@ class _Facts(NamedTuple):
 class Link:
     """The library's own communicators, and a thread that answers for this process."""
 
-    def __init__(self, settings: Settings, comm: "Intracomm | None" = None, key: int = 0) -> None:
-        """Join all processes of ``comm``, ranked by ``key``; with none, stand alone without MPI."""
+    def __init__(
+        self,
+        settings: Settings,
+        comm: "Intracomm | None" = None,
+        key: int = 0,
+        check_peers: Callable[[], object] = bool,
+    ) -> None:
+        """Join all processes of ``comm``, ranked by ``key``; with none, stand alone without MPI.
+
+        ``check_peers`` raises if one is known never to come.
+        """
         self.settings = settings
         self.refusal: str | None = None  # why the groups can no longer be used
         self._parent: Intracomm | None = None
@@ -48,7 +58,7 @@ class Link:
         facts = [_Facts(0, Place(), socket.gethostname(), set(), False)]
         bells: dict[int, Doorbell] = {}
         if comm is not None:
-            facts, bells = self._join(comm, key)
+            facts, bells = self._join(comm, key, check_peers)
         self.peers = Peers(self._mail, bells)
         self.mailbox = self.peers.mailbox
         self.rank, self.size = self.peers.rank, len(facts)
@@ -62,16 +72,20 @@ class Link:
         if self.size > 1:
             self._start_monitor()
 
-    def _join(self, comm: "Intracomm", key: int) -> tuple[list[_Facts], dict[int, Doorbell]]:
+    def _join(
+        self, comm: "Intracomm", key: int, check_peers: Callable[[], object]
+    ) -> tuple[list[_Facts], dict[int, Doorbell]]:
         from mpi4py import MPI
 
         limit = self.settings.join_timeout
         deadline = time.monotonic() + limit
 
         def check() -> None:
+            check_peers()
             if time.monotonic() > deadline:
                 raise reports.join_timed_out(limit)
 
+        check_peers()
         self._parent, request = comm.Idup()
         waiting.wait_until(request.Test, check, awake=waiting.AWAKE_IN_TRANSFER)
         self._parent.Set_errhandler(MPI.ERRORS_RETURN)
@@ -99,10 +113,17 @@ class Link:
         """A communicator for the user. It spins with no deadline, so all must have arrived."""
         if not (self._parent and self._mail):
             return None
+        from mpi4py import MPI
+
         everyone = self._mail.Get_group()
         chosen = everyone.Incl(members)
         try:
             return self._parent.Create_group(chosen, tag)
+        except MPI.Exception as error:
+            raise ConfigError(
+                f"MPI made no communicator for a new group ({str(error).splitlines()[-1]}). "
+                "It has only so many: close the groups from split() that are no longer needed."
+            ) from None
         finally:
             chosen.Free()
             everyone.Free()
@@ -158,11 +179,11 @@ class Link:
             self.mailbox.pump()
             self.peers.idle_time()
 
-    def leave(self, how: str, is_failing: bool = False) -> None:
+    def leave(self, how: str) -> None:
         """Tell the others not to wait for this process. Waits for nobody."""
         if self.refusal is None:
             self.refusal = "its role maker is closed. Make the call before close()"
-            self.peers.leave(None, how, is_failing)
+            self.peers.leave(None, how)
             self.mailbox.discard_from_now()
 
     def is_drained(self) -> bool:

@@ -42,6 +42,7 @@ class Peers:
         self.waits: dict[int, Wait] = {}  # by thread; only those past their first moments
         self.departures: dict[int, Departure] = {}
         self.gone: set[int] = set()  # have sent their last letter
+        self.exited: set[int] = set()  # of those, the ones that are at their end
         self.absentees: set[int] = set()  # were missing from a collective that timed out
         self.overdue: set[int] = set()  # missed a message's deadline, and have sent nothing since
         self.failures: dict[int, str] = {}  # have an uncaught exception to show
@@ -95,15 +96,17 @@ class Peers:
 
     def _status(self) -> Status:
         threads = frames.user_threads()
-        waits = dict(self.waits)
+        waits, main = dict(self.waits), threading.main_thread().ident or 0
+        # Another thread's heartbeats are no progress while the main one sits in a single wait.
+        main_waited = time.monotonic() - waits[main].started if main in waits else 0.0
         return Status(
             waits=tuple(map(self.describe, waits.values())),
             is_all_waiting=bool(waits) and threads.keys() <= waits.keys(),
             entered={key: channel.entered for key, channel in self.channels.items()},
             sent=dict(self.mailbox.sent),
             received=dict(self.mailbox.received),
-            idle=self.idle_time(),
-            line=frames.user_line(threads.get(threading.main_thread().ident or 0)),
+            idle=max(self.idle_time(), main_waited),
+            line=frames.user_line(threads.get(main)),
         )
 
     def describe(self, wait: Wait) -> WaitStatus:
@@ -177,21 +180,26 @@ class Peers:
 
     # Who has left?
 
-    def leave(self, channel: Channel | None, how: str, is_failing: bool = False) -> None:
-        """Announce that this process is done with one group, or with all."""
+    def leave(self, channel: Channel | None, how: str) -> None:
+        """Announce that this process is done with one group, or with all.
+
+        A failure that is passing through replaces ``how``.
+        """
+        error = sys.exc_info()[1]
+        failure = failure_of(error)
+        grace = FAILURE_GRACE if failure and not isinstance(error, SystemExit) else 0.0
         with self.mailbox.lock:
             if self.has_left:
                 return
             channels = [channel] if channel else self.channels.values()
             finished = {each.key: each.finished for each in channels}
             ranks = channel.members if channel else self.others
-            self.tell(ranks, "departure", channel and channel.key, finished, how, is_failing)
+            departure = Departure(finished, failure or how, bool(failure), grace)
+            self.tell(ranks, "departure", channel and channel.key, departure)
             self.has_left = channel is None
 
-    def _on_departure(
-        self, source: int, key: str | None, finished: dict[str, int], how: str, is_failing: bool
-    ) -> None:
-        departure = Departure(finished, how, time.monotonic() + is_failing * FAILURE_GRACE)
+    def _on_departure(self, source: int, key: str | None, departure: Departure) -> None:
+        departure = departure._replace(takes_effect=time.monotonic() + departure.takes_effect)
         if key is None:
             self.departures.setdefault(source, departure)
             for inquiry in self._inquiries.values():
@@ -202,16 +210,18 @@ class Peers:
         if len(channel.departures) == len(channel.members):
             del self.channels[key]
 
-    def retire(self) -> None:
+    def retire(self, is_exiting: bool = False) -> None:
         """Send the last letter. Until then a process that has left can still report a failure."""
         with self.mailbox.lock:
             if not self.is_retired:
                 self.is_retired = True
-                self.tell(self.others, "gone")
+                self.tell(self.others, "gone", is_exiting)
 
-    def _on_gone(self, source: int) -> None:
+    def _on_gone(self, source: int, is_exiting: bool) -> None:
+        if is_exiting:
+            self.exited.add(source)
         if self.may_exit_early and not self.is_retired:
-            self.tell([source], "gone")  # our last letter to it, after which it may exit
+            self.tell([source], "gone", False)  # our last letter to it, after which it may exit
         self.gone.add(source)
 
     def left(self, channel: Channel) -> dict[int, Departure]:
@@ -234,3 +244,13 @@ class Peers:
         if wait.address and senders <= left.keys() and not self.is_answered(wait):
             return {rank: left[rank] for rank in senders}
         return {}
+
+
+def failure_of(error: BaseException | None) -> str:
+    """How others are told of an exception that takes this process away; empty if all is well."""
+    if isinstance(error, SystemExit):
+        return f"left by sys.exit({error.code!r:.80})" if error.code else ""
+    if error is None or isinstance(error, GeneratorExit):
+        return ""
+    what = f"{type(error).__name__}: {error!s:.200}".partition("\n")[0].rstrip(": ")
+    return f"left because of {what} ({frames.raising_line(error)})"

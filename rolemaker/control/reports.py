@@ -46,6 +46,14 @@ def join_timed_out(seconds: float) -> StallError:
     )
 
 
+def ended_before_joining(roster: Roster, ranks: Collection[int]) -> PeerError:
+    return PeerError(
+        f"A further role maker cannot connect, since {roster.name(*ranks)} ended. Every process "
+        "must make each one; to use the job elsewhere, pass on the one that init() returned.",
+        ranks,
+    )
+
+
 def silent(roster: Roster, wait: Wait) -> StallError:
     return StallError(
         f"{wait.label} gave up on {roster.name(*wait.peers)}, which has answered nothing for "
@@ -82,7 +90,8 @@ def deadlock(roster: Roster, stuck: Collection[int], look: Mapping[int, Status])
     facts = {rank: "waits " + "; ".join(map(describe, look[rank].waits)) for rank in stuck}
     return (
         f"deadlock: these processes wait for each other\n{roster.table(facts)}\n"
-        "Enter groups in the same order on every process, and let one side send first."
+        "Enter groups in the same order on every process. For a receive, let the other side send "
+        "first, and with the same tag."
     )
 
 

@@ -14,7 +14,8 @@ class Departure(NamedTuple):
 
     finished: dict[str, int]  # its last complete call in each group
     how: str
-    takes_effect: float  # later if it was failing: its own traceback should be the one shown
+    is_failure: bool
+    takes_effect: float  # sent as a delay, so that its own traceback is the one shown
 
 
 class Breakdown(NamedTuple):
@@ -34,6 +35,7 @@ class Channel:
     members: tuple[int, ...] = ()
     entered: int = 0  # collectives begun here
     finished: int = 0
+    retries: int = 0  # of those, the ones that were begun again without the user's asking
     is_closed: bool = False
     breakdown: Breakdown | None = None
     departures: dict[int, Departure] = field(default_factory=dict)
@@ -76,7 +78,7 @@ class Wait:
     @property
     def position(self) -> str:
         """Which of the user's calls this is. A group's own first call sets it up."""
-        return f"(call {max(1, self.number - 1)} on this group)"
+        return f"(call {max(1, self.number - 1 - self.channel.retries)} on this group)"
 
 
 class WaitStatus(NamedTuple):

@@ -92,6 +92,10 @@ class LaunchConfig:
             any(given.values()) or all(is_count(str(item)) for item in self.show or ()),
             "--show names a role, but only the script knows the roles. Give ranks, or a --layout.",
         )
+        for item in self.show or ():
+            if not is_count(str(item)):
+                role_name(item)
+        _require((self.master_port or 0) <= 65535, "--master-port is too high. Give up to 65535.")
         seconds(self.grace, "--grace")
         Layout.parse(self.layout)
         local_roles(self)
@@ -134,6 +138,18 @@ def command_line(config: LaunchConfig) -> list[str]:
     return [*start, *map(os.fspath, config.command)]
 
 
+def master_of(config: LaunchConfig) -> Endpoint:
+    """The master's host, if given, and its port from either option."""
+    if not config.master_addr:
+        return Endpoint("", config.master_port)
+    host, port = Endpoint.parse(config.master_addr, need_port=False)
+    _require(
+        None in (port, config.master_port) or port == config.master_port,
+        f"--master-addr has the port {port}, but --master-port is {config.master_port}. Give one.",
+    )
+    return Endpoint(host, port or config.master_port)
+
+
 def rendezvous_of(config: LaunchConfig) -> RendezvousParameters:
     """How this node meets the others."""
     least, _, most = (part.strip() for part in str(config.nnodes).partition(":"))
@@ -156,8 +172,13 @@ def rendezvous_of(config: LaunchConfig) -> RendezvousParameters:
             "Several nodes need a place to meet. Give each the same --master-addr (the first "
             "node's address), or the same --rdzv-endpoint.",
         )
-        host = Endpoint.parse(config.master_addr or "", need_port=False).host
-        endpoint = str(Endpoint(host, config.master_port or _MASTER_PORT))
+        host, port = master_of(config)
+        endpoint = str(Endpoint(host, port or _MASTER_PORT))
+    _require(
+        not isinstance(config.node_rank, int) or config.node_rank < int(most),
+        f"--node-rank is {config.node_rank}, but --nnodes is {config.nnodes}. Give every node the "
+        "job's --nnodes, and ranks from 0.",
+    )
     if backend == "static":
         _require(int(least) == int(most), "The static backend has one size. Use c10d for MIN:MAX.")
     params = RendezvousParameters(

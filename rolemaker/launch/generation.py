@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from rolemaker import network
 from rolemaker.endpoint import Endpoint
-from rolemaker.errors import RendezvousError
+from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.launch.children import Children, Failure
 from rolemaker.launch.config import (
     LaunchConfig,
     command_line,
     local_roles,
     local_size,
+    master_of,
     rendezvous_of,
 )
 from rolemaker.launch.placement import Offer, Placement, terms_of
@@ -68,8 +69,8 @@ class Generation:
                 for _ in range(local_size(config) + 2)
             ]
             *ports, torch_port, paddle_port = (holder.getsockname()[1] for holder in holders)
-            if self._params.max_nodes == 1 and config.master_port:
-                torch_port = paddle_port = config.master_port
+            if self._params.max_nodes == 1 and (stated := master_of(config).port):
+                torch_port = paddle_port = stated
             masters, roles = [torch_port, paddle_port], local_roles(config)
             offer = Offer(
                 socket.gethostname(),
@@ -104,9 +105,15 @@ class Generation:
 
     def _address(self) -> str:
         config = self._config
-        is_alone = self._params.max_nodes == 1
-        if given := config.local_addr or (is_alone and config.master_addr):
-            return Endpoint.parse(given, need_port=False).host
+        if config.local_addr:
+            return Endpoint.parse(config.local_addr, need_port=False).host
+        if self._params.max_nodes == 1 and (master := master_of(config).host):
+            if not network.is_own(master):
+                raise ConfigError(
+                    f"--master-addr is {master}, which is not this host, but the job has one node. "
+                    "Give every node the job's --nnodes, or drop --master-addr."
+                )
+            return master
         return network.own_address(not self.info.is_on_one_host, network_endpoint(self._params))
 
     def _await(self, key: str) -> bytes:

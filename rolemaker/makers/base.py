@@ -1,6 +1,5 @@
 """The base of all role makers: its life, its queries and its groups."""
 
-import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -82,7 +81,7 @@ class RoleMakerBase(PaddleForms, ABC):
         """Leave the job and free the groups. Waits for nobody, and leaves MPI running."""
         self._is_closed = True
         if self._link:
-            self._link.leave(*_manner_of_leaving(sys.exc_info()[1]))
+            self._link.leave("closed the role maker")
         for group in self._groups.values():
             group._release(with_splits=True)
 
@@ -319,12 +318,3 @@ def _checked(maker: str, assignment: Any) -> tuple[Plan, int]:
         f"{maker}.assign() gave {assignment!r:.200}. Return (Plan(roles), rank), with a rank "
         "from 0 to len(roles) - 1."
     )
-
-
-def _manner_of_leaving(error: BaseException | None) -> tuple[str, bool]:
-    """How peers should describe this departure, and whether a traceback may follow."""
-    if error is None:
-        return "closed the role maker", False
-    if isinstance(error, SystemExit):
-        return f"left by sys.exit({error.code!r:.80})", False
-    return f"left because of {type(error).__name__}", True

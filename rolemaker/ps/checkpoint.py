@@ -107,7 +107,8 @@ def _read_manifest(path: Path) -> Any:
             return manifest["content"]
     except OSError as error:
         raise ConfigError(
-            f"{path} cannot be read ({error.strerror}). Give the folder that was passed to save()."
+            f"{path} cannot be read ({error.strerror}). Give the folder that was passed to save(), "
+            "on a file system that every server shares."
         ) from None
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, RecursionError):
         pass

@@ -6,8 +6,10 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, cast
 
+from rolemaker.control.peers import failure_of
 from rolemaker.control.state import Wait
 from rolemaker.errors import ConfigError, RoleMakerError
 from rolemaker.makers.base import GroupSpec, RoleMakerBase
@@ -29,8 +31,8 @@ def connect(
     *,
     group: GroupSpec = "all",
     timeout: float | None = None,
-    staleness: int | None = 0,
-    combine: str = "sum",
+    staleness: int | EllipsisType | None = ...,
+    combine: str | None = None,
     restore: str | os.PathLike[str] | None = None,
 ) -> "Client":
     """Connect to the servers of ``group``. A ``readonly`` client only pulls, and counts in no step.
@@ -41,17 +43,19 @@ def connect(
     session = Session(job, group, "connect")
     if job.is_server():
         raise ConfigError(f"server {job.role_rank} called connect. Servers call serve.")
+    given: dict[str, Any] = {} if staleness is ... else {"staleness": staleness}
+    given |= {} if combine is None else {"combine": combine}
     if session.servers:
         session.begin()
         client = Client(Remote(session), readonly, timeout)
-        client._require(tables, staleness=staleness, combine=combine, restore=restore is not None)
+        client._require(tables, given if restore is None else given | {"restore": True})
         return client
     if tables is None or len(session.clients) > 1:
         raise ConfigError(
             f"There is no server among {job.plan.summary()}. Use a layout such as "
             "'server:1,worker:*', or, in a process that runs alone, pass tables to connect."
         )
-    engine = Engine(tables, [job.rank], (0, 1), staleness, combine, restore)
+    engine = Engine(tables, [job.rank], (0, 1), restore=restore, **given)
     return Client(Local(engine, session), readonly, timeout)
 
 
@@ -97,14 +101,11 @@ class Client:
         self._has_held_push = False
         self._blind_pulls = 0  # in a row, after a push that only a step would apply
 
-    def _require(self, tables: Mapping[str, Dense | Sparse] | None, **given: Any) -> None:
+    def _require(
+        self, tables: Mapping[str, Dense | Sparse] | None, given: Mapping[str, Any]
+    ) -> None:
         """A script that was tried alone must not quietly train in another way on servers."""
-        defaults = {"staleness": 0, "combine": "sum", "restore": False}
-        odd = [
-            name
-            for name, value in given.items()
-            if value not in (defaults[name], self._options[name])
-        ]
+        odd = [name for name, value in given.items() if value != self._options[name]]
         forms = {name: getattr(table, "_form", None) for name, table in (tables or {}).items()}
         odd += [
             f"the table {name!r}" for name in forms if forms[name] != self._splitter.forms.get(name)
@@ -197,9 +198,13 @@ class Client:
         self._has_held_push, self._blind_pulls = False, 0
 
     def is_training(self, timeout: float | None = None) -> bool:
-        """Whether any worker is still connected. It updates a read-only client's ``steps``."""
-        step, is_training = self._ask("is_training", timeout, Op("progress"))[0]
-        self._steps = step if self._is_readonly else self._steps
+        """For a read-only client: whether any worker is still connected. Updates ``steps``."""
+        if not self._is_readonly:
+            raise ConfigError(
+                "is_training was called by a client that counts as a worker, so the others would "
+                "wait for its steps. Connect it with readonly=True."
+            )
+        self._steps, is_training = self._ask("is_training", timeout, Op("progress"))[0]
         return bool(is_training)
 
     def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> None:
@@ -252,11 +257,11 @@ class Client:
     def __enter__(self) -> "Client":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
             self.close()
         elif not self._is_closed:  # the servers may be the trouble, so do not wait for them
-            self._send_to_all("close", Op("close"))
+            self._send_to_all("close", Op("close", detail=failure_of(error)))
             self._is_closed = True
 
     def _send_to_all(self, call: str, op: Op) -> None:

@@ -23,7 +23,7 @@ class Op(NamedTuple):
 
     kind: str  # hello, push, pull, step, sync, synced, progress, close, or one of _SAVING
     table: str = ""
-    detail: Any = 0  # for a sparse push or pull, how many ids come with it
+    detail: Any = 0  # for a sparse push or pull, how many ids come with it; for close, the failure
 
 
 @dataclass
@@ -53,9 +53,9 @@ class Engine:
         tables: Mapping[str, Table],
         clients: Collection[int],
         place: tuple[int, int],
-        staleness: int | None,
-        combine: str,
-        restore: str | os.PathLike[str] | None,
+        staleness: int | None = 0,
+        combine: str = "sum",
+        restore: str | os.PathLike[str] | None = None,
     ) -> None:
         _check(tables, staleness, combine)
         self.shards: dict[str, Shard] = {
@@ -64,6 +64,7 @@ class Engine:
         }
         self.stats = ServerStats(waited=dict.fromkeys(clients, 0.0))
         self.open = set(clients)
+        self.failures: dict[int, str] = {}  # workers that left in mid-step, and never end it
         self._server = place[0]
         self._staleness, self._combine = staleness, combine
         self._step = (
@@ -95,13 +96,22 @@ class Engine:
                 return False
         if kind == "synced":
             return client not in self._syncing
-        if (
-            kind in ("sync", "progress", "close")
-            or self._staleness is None
-            or client not in self._clocks
-        ):
-            return True
-        return self._clocks[client] - self._step <= self._staleness
+        return not self._is_ahead(client, op, self._step)
+
+    def _is_ahead(self, client: int, op: Op, step: int) -> bool:
+        return (
+            self._staleness is not None
+            and op.kind not in ("sync", "progress", "close")
+            and self._clocks.get(client, step) - step > self._staleness
+        )
+
+    def holding_up(self, client: int, op: Op) -> set[int]:
+        """Those that must move before an op which is not allowed can be."""
+        if self._unheard:
+            return set(self._unheard)
+        if op.kind == "synced":
+            return self._clocks.keys() - self._syncing
+        return {other for other, step in self._clocks.items() if self._is_ahead(client, op, step)}
 
     def perform(self, client: int, op: Op, arrays: Sequence[Array]) -> Any:
         self._performed[client] += op.kind not in _SAVING
@@ -159,13 +169,17 @@ class Engine:
         return self._clocks.get(client, self._step)
 
     def _progress_op(self, *_: object) -> tuple[int, bool]:
-        return self._step, bool(self._clocks)
+        return self._step, not self.open.isdisjoint(self._clocks)
 
-    def _close_op(self, client: int, *_: object) -> None:
+    def _close_op(self, client: int, op: Op, _: object) -> None:
         self.open.remove(client)
-        self._unheard.discard(client)
         if client == self._saver:
             self._saver = None
+        if op.detail and (client in self._clocks or client in self._unheard):
+            # Going on without it would train, and save, a model that lacks its share.
+            self.failures[client] = op.detail
+            return
+        self._unheard.discard(client)
         self.stats.steps = max(self.stats.steps, self._clocks.pop(client, self._step))
         if not self._unheard:
             self._advance()
@@ -215,6 +229,8 @@ class Engine:
             self._saver = None
 
     def final_stats(self) -> ServerStats:
+        if self.failures:
+            self.stats.steps = self._step
         for name, shard in self.shards.items():
             if isinstance(shard, SparseShard):
                 self.stats.rows[name] = shard.index.size

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rolemaker.collectives.payload import Array, as_bytes
-from rolemaker.control import waiting
+from rolemaker.control import reports, waiting
+from rolemaker.control.peers import FAILURE_GRACE
 from rolemaker.control.state import Wait
 from rolemaker.errors import ConfigError, PeerError
 from rolemaker.makers.base import GroupSpec, RoleMakerBase
@@ -36,7 +37,8 @@ def serve(
     ``staleness`` is 0 for synchronous steps, k to let a worker be k steps ahead of the slowest, or
     None for no limit. ``combine="mean"`` divides each push by the number of workers. ``restore``
     is a folder that ``Client.save`` wrote. Every process of ``group`` that is not a server is
-    expected to connect. ``timeout`` limits how long nothing may happen.
+    expected to connect. ``timeout`` limits how long nothing may happen. Raises ``PeerError`` if
+    others need a worker that has left with an exception.
     """
     session = Session(job, group, "serve")
     if not job.is_server():
@@ -66,6 +68,8 @@ class _Server:
         self._queues: dict[int, deque[_Request]] = {}  # of the clients that have requests
         self._tags: dict[int, int] = {}
         self._left: set[int] = set()
+        self._may_warn = session.link.rank == session.servers[0]  # once, and on one server
+        self._pulled_at: dict[int, float] = {}
         self._read_at: dict[str, float] = {}
         self._deferred: set[str] = set()  # tables with a push that waits for a pull
 
@@ -125,7 +129,9 @@ class _Server:
                 engine.stats.requests += 1
             for client in self._newly_left():
                 self._left.add(client)
-                self._queues.setdefault(client, deque()).append(_Request([Op("close")]))
+                departure = self._session.link.peers.left(self._session.channel)[client]
+                close = Op("close", detail=departure.how if departure.is_failure else "")
+                self._queues.setdefault(client, deque()).append(_Request([close]))
         has_worked = False
         self._deferred.clear()
         for client, queue in list(self._queues.items()):
@@ -140,7 +146,7 @@ class _Server:
         engine, done = self._engine, len(request.results)
         for at, op in enumerate(request.ops[done:], done):
             if not engine.allows(client, op):
-                request.held_since = request.held_since or time.monotonic()
+                self._hold(client, request, op)
                 break
             if request.held_since:
                 engine.stats.waited[client] += time.monotonic() - request.held_since
@@ -159,6 +165,30 @@ class _Server:
             request.transfers = []
             request.results.append(self._perform(client, op, request.arrays[at]))
         return len(request.results) > done
+
+    def _hold(self, client: int, request: _Request, op: Op) -> None:
+        """Leave a request for later, unless it waits for a worker that has failed."""
+        engine, link = self._engine, self._session.link
+        request.held_since = request.held_since or time.monotonic()
+        if engine.failures and (failed := engine.holding_up(client, op) & engine.failures.keys()):
+            time.sleep(FAILURE_GRACE)  # for that worker to show its traceback and end the job
+            rows = link.roster.table({rank: engine.failures[rank] for rank in failed})
+            raise PeerError(
+                f"ps.serve cannot go on, since {link.roster.name(client)} waits for\n{rows}\n"
+                "To train on without a worker, have it catch the exception and call close().",
+                failed,
+            )
+        held_for = time.monotonic() - request.held_since
+        if self._may_warn and held_for > link.settings.warn_after:
+            # The watch reports a worker that is idle, but one that pulls looks busy to it.
+            since = request.held_since + link.settings.warn_after
+            busy = [r for r in engine.holding_up(client, op) if self._pulled_at.get(r, 0) > since]
+            if busy:
+                self._may_warn = False
+                reports.warn(
+                    f"{link.roster.name(*busy)} went on pulling, but held up the others for "
+                    f"{held_for:.0f} s. Call step() there, or connect with readonly=True."
+                )
 
     def _is_being_read(self, table: str) -> bool:
         """An update would have to copy the table, so it first gives a pull a moment to finish."""
@@ -187,6 +217,7 @@ class _Server:
             return result | {"tag": self._session.tag}
         if op.kind != "pull":
             return result
+        self._pulled_at[client] = time.monotonic()
         with self._mailbox.lock:
             if self._is_listening(client):
                 transfers = self._mailbox.send_body(as_bytes(result), client, self._session.tag)

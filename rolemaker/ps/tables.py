@@ -62,6 +62,8 @@ class Table:
         self.dtype = np.dtype(dtype).newbyteorder("=")
         self.optimizer: Optimizer = Add() if optimizer is None else optimizer
         self.seed = int(seed)
+        if isinstance(optimizer, type):
+            raise ConfigError(f"optimizer is the class {optimizer.__name__}. Call it to make one.")
         slots = getattr(self.optimizer, "slots", None)
         if not (isinstance(slots, int) and slots >= 0 and hasattr(self.optimizer, "update")):
             raise ConfigError(f"{optimizer!r} is no optimizer. Give it 'slots' and 'update'.")

@@ -19,6 +19,7 @@ from rolemaker.polling import looks
 from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix
 from rolemaker.rendezvous.parameters import (
     RendezvousParameters,
+    hosting_doubt,
     join_timeout,
     roster,
 )
@@ -180,7 +181,7 @@ class DynamicRendezvous(RendezvousHandler):
             f"The job {params.run_id!r} did not assemble in time: {named}It needs "
             f"{params.min_nodes} members and has {len(record.members)} ({here}). Start the rest "
             "with the same rendezvous and job id, or raise join_timeout."
-        )
+        ) + hosting_doubt(params)
 
     def _enter(self, record: _Record) -> RendezvousInfo:
         self._joined = record

@@ -4,6 +4,7 @@ import errno
 import math
 import os
 
+from rolemaker import network
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import RendezvousError
 from rolemaker.polling import looks
@@ -41,6 +42,9 @@ def open_c10d(params: RendezvousParameters) -> Store:
 def _host(
     endpoint: Endpoint, secret: str | None, params: RendezvousParameters, must: bool
 ) -> c10d.C10dStore | None:
+    is_forwarded = must and not network.is_own(endpoint.host)  # as by a Kubernetes Service
+    if is_forwarded and (rival := _store_at(endpoint, secret)):
+        return rival  # joining it shows both claims
     try:
         store = c10d.host(endpoint, secret, or_own_address=must)
     except OSError as error:
@@ -53,7 +57,7 @@ def _host(
             "Choose a free port, or end the program that holds this one."
         ) from None
     store.compare_set("owner", None, _owner(params))
-    params._is_hosting = True
+    params._is_hosting, params._is_forwarded = True, is_forwarded
     return store
 
 

@@ -15,6 +15,7 @@ from rolemaker.polling import looks
 from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix
 from rolemaker.rendezvous.parameters import (
     RendezvousParameters,
+    hosting_doubt,
     join_timeout,
     roster,
 )
@@ -216,7 +217,7 @@ class StaticRendezvous(RendezvousHandler):
             f"The job {params.run_id!r} did not assemble in time: "
             f"{roster(params).name(*missing)} did not come. Every process must connect, servers "
             "too, with the same rendezvous and job id. If some are only slow, raise join_timeout."
-        )
+        ) + hosting_doubt(params)
 
 
 def await_end(store: Store, params: RendezvousParameters) -> None:

@@ -96,7 +96,8 @@ class RemoteStore(Store):
                 self._files, self._root = fsspec.url_to_fs(url, skip_instance_cache=True, **options)
         except ImportError as error:
             raise ConfigError(
-                f"{self._shown} needs fsspec and its driver ({error}). Run 'pip install fsspec'."
+                f"{self._shown} needs fsspec and its driver ({error}). Install them, starting with "
+                "'pip install fsspec'; for the embedded store, write just host:port."
             ) from None
 
     def get(self, key: str) -> bytes | None:

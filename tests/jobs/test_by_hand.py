@@ -231,6 +231,23 @@ def test_across_two_hosts_whose_names_do_not_resolve(mpich, hosts):
     assert results(outcomes) == ["RESULT 2 servers, 2 workers: 10 over shm+mpi\n"]
 
 
+def test_rank_0_on_the_wrong_host_is_told_so(mpich, hosts):
+    env = by_hand(2, f"{hosts.address(0)}:{free_port()}")[0] | hosts.tcp_only
+    first, second = ([*hosts.on(host), sys.executable, SUMS] for host in (0, 1))
+    alone = execute(second, env | {"ROLEMAKER_JOIN_TIMEOUT": 1})
+    assert "is not on its host: give rank 0 to the member there" in alone.stderr
+    with Crew() as crew:
+        started = crew.start(list(map(str, first)), environment(env))
+        eventually(
+            lambda: (
+                "LISTEN"
+                in execute([*hosts.on(0), "ss", "-ltn", "src", env["ROLEMAKER_RENDEZVOUS"]]).stdout
+            )
+        )
+        for outcome in (execute(second, env), started.outcome(60)):
+            assert "Too many members claim to be rank 0" in outcome.stderr
+
+
 def test_a_host_that_is_cut_off_is_noticed(mpich, hosts, tmp_path):
     script = write_script(tmp_path, "print(rolemaker.init().get_local_ip())\ntime.sleep(600)")
     with Crew() as crew:

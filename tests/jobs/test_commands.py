@@ -29,6 +29,11 @@ def test_explain_names_the_variables_and_no_secret():
     assert "server 1  127.0.0.1:61299" in text
 
 
+def test_explain_says_when_there_is_no_place_to_meet():
+    text = succeeded(rolemaker("explain", env={"ROLEMAKER_RANK": 0, "ROLEMAKER_SIZE": 2}))
+    assert "set ROLEMAKER_RENDEZVOUS" in text
+
+
 def test_doctor():
     assert "2 ranks: sum 2 over shm" in succeeded(rolemaker("doctor"))
 

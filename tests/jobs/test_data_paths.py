@@ -95,6 +95,27 @@ def test_torch_tensors():
                 assert world.broadcast(x, out=out).tolist() == [3.0] * length
         with pytest.raises(rolemaker.MismatchError, match=r"on meta; move it with \.cpu"):
             world.all_reduce(torch.ones(2, device="meta" if job.rank else "cpu"))
+        assert (world.all_reduce(torch.full((1,), 200, dtype=torch.uint8)) + 1).tolist() == [401]
+        hidden = torch.zeros(1, requires_grad=True).sigmoid()
+        loss = hidden.sum()
+        world.all_reduce(hidden, out=hidden)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()  # it would silently use the sum in place of its own value
+        with torch.inference_mode():
+            assert world.all_reduce(torch.ones(1), out=torch.ones(1)) == 2
         return world.all_reduce(torch.tensor(2), "mean").item()
 
     assert run(body, 2, timeout=120) == [2.0, 2.0]
+
+
+def test_pandas_is_sharded_by_rows_and_never_added_by_position():
+    def body(job):
+        import pandas
+
+        frame = pandas.DataFrame({"label": list("aab")}, index=[7, 8, 9])
+        share = job.world.shard(frame, "pad")
+        with pytest.raises(rolemaker.MismatchError, match="Series, whose labels"):
+            job.world.all_reduce(share["label"].value_counts())
+        return share.index.tolist()
+
+    assert run(body, 2) == [[7, 8], [9, 7]]

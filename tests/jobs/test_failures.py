@@ -82,3 +82,42 @@ def test_a_rank_that_never_calls_init(tmp_path):
     outcome = mpirun(2, write_script(tmp_path, source))
     assert outcome.status != 0
     assert "not every process joined within 2 s" in outcome.stderr
+
+
+def test_an_exception_is_shown_though_a_barrier_in_finally_fails_over_it(tmp_path):
+    source = """
+    job = rolemaker.init("server:1,worker:*")
+    try:
+        if job.is_worker():
+            job.workers.all_reduce({}["the cause"] if job.rank == 2 else 1)
+    finally:
+        job.world.barrier()
+    """
+    outcome = mpirun(3, write_script(tmp_path, source))
+    assert outcome.status != 0
+    assert outcome.stderr.count("KeyError: 'the cause'") == 1
+
+
+def test_peers_tell_of_an_exception_whose_own_traceback_comes_too_late(tmp_path):
+    source = """
+    job = rolemaker.init()
+    try:
+        with job.world.split(0) as group:
+            {}["the cause"] if job.rank else group.barrier()
+    finally:
+        time.sleep(600 * job.rank)
+    """
+    outcome = mpirun(2, write_script(tmp_path, source))
+    assert "left because of KeyError: 'the cause' (job.py:7)" in outcome.stderr
+
+
+@pytest.mark.parametrize("first", ["rolemaker.init()", "with rolemaker.init(): pass"])
+def test_a_second_init_on_one_rank_names_those_that_have_ended(tmp_path, first):
+    source = f"""
+{first}
+if os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "0":
+    rolemaker.init()
+"""
+    outcome = mpirun(2, write_script(tmp_path, source))
+    assert outcome.status != 0
+    assert "cannot connect, since worker 1 (rank 1" in outcome.stderr

@@ -314,3 +314,34 @@ def test_an_ended_rank_names_a_peer_that_it_gave_up_on(tmp_path):
     outcome = mpirun(2, write_script(tmp_path, source))
     assert outcome.status == 0
     assert len(re.findall(r"for worker 1 .* missed a message's deadline", outcome.stderr)) == 1
+
+
+def test_heartbeats_of_another_thread_do_not_silence_the_warning(tmp_path):
+    source = """
+    import threading
+    job = rolemaker.init(warn_after=1)
+
+    def beat():
+        for _ in range(60):
+            job.world.send(None, job.rank, "beat")
+            time.sleep(0.1)
+        job.world.send(None, 1 - job.rank, "result")
+
+    threading.Thread(target=beat).start()
+    job.world.recv(1 - job.rank, "result")
+    """
+    outcome = mpirun(2, write_script(tmp_path, source))
+    assert outcome.status == 0
+    assert "world.recv(tag='result') at job.py:14 has waited" in outcome.stderr
+
+
+def test_closing_a_group_under_another_threads_collective():
+    def body(job):
+        group = job.world.split(0)
+        if job.rank == 0:
+            threading.Timer(0.5, group.close).start()
+        error = None if job.rank else caught(group.barrier)
+        job.world.barrier()
+        return str(error)
+
+    assert "was waiting when this process closed the group" in run(body, 2)[0]

@@ -59,6 +59,22 @@ def test_a_dry_run_starts_nothing(tmp_path):
     assert re.search(r"0 +server 0\n1 +worker 0\n2 +worker 1", text)
 
 
+@pytest.mark.parametrize(
+    ("options", "status", "shown"),
+    [
+        ("--nnodes 2 --master-addr a:7 --dry-run", 0, "c10d at a:7"),
+        ("--nnodes 2 --master-addr a --layout server:1,worker:3 --dry-run", 0, "of other sizes"),
+        ("--nnodes 2 --master-addr a:7 --master-port 8", 2, "Give one"),
+        ("--master-port 99999", 2, "65535"),
+        ("--node-rank 1", 2, "but --nnodes is 1"),
+        ("--workers 1 --show workers", 2, "Write 'worker'"),
+    ],
+)
+def test_slips_in_options(mpich, options, status, shown):
+    outcome = launch(*options.split(), SUMS)
+    assert (outcome.status, shown in outcome.stdout + outcome.stderr) == (status, True)
+
+
 @pytest.mark.skipif(is_mpich(), reason="needs Open MPI")
 def test_open_mpi_refuses_what_it_cannot_honour():
     outcome = launch("--nnodes", 2, "--master-addr", "a", "--servers", 1, "--workers", 1, SUMS)

@@ -78,6 +78,11 @@ def test_nodes_that_disagree_all_say_so():
         assert (outcome.status, "roles by script" in outcome.stderr) == (2, True)
 
 
+def test_a_second_node_that_forgot_nnodes_is_told(hosts):
+    outcome = execute([*hosts.on(1), *LAUNCH, "--master-addr", hosts.address(0), DATA / "sums.py"])
+    assert (outcome.status, "the job's --nnodes" in outcome.stderr) == (2, True)
+
+
 def test_a_failure_on_one_node_is_the_root_cause_on_all(hosts, tmp_path):
     source = "job = rolemaker.init()\nsys.exit(3) if job.rank == 2 else job.barrier()"
     for outcome in on_nodes(hosts, ["--workers 1", "--workers 2"], write_script(tmp_path, source)):

@@ -155,6 +155,19 @@ def test_makers_and_groups_in_a_loop_leak_nothing(tmp_path):
     assert_quiet(mpirun(2, script, timeout=200))
 
 
+def test_running_out_of_communicators_says_to_close_splits(mpich):
+    def body(job):
+        from mpi4py import MPI
+
+        taken = [MPI.COMM_SELF.Dup() for _ in range(2020)]  # MPICH has 2,046
+        with pytest.raises(rolemaker.ConfigError, match="close the groups from split"):
+            for _ in range(100):
+                job.world.split(0)
+        return len(taken) and job.world.all_reduce(1)
+
+    assert run(body, 2) == [2, 2]
+
+
 def test_children_of_a_rank_are_not_ranks(tmp_path):
     script = write_script(
         tmp_path,

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import re
 import signal
@@ -174,23 +175,78 @@ def test_a_fast_worker_is_held_back():
 def test_a_client_that_fails_with_a_full_window_still_closes():
     def body(job):
         if job.is_server():
-            return ps.serve(job, {"w": ps.Dense(1)}) and None
-        if job.is_first_worker():
-            with ps.connect(job) as client:
-                job.workers.recv(1)
-                client.sync()  # would wait for good if the other's close had been dropped
-                total = client.ipull("w").wait()[0]
-            return job.workers.send(None, 1) or total
-        with pytest.raises(rolemaker.StallError), ps.connect(job) as client:
-            while True:
-                client.ipush_pull("w", [1], step=True)
+            return ps.serve(job, {"w": ps.Dense(1)}) and job.world.barrier()
+        with contextlib.suppress(rolemaker.StallError), ps.connect(job) as client:
+            assert client.ipull("w").wait() == 0
+            while not job.is_first_worker():
                 client.step(timeout=0.5)
-        job.workers.send(None, 0)
-        job.workers.recv(0)
-        return (client.steps + 1) // 2
+            job.workers.recv(1)
+        if not job.is_first_worker():
+            job.workers.send(None, 0)
+        job.world.barrier()  # serve would never return if the close had been dropped
+        return client.steps
 
-    _, total, pushed = run(body, 3, "server:1,worker:*")
-    assert total == pushed > 1
+    assert run(body, 3, "server:1,worker:*") == [None, 0, 17]
+
+
+@pytest.mark.parametrize("leaves", ["client", "job", "before connecting"])
+def test_nothing_is_trained_or_saved_without_a_worker_that_failed(tmp_path, leaves):
+    tables = {"w": ps.Dense(1)}
+
+    def train(client, fails_at):
+        while client.steps < 10:
+            if client.steps == fails_at:
+                raise KeyError("the cause")
+            client.push_pull("w", [1], step=True)
+            client.save(tmp_path) if fails_at is None else None
+
+    def work(job, fails_at):
+        if fails_at and leaves == "before connecting":
+            raise KeyError("the cause")
+        client = ps.connect(job)
+        with client if leaves == "client" else contextlib.nullcontext():
+            train(client, fails_at)
+
+    def body(job):
+        try:
+            with job:
+                return (
+                    ps.serve(job, tables)
+                    if job.is_server()
+                    else work(job, (job.rank == 2 and 5) or None)
+                )
+        except (KeyError, rolemaker.PeerError) as error:
+            return error
+
+    error = run(body, 3, "server:1,worker:*")[0]
+    assert re.search(r"worker 1 .* because of KeyError: 'the cause' \(test_ps.py:", str(error))
+    if leaves == "before connecting":
+        assert not list(tmp_path.iterdir())
+    else:
+        client = ps.connect(rolemaker.init(), tables, restore=tmp_path)
+        assert (client.steps, client.pull("w")) == (5, 10)
+
+
+def test_an_evaluator_that_is_not_read_only_is_named(tmp_path):
+    source = """
+    from rolemaker import ps
+    job = rolemaker.init("server:1,evaluator:1,worker:1", warn_after=1)
+    if job.is_server():
+        sys.exit(ps.serve(job, {"w": ps.Dense(1)}) and 0)
+    with ps.connect(job) as client:
+        if job.is_worker():
+            client.push_pull("w", [1], step=True)
+        for _ in range(30 * (not job.is_worker())):
+            time.sleep(0.1)
+            client.pull("w")
+        try:
+            client.is_training()
+        except rolemaker.ConfigError as error:
+            print(error)
+    """
+    outcome = mpirun(3, write_script(tmp_path, source))
+    assert succeeded(outcome).count("readonly=True") == 2
+    assert len(re.findall(r"evaluator 0 .* went on pulling", outcome.stderr)) == 1
 
 
 def test_checkpoints_are_consistent_while_others_push(path, tmp_path):
@@ -272,14 +328,15 @@ def test_an_evaluator_follows_training_and_settings_must_agree():
 
     def body(job):
         if job.is_server():
-            return [ps.serve(job, tables).steps for _ in range(2)]
-        refusal = caught(ps.connect, job, {"w": ps.Dense(2)}, combine="mean", restore="saved")
+            return [ps.serve(job, tables, staleness).steps for staleness in (None, 0)]
+        options = {"staleness": 0, "combine": "mean", "restore": "saved"}
+        refusal = caught(ps.connect, job, {"w": ps.Dense(2)}, **options)
         with ps.connect(job, tables, readonly=not job.is_worker()) as client:
             for _ in range(5 * job.is_worker()):
                 client.push_pull("w", [1], step=True)
             while not job.is_worker() and client.is_training():
                 assert client.pull("w") >= client.steps
-            return client.steps, "combine, restore, the table 'w'" in str(refusal)
+            return client.steps, "staleness, combine, restore, the table 'w'" in str(refusal)
 
     assert run(body, 3, "server:1,worker:1,evaluator:1") == [[0, 5], (5, True), (5, True)]
 

@@ -27,6 +27,12 @@ DISAGREEMENTS = {
     "strings": (reduce_into, lambda group, out: group.all_reduce(["a"] * 8), "cannot be reduced"),
     "ragged": (reduce_into, lambda group, out: group.all_reduce([[1], []]), "all_reduce_many"),
     "masked": (reduce_into, lambda g, out: g.all_reduce(np.ma.ones(8, "f4")), "mask"),
+    "masked in a list": (reduce_into, lambda g, out: g.all_reduce([out, np.ma.ones(8)]), "mask"),
+    "keys": (
+        lambda g, out: g.all_reduce_many({"loss": 1}),
+        lambda g, out: g.all_reduce_many({"loss": 1, "acc": 1}),
+        "'acc', 'loss'",
+    ),
     "short out": (reduce_into, lambda g, out: g.all_reduce(out, out=out[:7]), "out has shape"),
     "int out": (reduce_into, lambda g, out: g.all_reduce(out, out=np.ones(8, int)), "cannot hold"),
     "pickle": (lambda g, out: g.all_gather(1), lambda g, out: g.all_gather(lambda: 1), "pickled"),
@@ -64,6 +70,13 @@ def test_a_bad_option_on_all_members_is_a_config_error(world):
     with pytest.raises(MismatchError, match="one for each"):
         world.all_to_all([0] * (world.size + 1))
     world.barrier()
+
+
+def test_calls_are_counted_as_the_user_made_them(world):
+    with world.split(0) as group:
+        group.all_reduce([0.5 if group.rank else 0])  # takes a second try
+        with pytest.raises(MismatchError, match="call 2 on this group"):
+            group.all_reduce(["a"])
 
 
 class Fragile:

@@ -2,6 +2,7 @@ import os
 import random
 import threading
 import time
+from collections import deque
 
 import numpy as np
 import pytest
@@ -67,6 +68,7 @@ def test_shards_cover_the_items(world):
             np.ravel(pad).tolist()
             == np.resize(items, -(-length // world.size) * world.size).tolist()
         )
+    assert world.shard(deque(range(world.size))) == [world.rank]
     with pytest.raises(ConfigError, match="for a dataset"):
         world.shard(dict.fromkeys(range(4)))
     for items in (np.arange(4), "abcd", (1, 2)):
