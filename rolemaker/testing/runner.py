@@ -15,7 +15,7 @@ from rolemaker.layout import LayoutSpec
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.mpi import launcher
 from rolemaker.settings import LAYOUT, seconds
-from rolemaker.testing.processes import Outcome, run_to_end
+from rolemaker.testing.processes import Crew, Outcome
 from rolemaker.wording import folded, plural
 
 _Result = TypeVar("_Result")
@@ -55,13 +55,14 @@ def run(
         rank_program = [sys.executable, "-m", "rolemaker.testing.rank", name]
         overridden = {} if layout is None else {LAYOUT: ""}
         variables = launcher.environment(os.environ) | overridden | dict(env or {})
-        outcome = run_to_end(
-            [launcher.find_mpirun(variables), "-n", str(n), *rank_program], variables, timeout
-        )
-        sys.stdout.write(outcome.stdout)
-        sys.stderr.write(outcome.stderr)
-        _raise_first_failure(folder)
-        return _results(folder, n, outcome, timeout)
+        command = [launcher.find_mpirun(variables), "-n", str(n), *rank_program]
+        with Crew() as crew:
+            outcome = crew.start(command, variables).outcome(timeout)
+            sys.stdout.write(outcome.stdout)
+            sys.stderr.write(outcome.stderr)
+            # Judge before the ranks are ended, which may wake a stopped one or fail its peers.
+            _raise_first_failure(folder)
+            return _results(folder, n, outcome, timeout)
 
 
 def _raise_first_failure(folder: Path) -> None:

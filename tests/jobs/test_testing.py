@@ -37,8 +37,12 @@ def test_a_timeout_leaves_no_process(tmp_path):
         if job.rank == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
 
-    with pytest.raises(StallError, match="no result came from rank 1"):
-        run(body, 2, timeout=6)
+    for timeout in (4, 16, 64):  # a busy machine may use up a short one in starting the ranks
+        with pytest.raises(StallError, match="no result came from rank") as info:
+            run(body, 2, timeout=timeout)
+        if 0 not in info.value.missing:
+            break
+    assert list(info.value.missing) == [1]
     pids = [int(pid) for path in tmp_path.iterdir() for pid in path.read_text().split()]
     assert (len(pids), any(map(is_running, pids))) == (4, False)
 
