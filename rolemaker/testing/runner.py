@@ -1,11 +1,14 @@
 """The test's side of ``run``."""
 
+import io
+import marshal
 import os
 import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import CodeType
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -23,6 +26,15 @@ _Result = TypeVar("_Result")
 
 class RankTraceback(Exception):
     """The traceback of a failure on a rank, shown as the cause of the error that it raised."""
+
+
+class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the code's file name, which tracebacks and reports need and cloudpickle drops."""
+
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
 
 
 def run(
@@ -43,15 +55,16 @@ def run(
     if not isinstance(n, int) or n < 1:
         raise ConfigError(f"n is {n!r}. Give a number of ranks from 1 up.")
     timeout = seconds(timeout)
+    task = io.BytesIO()
     try:
-        task = cloudpickle.dumps((fn, layout, transport))
+        _CodePickler(task).dump((fn, layout, transport))
     except Exception as error:
         raise ConfigError(
             f"{fn!r} cannot be sent to the ranks ({error}). Let it refer only to picklable values."
         ) from error
     with tempfile.TemporaryDirectory(prefix="rolemaker-") as name:
         folder = Path(name)
-        (folder / "task").write_bytes(pickle.dumps((sys.path, task)))
+        (folder / "task").write_bytes(pickle.dumps((sys.path, task.getvalue())))
         rank_program = [sys.executable, "-m", "rolemaker.testing.rank", name]
         overridden = {} if layout is None else {LAYOUT: ""}
         variables = launcher.environment(os.environ) | overridden | dict(env or {})

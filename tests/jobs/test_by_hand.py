@@ -1,6 +1,7 @@
 """Processes that no MPI launcher started."""
 
 import json
+import re
 import signal
 import sys
 
@@ -245,7 +246,8 @@ def test_rank_0_on_the_wrong_host_is_told_so(mpich, hosts):
             )
         )
         for outcome in (execute(second, env), started.outcome(60)):
-            assert "Too many members claim to be rank 0" in outcome.stderr
+            assert "Too many members claim to be" in outcome.stderr
+            assert sorted(re.findall(r"pid \d+ on (\w+)", outcome.stderr)) == ["host0", "host1"]
 
 
 def test_a_host_that_is_cut_off_is_noticed(mpich, hosts, tmp_path):

@@ -26,7 +26,7 @@ def test_the_first_failure_is_raised_with_its_traceback():
     with pytest.raises(AssertionError, match="the cause") as info:
         run(body, 4, "symmetric")
     assert "on worker 0 (rank 1)" in str(info.value.__cause__)
-    assert "in body" in str(info.value.__cause__)
+    assert f'File "{__file__}", line 23, in body' in str(info.value.__cause__)
 
 
 def test_a_timeout_leaves_no_process(tmp_path):

@@ -70,7 +70,7 @@ def test_a_long_endpoint_list_moves_to_a_private_file(tmp_path):
         ({"nnodes": 2, "run_mode": "rpc"}, "--master-addr"),
         ({"nnodes": "3:2", "master_addr": "a"}, "min <= max"),
         ({"nnodes": "two"}, "MIN:MAX"),
-        ({"nnodes": 2, "master_addr": "a", "node_rank": 2}, "from 0 to 1"),
+        ({"nnodes": 2, "master_addr": "a", "node_rank": 2}, "--node-rank is 2, but --nnodes is 2"),
         ({"run_mode": "ps"}, "needs roles"),
         ({"command": ["absent.py"]}, "no script"),
     ],
