@@ -111,6 +111,8 @@ class Children:
     def stop(self, is_urgent: Callable[[], bool], is_impatient: Callable[[], bool]) -> None:
         """``is_urgent`` cuts the grace period short. Once ``is_impatient``, a slow console gets
         one more such period."""
+        if not self._children:
+            return
         processes = [child.process for child in self._children]
         for process in filter(ProcessContext.alive, processes):
             runtime.unlink_mpich_files(process.pid)

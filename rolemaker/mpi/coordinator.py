@@ -56,7 +56,7 @@ class Coordinator(serving.Server):
         self._in_barrier: dict[int, asyncio.StreamWriter] = {}
         self._ended: set[int] = set()
         self._unused: set[int] = set()  # ended without ever starting MPI
-        self._is_used = False
+        self._starting: set[int] = set()  # have begun to start MPI
         self._watchers: dict[int, asyncio.StreamWriter | None] = {}  # None once ended
         self._news: list[bytes] = []
         self._is_unattended = False
@@ -64,7 +64,7 @@ class Coordinator(serving.Server):
     @property
     def stranded_by(self) -> int | None:
         """A rank that ended without starting MPI, while others wait for it there."""
-        return min(set(self._unused), default=None) if self._is_used else None
+        return min(set(self._unused), default=None) if self._starting else None
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         match json.loads(await asyncio.wait_for(reader.readline(), serving.SILENCE_LIMIT)):
@@ -80,17 +80,12 @@ class Coordinator(serving.Server):
     async def _serve_pmi(
         self, rank: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        if len(self._hosts) == self.size:
-            mapping = process_mapping([self._hosts[at] for at in range(self.size)])
-            if len(mapping) < _MOST_VALUE_BYTES - 64:  # without it, MPI compares host names
-                self._values["PMI_process_mapping"] = mapping
-            self._all_here.set()
-        stored, has_spoken = 0, False
+        stored = 0
         try:
             while line := await reader.readline():
                 head, _, value = line.decode().rstrip("\n").partition(" value=")
                 fields = dict(field.partition("=")[::2] for field in head.split())
-                has_spoken = self._is_used = True
+                self._count_as_starting(rank)
                 stored += len(line) * (fields.get("cmd") == "put")
                 if stored > _MOST_BYTES_PER_RANK:
                     raise Refused
@@ -98,8 +93,17 @@ class Coordinator(serving.Server):
                     writer.write(f"cmd={answer}\n".encode())
                     await writer.drain()
         finally:
-            (self._ended if has_spoken else self._unused).add(rank)
+            (self._ended if rank in self._starting else self._unused).add(rank)
             self._check_barrier()
+
+    def _count_as_starting(self, rank: int) -> None:
+        """Early ranks sleep in their first ``get``. Past it they would spin for the late ones."""
+        self._starting.add(rank)
+        if len(self._starting) == self.size and not self._all_here.is_set():
+            mapping = process_mapping([self._hosts[at] for at in range(self.size)])
+            if len(mapping) < _MOST_VALUE_BYTES - 64:  # without it, MPI compares host names
+                self._values["PMI_process_mapping"] = mapping
+            self._all_here.set()
 
     async def _answer(
         self, rank: int, fields: dict[str, str], value: str, writer: asyncio.StreamWriter

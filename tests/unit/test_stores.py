@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -215,6 +216,20 @@ def test_both_servers_ask_for_the_secret(coordinator):
         c10d.C10dStore(store.endpoint, "right").close()
     with pytest.raises(RendezvousError, match="ROLEMAKER_SECRET"):
         coordinator._replace(secret="wrong").connect_pmi(0)
+
+
+def test_an_early_rank_is_held_until_the_last_starts_mpi():
+    listeners = network.listen(ANY_PORT)
+    ticket = Ticket(Endpoint(*listeners[0].getsockname()), "right")
+    server = Coordinator(listeners, ticket.secret, 2, 30)
+    server.start()
+    with contextlib.ExitStack() as stack:
+        stack.callback(server.stop)
+        early, late = (stack.enter_context(ticket.connect_pmi(rank)) for rank in range(2))
+        early.sendall(b"cmd=get key=PMI_process_mapping\n")
+        assert not select.select([early], [], [], 0.3)[0]
+        late.sendall(b"cmd=init pmi_version=1\n")
+        assert early.recv(100) == b"cmd=get_result rc=0 value=(vector,(0,1,2))\n"
 
 
 def send_and_hang_up(connection, data):
