@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 _LETTER_TAG = 0
-PIECE = 8 << 20  # far below the 2 GiB of an MPI without large counts
+# Far below the 2 GiB of an MPI without large counts, and small enough to pipeline.
+PIECE = 2 << 20
 
 
 class Mailbox:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rolemaker.collectives import tuning
 from rolemaker.collectives.payload import Array, as_bytes
 from rolemaker.control.state import Wait
@@ -186,7 +188,7 @@ class Local:
             )
             self.stats.bytes_sent[0] += sum(array.nbytes for array in arrays)
             if room is not None:
-                room[...] = results[-1]
+                np.concatenate(list(results[-1]), out=room)
                 self.stats.bytes_received[0] += room.nbytes
         self.stats.requests[0] += 1
         return Flight(results={0: results})

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -117,6 +117,12 @@ class Engine:
         self._performed[client] += op.kind not in _SAVING
         return getattr(self, f"_{op.kind}_op")(client, op, arrays)
 
+    def settle(self) -> None:
+        """Use a quiet moment for the updates that were put off."""
+        for shard in self.shards.values():
+            if isinstance(shard, DenseShard):
+                shard.settle()
+
     def _hello_op(self, client: int, op: Op, _: object) -> Any:
         self._unheard.remove(client)
         if not op.detail["readonly"]:
@@ -130,7 +136,7 @@ class Engine:
         }
         return {"forms": forms, "step": self._step, "options": options}
 
-    def _pull_op(self, client: int, op: Op, arrays: Sequence[Array]) -> Array:
+    def _pull_op(self, client: int, op: Op, arrays: Sequence[Array]) -> Iterable[Array]:
         shard = self.shards[op.table]
         self._pulled_at[client, op.table] = shard.updates
         if client in self._clocks:

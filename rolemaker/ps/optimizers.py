@@ -137,3 +137,7 @@ class Adam:
             mean += (1 - first) * (change - mean)
             squares += (1 - second) * (change * change - squares)
             value -= rate * mean / (np.sqrt(squares / correction) + self.eps)
+
+
+# These give the same result piece by piece. A user's class may not, if it clips by norm.
+ELEMENTWISE = (Add, SGD, Adagrad, Adam)

@@ -10,6 +10,7 @@ from typing import Any
 
 from rolemaker.collectives.payload import Array, as_bytes
 from rolemaker.control import reports, waiting
+from rolemaker.control.mailbox import PIECE
 from rolemaker.control.peers import FAILURE_GRACE
 from rolemaker.control.state import Wait
 from rolemaker.errors import ConfigError, PeerError
@@ -78,6 +79,7 @@ class _Server:
         while self._engine.open:
             if self._work():
                 continue
+            self._engine.settle()
             wait = Wait(session.channel, "ps.serve", timeout)
             wait.advice = (
                 "Each must connect and step, connect with readonly=True, or be left out of group=."
@@ -218,14 +220,21 @@ class _Server:
         if op.kind != "pull":
             return result
         self._pulled_at[client] = time.monotonic()
-        with self._mailbox.lock:
-            if self._is_listening(client):
-                transfers = self._mailbox.send_body(as_bytes(result), client, self._session.tag)
-                self._engine.stats.bytes_sent += result.nbytes
-                if isinstance(shard := self._engine.shards[op.table], DenseShard):
-                    shard.readers = [*filter(None, shard.readers), *transfers]
-                    self._read_at[op.table] = time.monotonic()
+        for piece in result:
+            self._send(client, op.table, piece)
         return None
+
+    def _send(self, client: int, table: str, values: Array) -> None:
+        with self._mailbox.lock:
+            if not self._is_listening(client):
+                return
+            transfers = self._mailbox.send_body(as_bytes(values), client, self._session.tag)
+        if values.nbytes >= PIECE and (bell := self._mailbox.bells.get(client)):
+            bell.ring()  # so that it takes this piece while the next is updated
+        self._engine.stats.bytes_sent += values.nbytes
+        if isinstance(shard := self._engine.shards[table], DenseShard):
+            shard.readers = [*filter(None, shard.readers), *transfers]
+            self._read_at[table] = time.monotonic()
 
     def _is_listening(self, client: int) -> bool:
         return client not in self._session.link.peers.departures

@@ -1,15 +1,16 @@
 """One server's part of a table."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from rolemaker.collectives.payload import Array, share_bounds
+from rolemaker.control.mailbox import PIECE
 from rolemaker.ps import hashing
 from rolemaker.ps.index import Growing, RowIndex
-from rolemaker.ps.optimizers import Update
+from rolemaker.ps.optimizers import ELEMENTWISE, Update
 from rolemaker.ps.tables import Table
 
 Push = Sequence[Array]  # [values], or [ids, values]
@@ -19,13 +20,18 @@ _BATCH = 1 << 18  # elements made or loaded at a time, which bounds the temporar
 
 
 class DenseShard:
+    """A large update is put off until the next pull, so that each piece of the values can travel
+    while the next is being updated."""
+
     def __init__(self, name: str, table: Table, server: int, servers: int) -> None:
         self.table = table
         self.updates = 0
         self.readers: list[Any] = []  # MPI's requests that still read ``values``
         self._spares: list[Array] = []  # fresh memory costs a page fault for every 4 KiB
         self.start, self.stop = share_bounds(math.prod(table.shape), servers, server)
-        size = self.stop - self.start
+        size, piece = self.stop - self.start, PIECE // table.dtype.itemsize
+        self._pieces = [slice(at, at + piece) for at in range(0, size or 1, piece)]
+        self._due: tuple[Array, float, Update] | None = None
         self._arrays = [np.zeros(size, table.dtype) for _ in range(1 + table.optimizer.slots)]
         for at in range(0, size, _BATCH):
             indexes = np.arange(self.start + at, min(self.start + at + _BATCH, self.stop))
@@ -37,8 +43,13 @@ class DenseShard:
             return []
         return [self._spares.pop() if self._spares else np.empty_like(self._arrays[0])]
 
-    def pull(self, arrays: Sequence[Array]) -> Array:
-        return self._arrays[0]
+    def pull(self, arrays: Sequence[Array]) -> Iterator[Array]:
+        """The values, cut as the mailbox cuts them. Take them all before any other call."""
+        due, self._due = self._due, None
+        for piece in self._pieces:
+            if due:
+                self._update(piece, *due)
+            yield self._arrays[0][piece]
 
     def merged(self, pushes: Sequence[Push]) -> Push:
         """The sum in the order given. It takes over the first push's memory."""
@@ -49,17 +60,31 @@ class DenseShard:
         return [total]
 
     def apply(self, push: Push, weight: float, info: Update) -> None:
+        self.settle()
         if any(self.readers):  # cheaper than waiting for a client that is busy
             self._arrays[0] = self._arrays[0].copy()
         self.readers = []
-        (gradient,) = push
+        if len(self._pieces) > 1 and type(self.table.optimizer) in ELEMENTWISE:
+            self._due = (push[0], weight, info)
+        else:
+            self._update(slice(0, self.stop), push[0], weight, info)
+
+    def _update(self, piece: slice, gradient: Array, weight: float, info: Update) -> None:
+        change, values, *state = (array[piece] for array in (gradient, *self._arrays))
         if weight != 1:
-            gradient *= weight
-        self.table.optimizer.update(self._arrays[0], gradient, self._arrays[1:], info)
-        self._spares.append(gradient)
-        del self._spares[_MOST_SPARES:]
+            change *= weight
+        self.table.optimizer.update(values, change, state, info)
+        if piece.stop >= gradient.size:
+            self._spares.append(gradient)
+            del self._spares[_MOST_SPARES:]
+
+    def settle(self) -> None:
+        """Make an update that was put off."""
+        if self._due:
+            list(self.pull(()))
 
     def saved(self) -> list[Array]:
+        self.settle()
         return self._arrays
 
     def load(self, arrays: Sequence[Array], start: int) -> None:
@@ -81,9 +106,9 @@ class SparseShard:
         values = [np.empty((rows, *self.table.shape), self.table.dtype)] if is_push else []
         return [np.empty(rows, np.int64), *values]
 
-    def pull(self, arrays: Sequence[Array]) -> Array:
+    def pull(self, arrays: Sequence[Array]) -> Iterable[Array]:
         rows = self._rows(arrays[0])
-        return self._arrays[0].take(rows)
+        return [self._arrays[0].take(rows)]
 
     def merged(self, pushes: Sequence[Push]) -> Push:
         """One row for each id. Repeats are added in the order given, whatever the other ids."""

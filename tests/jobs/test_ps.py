@@ -65,6 +65,46 @@ def test_synchronous_training_is_reproducible_restorable_and_equals_serial(path,
         assert_allclose(straight[name], expected, atol=1e-5)
 
 
+def test_tables_of_several_pieces(path, tmp_path):
+    class UnitSteps:
+        slots = 0
+
+        def update(self, values, gradient, state, info):
+            values -= gradient / gradient.max()
+
+    ramp = np.arange(1.0, 600_002)  # two pieces and a little
+    tables = {
+        "momentum": ps.Dense(ramp.size, ps.SGD(0.5, 0.5), dtype="f8"),
+        "whole": ps.Dense(ramp.size, UnitSteps(), dtype="f8"),
+    }
+
+    def work(client):
+        both = dict.fromkeys(tables, ramp)
+        client.ipush(both)
+        client.ipush(both)
+        after_three = client.push_pull(both)
+        client.push(both)
+        client.save(tmp_path)
+        return after_three
+
+    def body(job):
+        if job.is_server():
+            return ps.serve(job, tables, None) and None
+        with ps.connect(job) as client:
+            return work(client)
+
+    def check(pulled, momentum, whole):
+        assert_array_equal(pulled["momentum"], momentum * ramp)
+        assert_allclose(pulled["whole"], whole * ramp / ramp[-1])
+
+    def alone(**options):
+        return ps.connect(rolemaker.init(), tables, staleness=None, **options)
+
+    for start in (lambda: run(body, 2, "symmetric", env=path)[1], lambda: work(alone())):
+        check(start(), -2.125, -3)
+        check(alone(restore=tmp_path).pull(dict.fromkeys(tables)), -3.0625, -4)
+
+
 def test_each_mode_keeps_its_bound_with_a_straggler(path):
     def body(job):
         lags = {}
