@@ -26,9 +26,10 @@ class Copier:
             senders = slice(0, rows) if root is None else slice(root, root + 1)
             self._sides = [slots[senders] for slots in self._host.slots(like.dtype, size)]
         else:
-            # With a core each, the root fills one small window while the others empty the last.
-            is_pipelined = root is not None and not self._host.is_crowded
-            window = tuning.PIPELINE_BYTES if is_pipelined else tuning.BLOCK_BYTES // rows
+            has_cores = not self._host.is_crowded
+            window = tuning.part_bytes(like.nbytes * rows, rows, has_cores) // rows
+            if has_cores and root is not None:  # it fills one window as the others empty the last
+                window = tuning.PIPELINE_BYTES
             self._window = min(size, window // like.itemsize)
             blocks = self._host.blocks(like.dtype, rows * self._window)
             self._sides = [block.whole.reshape(rows, -1) for block in blocks]

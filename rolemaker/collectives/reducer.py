@@ -107,9 +107,11 @@ class _InBlocks:
         self.rule = rule
         self._rounds = rounds
         self._size = size = math.prod(shape)
-        self._length = length = min(size, tuning.BLOCK_BYTES // rule.work.itemsize)
+        host, itemsize = rounds.transport.host, rule.work.itemsize
+        has_cores = rounds.transport.is_on_one_host and not host.is_crowded
+        self._length = tuning.part_bytes(size * itemsize, host.count, has_cores) // itemsize
         self._blocks = {
-            part: rounds.transport.host.blocks(rule.work, part) for part in (length, size % length)
+            part: host.blocks(rule.work, part) for part in (self._length, size % self._length)
         }
 
     def run(

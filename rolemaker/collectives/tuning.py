@@ -14,6 +14,10 @@ MANIFEST_BYTES = 2 << 10
 # (8 MiB was a third slower at 2 ranks), and waits are rare (512 KiB was a fifth slower at 8).
 BLOCK_BYTES = 2 << 20
 
+# Where members have a core each, waits are cheap, so a call uses only this much of a block for
+# each member. That stays in the cores' own caches: at 2 ranks, 16 MiB went 1.1 to 1.5 times as fast.
+STREAMING_BYTES = 256 << 10
+
 # A broadcast moves in windows of this size where members have a core each.
 PIPELINE_BYTES = 512 << 10
 
@@ -43,6 +47,12 @@ def slot_bytes(members: int, is_on_one_host: bool) -> int:
     else:
         size = min(SLOT_BYTES_ACROSS_HOSTS, SLOTS_TOTAL_ACROSS_HOSTS // members)
     return max(64, size // 64 * 64)
+
+
+def part_bytes(total_bytes: int, members: int, has_cores_on_one_host: bool) -> int:
+    """How much of a reduction or gathering passes through a block at a time."""
+    most = members * STREAMING_BYTES if has_cores_on_one_host else BLOCK_BYTES
+    return min(total_bytes, most, BLOCK_BYTES)
 
 
 def lanes(block_bytes: int, members: int, cores: int) -> int:

@@ -17,6 +17,7 @@ THRESHOLDS = [
     tuning.SLOT_BYTES_ACROSS_HOSTS,
     tuning.SLOT_BYTES,
     2 * tuning.LANE_BYTES,
+    2 * tuning.STREAMING_BYTES,
     tuning.BLOCK_BYTES,
 ]
 
