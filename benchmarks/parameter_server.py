@@ -42,9 +42,10 @@ def dense(job, with_torch):
         "rolemaker": lambda: ours(job, ps.Dense(DENSE, ps.SGD(baselines.RATE)), work),
         "hand-written": lambda: baselines.dense(job, gradient, weights, seconds_per_round),
     }
-    if with_torch:
-        ways["torch RPC"] = baselines.torch_rpc(job, gradient, seconds_per_round)
-    return in_turn(ways)
+    times = in_turn(ways)
+    if with_torch:  # last, since its threads would run beside the other two
+        times |= in_turn({"torch RPC": baselines.torch_rpc(job, gradient, seconds_per_round)})
+    return times
 
 
 def sparse_rounds(job, rows):

@@ -15,7 +15,7 @@ MANIFEST_BYTES = 2 << 10
 BLOCK_BYTES = 2 << 20
 
 # Where members have a core each, waits are cheap, so a call uses only this much of a block for
-# each member. That stays in the cores' own caches: at 2 ranks, 16 MiB went 1.1 to 1.5 times as fast.
+# each member. That stays in the cores' own caches (whole blocks were a fifth slower at 2 ranks).
 STREAMING_BYTES = 256 << 10
 
 # A broadcast moves in windows of this size where members have a core each.
