@@ -20,23 +20,27 @@ from rolemaker.testing import run
 
 
 def compute(job):
-    """The workers' seconds for fixed work: alone (the servers asleep), and while those wait."""
+    """The workers' speed while the servers wait, over that in the round before, when they slept."""
     ways = {
         "asleep": None,
         "rolemaker": job.world.barrier,
         "mpi4py": lambda: job.world.comm.Barrier(),
     }
-    times = {name: [] for name in ways}
-    for name in ["asleep", "rolemaker"] * 15 + ["mpi4py"] * 5:
+    speeds = {"rolemaker": [], "mpi4py": []}
+    for name in ["asleep", "rolemaker"] * 25 + ["asleep", "mpi4py"] * 5:
         time.sleep(0.2)  # so that each round finds the scheduler in the same state
         job.barrier()
         start = time.perf_counter()
         if job.is_worker():
             sum(number * number for number in range(4_000_000))
         seconds = time.perf_counter() - start
-        ways[name]() if ways[name] else time.sleep(max(0, 0.6 - seconds))
-        times[name].append(job.all_reduce(seconds if job.is_worker() else 0))
-    return {name: statistics.median(kept) for name, kept in times.items()}
+        ways[name]() if ways[name] else time.sleep(max(0, 1 - seconds))
+        total = job.all_reduce(seconds if job.is_worker() else 0)
+        if name == "asleep":
+            alone = total
+        else:
+            speeds[name].append(alone / total)
+    return {name: statistics.median(kept) for name, kept in speeds.items()}
 
 
 def watching(job):
@@ -91,10 +95,8 @@ def across_hosts(job):
 
 
 print(run(watching, 2)[0])
-times = run(compute, 8, "symmetric", timeout=300)[0]
-speeds = ", ".join(
-    f"{name} {times['asleep'] / times[name]:.0%}" for name in ("rolemaker", "mpi4py")
-)
+by_way = run(compute, 8, "symmetric", timeout=300)[0]
+speeds = ", ".join(f"{name} {speed:.0%}" for name, speed in by_way.items())
 print(f"4 workers' speed while 4 servers wait: {speeds}")
 print(f"a 1 GiB all-reduce in place takes {max(run(memory, 4, timeout=300)) / 2**20:.1f} MiB more")
 if "--tcp" in sys.argv:
