@@ -53,6 +53,13 @@ def _live(pid: int) -> psutil.Process | None:
     return None
 
 
+def _birth(process: psutil.Process) -> tuple[float, int]:
+    """Parents are signalled first: a shell that outlived its child would run its next command."""
+    with contextlib.suppress(psutil.Error):
+        return process.create_time(), process.pid
+    return 0.0, process.pid
+
+
 def end(
     look: Callable[[], set[psutil.Process]],
     grace: float,
@@ -62,7 +69,7 @@ def end(
     """Send SIGTERM once, wait up to ``grace`` seconds, and kill the rest. Returns how many were
     killed."""
     known, deadline = look(), time.monotonic() + grace
-    for process in known:
+    for process in sorted(known, key=_birth):
         for number in first_signals if grace else ():
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
@@ -71,7 +78,7 @@ def end(
     while known and time.monotonic() < unkillable_at:
         if time.monotonic() >= deadline or is_urgent():
             killed |= known
-            for process in known:
+            for process in sorted(known, key=_birth):
                 with contextlib.suppress(psutil.Error):
                     process.kill()
         time.sleep(0.01)

@@ -38,6 +38,16 @@ def test_stubborn_and_detached_descendants_are_killed(tmp_path, force):
     assert not any(map(is_running, (tmp_path / "pids").read_text().split()))
 
 
+def test_a_killed_shell_runs_no_further_command(tmp_path):
+    script = "for _ in {1..40}; do sleep 600 & done; echo up; wait -n; echo went on"
+    with open(tmp_path / "out", "w") as file:
+        child = ProcessContext(["bash", "-c", script], stdout=file)
+        child.start()
+    eventually((tmp_path / "out").read_text)
+    child.terminate(force=True)
+    assert ((tmp_path / "out").read_text(), child.exit_code()) == ("up\n", -signal.SIGKILL)
+
+
 def test_a_long_endpoint_list_moves_to_a_private_file(tmp_path):
     endpoints = [f"node{number}.example:7000" for number in range(9000)]
     variables = {"PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints), "PADDLE_TRAINER_ID": "5"}
