@@ -93,7 +93,10 @@ class DynamicRendezvous(RendezvousHandler):
                     break
                 self._replace(data, wanted)
             time.sleep(_POLL * len(record.members) / 8)  # each look reads every heartbeat
-        raise RendezvousError(self._absence(record))
+        absence = self._absence(record)
+        if self._params._is_hosting and self._id in record.ids:  # the store ends with this member
+            self._replace(data, _Record(record.generation, "closed", error=absence))
+        raise RendezvousError(absence)
 
     def _replace(self, data: bytes | None, record: _Record) -> None:
         """Store ``record``, unless another member has changed it since it was ``data``."""

@@ -79,19 +79,21 @@ class StaticRendezvous(RendezvousHandler):
                 time.sleep(0.01)
             else:
                 self._beat()
-                key = f"{self._round['name']}/answers/{claim['id']}"
-                answer = self._store.wait(key, min(0.5, max(0.0, deadline - time.monotonic())))
+                patience = min(0.5, max(0.0, deadline - time.monotonic()))
+                answer = self._store.wait(self._answer_key(self._id), patience)
             if answer is None and time.monotonic() > deadline:
-                raise RendezvousError(self._own_verdict(self._round is not finished))
+                answer = self._last_moment_answer(self._round is not finished)
         return self._info(answer)
 
-    def _own_verdict(self, has_round: bool) -> str:
-        """At the deadline, with no word from a leader."""
+    def _last_moment_answer(self, has_round: bool) -> bytes:
+        """At the deadline, with no word from a leader so far. Raises if none comes."""
         claims = self._claims() if has_round else []
         self._drop_the_dead([claim for claim in claims if claim["id"] == self._round["name"]])
+        if has_round and (answer := self._store.get(self._answer_key(self._id))):
+            return answer  # a leader that has answered beats no more, and was not dead
         if self._round.get("name") in self._dead:  # an earlier job's round
             claims = []
-        return self._conflict(claims) or self._absence(claims)
+        raise RendezvousError(self._conflict(claims) or self._absence(claims))
 
     def _drop_the_dead(self, claims: list[Claim]) -> None:
         """Watch those members' heartbeats for a moment. Waiting members beat twice a second."""
@@ -100,10 +102,10 @@ class StaticRendezvous(RendezvousHandler):
             return self._store.get(f"{self._round['name']}/beats/{claim['id']}")
 
         silent = {claim["id"]: (claim, beat(claim)) for claim in claims if claim["id"] != self._id}
-        for _ in looks(_HEARTBEAT_PATIENCE + len(silent) / 200):
+        for _ in looks(_HEARTBEAT_PATIENCE + len(silent) / 200) if silent else ():
             self._beat()
             silent = {name: pair for name, pair in silent.items() if beat(pair[0]) == pair[1]}
-            if not silent:
+            if not silent or self._store.get(self._answer_key(self._id)):
                 break
         self._dead |= silent.keys()
 
@@ -168,7 +170,10 @@ class StaticRendezvous(RendezvousHandler):
         self._refuse(self._absence(claims), patience=0.0)
 
     def _answer(self, claim: Claim, **answer: object) -> None:
-        self._store.set(f"{self._round['name']}/answers/{claim['id']}", encode(answer))
+        self._store.set(self._answer_key(claim["id"]), encode(answer))
+
+    def _answer_key(self, member: str) -> str:
+        return f"{self._round['name']}/answers/{member}"
 
     def _refuse(self, error: str, patience: float = _LAST_WORD) -> None:
         for _ in looks(patience):

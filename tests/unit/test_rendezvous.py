@@ -82,6 +82,29 @@ def test_one_that_never_comes_is_named(member, membership):
 
 
 @pytest.mark.parametrize("membership", ["static", "dynamic"])
+def test_a_host_that_gives_up_tells_the_others_why(membership):
+    endpoint = f"127.0.0.1:{free_port()}"
+
+    def join(rank, limit):
+        options = {"plan": Plan([1, 1, 2]), "join_timeout": limit, "membership": membership}
+        params = RendezvousParameters("c10d", endpoint, "job", 3, 3, rank=rank, **options)
+        with get_rendezvous_handler(params) as handler:
+            handler.next_rendezvous()
+
+    for error in together(lambda: join(0, 3), lambda: join(2, 60)):
+        assert "in time: worker 1 (rank 1) did not come" in str(error)
+
+
+def test_a_leader_that_gives_up_just_after_a_member_is_not_blamed(member):
+    options = {"plan": Plan([1, 1, 2]), "membership": "static"}
+    leader = member(3, rank=0, join_timeout=2.5, **options)
+    leader._beat = lambda: None  # as between its last beat and its answer
+    follower = member(3, rank=2, join_timeout=2, **options)
+    for error in meet(leader, follower):
+        assert "worker 1 (rank 1) did not come" in str(error)
+
+
+@pytest.mark.parametrize("membership", ["static", "dynamic"])
 @pytest.mark.parametrize("claims", [[(3, 0), (3, 1), (3, 1)], [(3, 0), (3, 0)], [(3, 0), (4, 1)]])
 def test_conflicts_show_both_claims(member, membership, claims):
     calls = [joining(member, size, rank=rank, membership=membership) for size, rank in claims]
