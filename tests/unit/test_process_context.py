@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -38,7 +39,9 @@ def test_stubborn_and_detached_descendants_are_killed(tmp_path, force):
     assert not any(map(is_running, (tmp_path / "pids").read_text().split()))
 
 
-def test_a_killed_shell_runs_no_further_command(tmp_path):
+def test_a_killed_shell_runs_no_further_command(tmp_path, monkeypatch):
+    kill = psutil.Process.kill  # the pause is a busy machine's, in which the shell may act
+    monkeypatch.setattr(psutil.Process, "kill", lambda process: (kill(process), time.sleep(0.02)))
     script = "for _ in {1..40}; do sleep 600 & done; echo up; wait -n; echo went on"
     with open(tmp_path / "out", "w") as file:
         child = ProcessContext(["bash", "-c", script], stdout=file)
