@@ -50,6 +50,7 @@ def test_a_stopped_rank_is_named_and_the_job_ends(tmp_path, path, is_caught, cul
         with rolemaker.init() as job:
             if job.rank == {culprit}:
                 os.kill(os.getpid(), signal.SIGSTOP)
+                signal.pause()  # Open MPI resumes it for a moment, as it ends the job
             try:
                 job.world.barrier()
             except {"rolemaker.StallError" if is_caught else "KeyError"} as error:
