@@ -38,6 +38,13 @@ def environment(env=None):
     return launcher.environment(os.environ) | {"PYTHONUNBUFFERED": ""} | given
 
 
+def _xfail_if_only_open_mpi_is_left(crew):
+    """Its launcher can stay after an abort across hosts: see docs/errors.md. No rank may."""
+    names = {process.name() for process in crew.alive()}
+    if "prterun" in names and names <= {"prterun", "prted", "sh"}:
+        pytest.xfail("Open MPI's mpirun did not exit, though every rank has ended")
+
+
 def execute_all(commands, timeout=60):
     """Run (command, variables) pairs side by side. Each must end by itself and leave no process."""
     with Crew() as crew:
@@ -46,6 +53,8 @@ def execute_all(commands, timeout=60):
         ]
         deadline = time.monotonic() + timeout
         outcomes = [each.outcome(max(0, deadline - time.monotonic())) for each in started]
+        if any(each.status is None and "MPI_ABORT was invoked" in each.stderr for each in outcomes):
+            _xfail_if_only_open_mpi_is_left(crew)
     assert all(outcome.status is not None for outcome in outcomes), f"hung: {outcomes}"
     assert crew.leftovers == 0
     return outcomes
