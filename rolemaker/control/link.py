@@ -29,6 +29,7 @@ _CACHE_LINE = 64
 
 class _Facts(NamedTuple):
     world_rank: int
+    parent_rank: int
     place: Place
     host_name: str
     cores: set[int]
@@ -55,7 +56,7 @@ class Link:
         self._mail: Intracomm | None = None
         self._stopping = threading.Event()
         self._monitor: threading.Thread | None = None
-        facts = [_Facts(0, Place(), socket.gethostname(), set(), False)]
+        facts = [_Facts(0, 0, Place(), socket.gethostname(), set(), False)]
         bells: dict[int, Doorbell] = {}
         if comm is not None:
             facts, bells = self._join(comm, key, check_peers)
@@ -63,6 +64,7 @@ class Link:
         self.mailbox = self.peers.mailbox
         self.rank, self.size = self.peers.rank, len(facts)
         self.world_ranks = [fact.world_rank for fact in facts]
+        self._parent_ranks = [fact.parent_rank for fact in facts]
         self.places = [fact.place for fact in facts]
         self.roster = Roster([fact.host_name for fact in facts])
         self.has_shared_memory = all(fact.allows_shared_memory for fact in facts)
@@ -101,8 +103,9 @@ class Link:
             node.Free()
             place = Place(neighbours[0], MPI.COMM_WORLD.Get_attr(MPI.APPNUM) or 0)
             cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+            ranks = MPI.COMM_WORLD.rank, self._parent.rank
             facts = mail.allgather(
-                _Facts(MPI.COMM_WORLD.rank, place, socket.gethostname(), cores, memory is not None)
+                _Facts(*ranks, place, socket.gethostname(), cores, memory is not None)
             )
         runtime.unlink_mpich_files()
         if memory is None:
@@ -111,12 +114,13 @@ class Link:
 
     def new_comm(self, members: Sequence[int], tag: int) -> "Intracomm | None":
         """A communicator for the user. It spins with no deadline, so all must have arrived."""
-        if not (self._parent and self._mail):
+        if not self._parent:
             return None
         from mpi4py import MPI
 
-        everyone = self._mail.Get_group()
-        chosen = everyone.Incl(members)
+        # MPICH before 5.0 crashes unless the group comes from the communicator that is divided.
+        everyone = self._parent.Get_group()
+        chosen = everyone.Incl([self._parent_ranks[rank] for rank in members])
         try:
             return self._parent.Create_group(chosen, tag)
         except MPI.Exception as error:
