@@ -13,13 +13,15 @@ from rolemaker.control.peers import failure_of
 from rolemaker.control.state import Wait
 from rolemaker.errors import ConfigError, RoleMakerError
 from rolemaker.makers.base import GroupSpec, RoleMakerBase
-from rolemaker.ps import checkpoint
+from rolemaker.ps import checkpoint_folder
+from rolemaker.ps.checkpoint import Manifest
 from rolemaker.ps.connection import ClientStats as ClientStats
 from rolemaker.ps.connection import Flight, Local, Part, Remote
 from rolemaker.ps.engine import Engine, Op
 from rolemaker.ps.session import Session
 from rolemaker.ps.splitting import Names, Splitter, named_pushes, pulls_after, split_pulls
 from rolemaker.ps.tables import Dense, Sparse
+from rolemaker.wording import table
 
 _MOST_BLIND_PULLS = 20  # more than a step that accumulates gradients is likely to make
 
@@ -59,6 +61,25 @@ def connect(
     return Client(Local(engine, session), readonly, timeout)
 
 
+def _disagreement(answers: list[dict[str, Any]], folders: list[Path | None]) -> str | None:
+    """How the servers' answers to a client's hello differ, if they do."""
+    odd = next((at for at, answer in enumerate(answers) if answer != answers[0]), None)
+    if odd is None:
+        return None
+    if answers[0]["restored"] != answers[odd]["restored"]:
+        rows = table(
+            (f"server {at}", answers[at]["restored"], str(folders[at] or "")) for at in (0, odd)
+        )
+        return (
+            f"Servers 0 and {odd} disagree, since they restored different checkpoints:\n{rows}\n"
+            "Give every server the same restore= folder, on a file system that all share."
+        )
+    return (
+        f"Servers 0 and {odd} disagree:\n  {answers[0]}\n  {answers[odd]}\n"
+        "Pass the same tables and options to serve on every server."
+    )
+
+
 class Pending:
     """A request on its way, as the calls that start with ``i`` return it."""
 
@@ -89,12 +110,10 @@ class Client:
         hello = Op("hello", detail={"readonly": readonly, "tag": connection.tag})
         answers = self._ask("connect", timeout, hello)
         connection.tags = [answer.pop("tag", 0) for answer in answers]
-        if odd := [at for at, answer in enumerate(answers) if answer != answers[0]]:
+        folders = [answer.pop("folder") for answer in answers]  # may differ, if the data is equal
+        if disagreement := _disagreement(answers, folders):
             self.close()
-            raise ConfigError(
-                f"Servers 0 and {odd[0]} disagree:\n  {answers[0]}\n  {answers[odd[0]]}\n"
-                "Pass the same tables and options to serve on every server."
-            )
+            raise ConfigError(disagreement)
         self._splitter = Splitter(answers[0]["forms"], connection.count)
         self._steps: int = answers[0]["step"]
         self._options = answers[0]["options"]
@@ -106,7 +125,7 @@ class Client:
     ) -> None:
         """A script that was tried alone must not quietly train in another way on servers."""
         odd = [name for name, value in given.items() if value != self._options[name]]
-        forms = {name: getattr(table, "_form", None) for name, table in (tables or {}).items()}
+        forms = {name: getattr(each, "_form", None) for name, each in (tables or {}).items()}
         odd += [
             f"the table {name!r}" for name in forms if forms[name] != self._splitter.forms.get(name)
         ]
@@ -210,19 +229,20 @@ class Client:
     def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> None:
         """Write a checkpoint to the folder ``path``, which the servers and this client must share.
 
-        It replaces the folder's last one atomically. One client's call is enough.
+        It replaces the folder's last one atomically. One client's call is enough. Of several
+        saves at once, the last to finish stays.
         """
         folder = Path(path).expanduser().absolute()
-        write = Op("write", detail={"folder": folder, "token": os.urandom(6).hex()})
         try:
-            with self._frozen("save", timeout):
+            with checkpoint_folder.saving(folder) as draft, self._frozen("save", timeout):
+                write = Op("write", detail={"folder": folder, "token": draft.token})
                 written = self._ask("save", timeout, write)
                 for answer in written:
                     if isinstance(answer, OSError):
                         raise answer
                 step, updates = written[0]["step"], written[0]["updates"]
                 parts = [answer["part"] for answer in written]
-                checkpoint.commit(folder, step, self._splitter.forms, updates, parts)
+                draft.commit(Manifest.of(step, self._splitter.forms, updates, parts))
         except OSError as error:
             if isinstance(error, RoleMakerError):
                 raise

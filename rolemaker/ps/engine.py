@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rolemaker.collectives.payload import Array
 from rolemaker.errors import ConfigError
-from rolemaker.ps import checkpoint
+from rolemaker.ps import checkpoint, checkpoint_folder
 from rolemaker.ps.optimizers import Update
 from rolemaker.ps.shards import DenseShard, Push, Shard, SparseShard
 from rolemaker.ps.tables import Sparse, Table
@@ -56,21 +56,21 @@ class Engine:
         staleness: int | None = 0,
         combine: str = "sum",
         restore: str | os.PathLike[str] | None = None,
+        all_gather: checkpoint_folder.AllGather = lambda item: [item],
     ) -> None:
+        """``all_gather`` is among the servers, who use it to restore the same checkpoint."""
         _check(tables, staleness, combine)
-        self.shards: dict[str, Shard] = {
-            name: (SparseShard if isinstance(table, Sparse) else DenseShard)(name, table, *place)
-            for name, table in tables.items()
-        }
+        self._folder = None if restore is None else Path(restore).expanduser().absolute()
+        self.shards, manifest = checkpoint_folder.restore(
+            self._folder, lambda: _new_shards(tables, place), all_gather, is_first=place[0] == 0
+        )
         self.stats = ServerStats(waited=dict.fromkeys(clients, 0.0))
         self.open = set(clients)
         self.failures: dict[int, str] = {}  # workers that left in mid-step, and never end it
         self._server = place[0]
         self._staleness, self._combine = staleness, combine
-        self._step = (
-            0 if restore is None else checkpoint.restore(Path(restore).expanduser(), self.shards)
-        )
-        self._is_restored = restore is not None
+        self._step = manifest.step if manifest else 0
+        self._restored = manifest.summary() if manifest else "no checkpoint"
         self._unheard = set(clients)  # nothing happens until it is known who the workers are
         self._workers = 0
         self._clocks: dict[int, int] = {}  # the steps ended by each open worker
@@ -132,9 +132,10 @@ class Engine:
         options = {
             "staleness": self._staleness,
             "combine": self._combine,
-            "restore": self._is_restored,
+            "restore": self._folder is not None,
         }
-        return {"forms": forms, "step": self._step, "options": options}
+        origin = {"folder": self._folder, "restored": self._restored}
+        return {"forms": forms, "step": self._step, "options": options, **origin}
 
     def _pull_op(self, client: int, op: Op, arrays: Sequence[Array]) -> Iterable[Array]:
         shard = self.shards[op.table]
@@ -241,6 +242,13 @@ class Engine:
             if isinstance(shard, SparseShard):
                 self.stats.rows[name] = shard.index.size
         return self.stats
+
+
+def _new_shards(tables: Mapping[str, Table], place: tuple[int, int]) -> dict[str, Shard]:
+    return {
+        name: (SparseShard if isinstance(table, Sparse) else DenseShard)(name, table, *place)
+        for name, table in tables.items()
+    }
 
 
 def _check(tables: Mapping[str, Table], staleness: object, combine: object) -> None:

@@ -1,6 +1,7 @@
 """A server's loop. It never waits for one client while another could be served."""
 
 import contextlib
+import functools
 import os
 import time
 from collections import deque
@@ -45,9 +46,14 @@ def serve(
     if not job.is_server():
         raise ConfigError(f"{job.role} {job.role_rank} called serve. Guard it with is_server().")
     place = (session.servers.index(job.rank), len(session.servers))
-    engine = Engine(tables, session.clients, place, staleness, combine, restore)
     limit = session.rounds.time_limit(timeout)
+    among_servers = functools.partial(session.gather_among_servers, timeout=limit)
     session.begin()
+    try:
+        engine = Engine(tables, session.clients, place, staleness, combine, restore, among_servers)
+    except ConfigError:
+        session.cancel()
+        raise
     _Server(session, engine).run(limit)
     return engine.final_stats()
 

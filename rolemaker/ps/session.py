@@ -1,17 +1,17 @@
 """Who takes part in one ``serve``, and the addresses of its letters."""
 
-import itertools
 import weakref
-from collections.abc import Iterator
+from typing import Any
 
 from rolemaker.collectives.group import Group
+from rolemaker.control.state import Wait
 from rolemaker.makers.base import GroupSpec, RoleMakerBase
 from rolemaker.plan import Role
 
 NAP = 0.007  # between looks for letters from other hosts, which ring no bell
 
 # Each process counts its sessions on a group, so the numbers match with no communication.
-_counters: "weakref.WeakKeyDictionary[Group, Iterator[int]]" = weakref.WeakKeyDictionary()
+_counts: "weakref.WeakKeyDictionary[Group, int]" = weakref.WeakKeyDictionary()
 
 
 class Session:
@@ -24,10 +24,27 @@ class Session:
         self.clients = [rank for rank in chosen.members if job.plan.roles[rank] != Role.SERVER]
         self._group = chosen
 
+    def gather_among_servers(self, item: object, timeout: float) -> list[Any]:
+        """Each server's ``item``. The clients take no part, so this is no call on the group."""
+        address, items = self._among_servers, []
+        for server in self.servers:
+            self.link.mailbox.post(server, address, item)
+        wait = Wait(self.channel, "ps.serve", timeout)
+        wait.address, wait.advice = address, "Each server of the group must call ps.serve."
+        for server in self.servers:
+            wait.peers = (server,)
+            items.append(self.link.next_letter(wait, address, wait.peers, NAP)[1])
+        return items
+
     def begin(self) -> None:
-        """Call once the arguments are known to be good."""
-        number = next(_counters.setdefault(self._group, itertools.count()))
-        self.requests, self.receipts, self.replies = (
-            (self.channel.key, "ps", number, kind) for kind in ("request", "receipt", "reply")
+        """Take the group's next session number."""
+        number = _counts[self._group] = _counts.get(self._group, 0) + 1
+        self.requests, self.receipts, self.replies, self._among_servers = (
+            (self.channel.key, "ps", number, kind)
+            for kind in ("request", "receipt", "reply", "servers")
         )
         self.tag = self.link.mailbox.new_tag(lasting=True)  # for the arrays that this process sends
+
+    def cancel(self) -> None:
+        """Give the number back, so that a call with better arguments meets the same clients."""
+        _counts[self._group] -= 1
