@@ -4,14 +4,20 @@ import time
 from collections.abc import Iterator
 
 _FIRST_PAUSE = 0.004
+_MOST_OVERSLEEP = 1.0  # past this the process was stopped, as the others probably were
 
 
 def looks(timeout: float, longest_pause: float = 0.1) -> Iterator[float]:
-    """Yield the seconds waited: at once, then after pauses that grow, until the time is up."""
+    """Yield the seconds waited: at once, then after pauses that grow, until the time is up.
+
+    Time for which this process was suspended does not count.
+    """
     started = time.monotonic()
     while True:
         yield time.monotonic() - started
         waited = time.monotonic() - started
         if waited >= timeout:
             return
-        time.sleep(min(_FIRST_PAUSE + waited / 16, longest_pause, timeout - waited))
+        pause = min(_FIRST_PAUSE + waited / 16, longest_pause, timeout - waited)
+        time.sleep(pause)
+        started = max(started, time.monotonic() - waited - pause - _MOST_OVERSLEEP)

@@ -33,6 +33,17 @@ def variable(name: str, env: Mapping[str, str] = os.environ) -> str | None:
     return clean(env.get(name, "")) or None
 
 
+def count(name: str, env: Mapping[str, str] = os.environ) -> int | None:
+    """A variable's value, if it is a whole number."""
+    value = variable(name, env) or ""
+    return int(value) if is_count(value) else None
+
+
+def secret() -> str | None:
+    """The job's secret. Unlike any other variable, it keeps its quotes."""
+    return os.environ.get(SECRET, "").strip() or None
+
+
 def host(name: str) -> str | None:
     """The host that a variable names."""
     value = variable(name)
@@ -44,8 +55,8 @@ def job_id() -> str | None:
 
 
 def restart_count() -> int:
-    count = variable("ROLEMAKER_RESTART_COUNT") or variable("TORCHELASTIC_RESTART_COUNT") or ""
-    return int(count) if is_count(count) else 0
+    own = count("ROLEMAKER_RESTART_COUNT")
+    return own if own is not None else count("TORCHELASTIC_RESTART_COUNT") or 0
 
 
 def seconds(value: object, name: str = "timeout") -> float:

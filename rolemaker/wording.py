@@ -46,4 +46,4 @@ def table(rows: Iterable[Iterable[str]], indent: str = "  ") -> str:
 
 def without_secrets(url: str) -> str:
     """A URL that is fit to print: no user, password or options."""
-    return re.sub(r"(?<=://).*@", "", url).partition("?")[0]
+    return re.sub(r"^(.*?://)?.*@", r"\1", url).partition("?")[0]

@@ -52,7 +52,8 @@ class Wait:
     arrived: Callable[[], Collection[int]] | None = None  # members known to be here without asking
     silence_limit = math.inf  # for how long ``peers`` may leave every question unanswered
     advice = "Each send needs a receive with the same tag, before either side leaves."
-    heard_at = 0.0
+    silence = 0.0  # seconds without an answer so far, less any for which this process was stopped
+    looked_at = 0.0
     line = ""
     next_look = 0.0
     look: "Inquiry | None" = None

@@ -123,10 +123,13 @@ class Watch:
             return
         look, wait.look = wait.look.answers, None
         now = time.monotonic()
-        wait.next_look = now + LOOK_INTERVAL * max(1, len(peers.others) / 64)
-        if look.keys() & wait.peers or not wait.heard_at:
-            wait.heard_at = now
-        elif now > wait.heard_at + wait.silence_limit:
+        interval = LOOK_INTERVAL * max(1, len(peers.others) / 64)
+        if look.keys() & wait.peers or not wait.looked_at:
+            wait.silence = 0.0
+        else:
+            wait.silence += min(now - wait.looked_at, interval + LOOK_PATIENCE)
+        wait.looked_at, wait.next_look = now, now + interval
+        if wait.silence > wait.silence_limit:
             peers.overdue.update(wait.peers)
             raise reports.silent(self._roster, wait)
         last_look, wait.last_look = wait.last_look, None

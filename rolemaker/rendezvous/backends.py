@@ -1,8 +1,8 @@
 """The built-in backends: each opens a store, and puts membership over it."""
 
 from typing import Any
+from urllib.parse import unquote
 
-from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
 from rolemaker.rendezvous.dynamic import DynamicRendezvous
 from rolemaker.rendezvous.embedded import open_c10d
@@ -10,6 +10,7 @@ from rolemaker.rendezvous.handler import RendezvousHandler, job_prefix
 from rolemaker.rendezvous.parameters import (
     RendezvousParameters,
     join_timeout,
+    network_endpoints,
     read_timeout,
 )
 from rolemaker.rendezvous.static import StaticRendezvous
@@ -19,7 +20,7 @@ _COMMON_OPTIONS = (
     *("join_timeout", "membership", "last_call_timeout", "read_timeout", "is_host"),
     *("keep_alive_interval", "keep_alive_max_attempt"),
 )
-_ETCD_OPTIONS = ("ttl", "etcd_prefix", "protocol", "ca_cert", "cert", "key")
+_ETCD_OPTIONS = ("ttl", "etcd_prefix", "protocol", "ca_cert", "cert", "key", "user", "password")
 # Our own callers set the first two. The others are torch's, and need nothing here.
 _UNLISTED_OPTIONS = ("host", "host_name", "close_timeout", "heartbeat_timeout")
 
@@ -71,12 +72,16 @@ def over_etcd(params: RendezvousParameters) -> RendezvousHandler:
     from rolemaker.store.etcd import EtcdStore
 
     _refuse_other_options(params, *_ETCD_OPTIONS)
-    endpoint = Endpoint.parse(params.endpoint, need_port=False)
+    endpoint, *more_endpoints = network_endpoints(params.endpoint)
+    user, _, password = map(unquote, params.endpoint.rpartition("@")[0].partition(":"))
     files = {name: params.get(name) for name in ("ca_cert", "cert", "key")}
     prefix = f"{params.get('etcd_prefix', '/rolemaker')}/{job_prefix(params.run_id)}"
     store = EtcdStore(
         endpoint,
         prefix,
+        more_endpoints=more_endpoints,
+        user=params.get("user", user),
+        password=params.get("password", password),
         ttl=max(1, int(min(params.get_as_seconds("ttl", 600), 10**9))),
         read_timeout=read_timeout(params),
         patience=join_timeout(params),

@@ -1,7 +1,8 @@
 """Membership that changes, over any store that can compare-and-set.
 
 One record holds the current generation. Members change it by compare-and-set, and each counts up a
-heartbeat of its own. Every time is measured on the observer's clock, so clocks need not agree.
+heartbeat of its own. An observer measures another's silence in its own heartbeats. So clocks need
+not agree, and time does not count in which the observer was stopped, or waited for the store.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import threading
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rolemaker import network
 from rolemaker.errors import ConfigError, RendezvousError
@@ -30,6 +31,14 @@ from rolemaker.wording import listed
 
 _POLL = 0.03
 _MEMBER = {"id": str, "who": str, "host": str, "rank": int | None, "range": list, "run": int}
+
+
+class _Heartbeat(NamedTuple):
+    """What an observer last saw of a member."""
+
+    value: bytes | None
+    since: int  # the observer's own count of beats when it first saw that value
+    has_moved: bool
 
 
 @dataclass
@@ -63,12 +72,13 @@ class DynamicRendezvous(RendezvousHandler):
         self._whole_store, self._store = store, PrefixStore(store, job_prefix(params.run_id))
         self._params = params
         self._interval = params.get_as_seconds("keep_alive_interval", 2)
-        self._patience = self._interval * params.get_as_seconds("keep_alive_max_attempt", 5)
+        self._most_missed = params.get_as_seconds("keep_alive_max_attempt", 5)
         self._last_call = params.get_as_seconds("last_call_timeout", 5)
         self._id = os.urandom(8).hex()
         self._joined = _Record(generation=-1)
         self._next_run = 0  # the restart count that this member would give a new generation
-        self._beats: dict[str, tuple[bytes | None, float, bool]] = {}  # value, since, has it moved
+        self._beats: dict[str, _Heartbeat] = {}
+        self._own_beats = 0
         self._stopping = threading.Event()
         self._heart = threading.Thread(target=self._beat_on, name="rolemaker-heart", daemon=True)
         self._heart.start()
@@ -239,22 +249,23 @@ class DynamicRendezvous(RendezvousHandler):
         while not self._stopping.wait(self._interval):
             with contextlib.suppress(RendezvousError):  # the main thread will meet it too
                 self._beat()
+            self._own_beats += 1
 
-    def _look_at(self, member: str) -> tuple[bytes | None, float, bool]:
+    def _look_at(self, member: str) -> _Heartbeat:
         value = self._store.get(f"beats/{member}")
         known = self._beats.get(member)
-        if known is None or known[0] != value:
-            known = self._beats[member] = (value, time.monotonic(), known is not None)
+        if known is None or known.value != value:
+            known = self._beats[member] = _Heartbeat(value, self._own_beats, known is not None)
         return known
 
     def _is_alive(self, member: str) -> bool:
         """Certainly so: its heart was seen to beat."""
-        return member == self._id or (self._look_at(member)[2] and not self._is_dead(member))
+        return member == self._id or (self._look_at(member).has_moved and not self._is_dead(member))
 
     def _is_dead(self, member: str) -> bool:
         value, since, _ = self._look_at(member)
         return member != self._id and (
-            value == b"left" or time.monotonic() - since > self._patience
+            value == b"left" or self._own_beats - since > self._most_missed
         )
 
 

@@ -4,13 +4,12 @@ import errno
 import math
 import os
 
-from rolemaker import network
+from rolemaker import network, settings
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import RendezvousError
 from rolemaker.polling import looks
 from rolemaker.rendezvous.parameters import RendezvousParameters, join_timeout, read_timeout
 from rolemaker.roster import this_process
-from rolemaker.settings import SECRET, variable
 from rolemaker.store import c10d
 from rolemaker.store.base import Store
 from rolemaker.store.records import decode, encode
@@ -26,7 +25,7 @@ def open_c10d(params: RendezvousParameters) -> Store:
     host, port = Endpoint.parse(params.endpoint or "127.0.0.1", need_port=False)
     endpoint = Endpoint(host, DEFAULT_PORT if port is None else port)
     is_torch = params.get("host") == "torch"
-    secret = None if is_torch else params.get("secret") or variable(SECRET)
+    secret = None if is_torch else params.get("secret") or settings.secret()
     is_decided = isinstance(params.rank, int) and params.get("host") != "any"
     is_host = params.get_as_bool("is_host", params.rank == 0 if is_decided else None)
     store = None

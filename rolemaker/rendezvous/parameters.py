@@ -10,7 +10,7 @@ from rolemaker.errors import ConfigError
 from rolemaker.plan import Plan
 from rolemaker.roster import Roster
 from rolemaker.settings import RENDEZVOUS_TIMEOUT, seconds
-from rolemaker.text import clean
+from rolemaker.text import clean, split_list
 
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
@@ -96,8 +96,14 @@ def network_endpoint(params: RendezvousParameters) -> Endpoint | None:
     """The endpoint, if it is a host that every member reaches."""
     if params.backend != "file":
         with contextlib.suppress(ConfigError):
-            return Endpoint.parse(params.endpoint, need_port=False)
+            return network_endpoints(params.endpoint)[0]
     return None
+
+
+def network_endpoints(text: str) -> list[Endpoint]:
+    """``host:port,host:port``, after any ``user:password@``."""
+    listed = split_list(text.rpartition("@")[2]) or [""]
+    return [Endpoint.parse(each, need_port=False) for each in listed]
 
 
 def parse_url(url: str, is_backend: Callable[[str], bool]) -> tuple[str, str, dict[str, str]]:
@@ -109,6 +115,8 @@ def parse_url(url: str, is_backend: Callable[[str], bool]) -> tuple[str, str, di
     if url.startswith(("/", "./", "../", "~")):
         return "file", url, {}
     location, _, query = url.partition("?")
+    if "@" in query.partition("=")[0]:
+        raise ConfigError("The password in the rendezvous URL has a '?'. Write that as %3F.")
     scheme, separator, endpoint = location.partition("://")
     options = dict(parse_qsl(query))
     if not separator:

@@ -44,6 +44,9 @@ class Store(ABC):
     def discard(self, prefix: str) -> None:  # noqa: B027 (optional)
         """Remove the keys under ``prefix/``, if they would otherwise stay for good."""
 
+    def stop_retrying(self) -> None:  # noqa: B027 (optional)
+        """Fail at once from now on, in place of waiting out an outage. Safe in a signal handler."""
+
     def close(self) -> None:  # noqa: B027 (optional)
         """Let go of connections, and of the server if this process hosts it."""
 
@@ -75,3 +78,6 @@ class PrefixStore(Store):
 
     def discard(self, prefix: str) -> None:
         self._store.discard(self._prefix + prefix)
+
+    def stop_retrying(self) -> None:
+        self._store.stop_retrying()

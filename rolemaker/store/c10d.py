@@ -43,9 +43,10 @@ class C10dStore(Store):
         try:
             if secret:
                 auth.prove(self._socket, secret)
-            nonce = os.urandom(4)
-            self._socket.sendall(wire.VALIDATE + wire.MAGIC + wire.PING + nonce)
-            if self._receive(4) != nonce:
+            # torch has PING only from 2.5, but any store echoes what is expected of an absent key.
+            nonce = wire.frame(os.urandom(4).hex().encode())
+            self._socket.sendall(wire.VALIDATE + wire.MAGIC + wire.COMPARE_SET + nonce * 3)
+            if self._receive(len(nonce)) != nonce:
                 raise ConnectionError("a wrong answer")
         except OSError as error:
             self._socket.close()

@@ -6,7 +6,8 @@ import os
 import threading
 import time
 from base64 import b64decode, b64encode
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from rolemaker import network
@@ -15,11 +16,14 @@ from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.polling import looks
 from rolemaker.store.base import Store
 
+_PORT = 2379
+
 
 class EtcdStore(Store):
     """All keys under ``prefix`` share one lease, which any client's use renews.
 
-    So they outlive any one node, and vanish ``ttl`` seconds after the last.
+    So they outlive any one node, and vanish ``ttl`` seconds after the last. A request that fails is
+    repeated for ``read_timeout`` seconds, at each of the endpoints in turn.
     """
 
     def __init__(
@@ -27,6 +31,7 @@ class EtcdStore(Store):
         endpoint: Endpoint,
         prefix: str,
         *,
+        more_endpoints: Sequence[Endpoint] = (),
         ttl: int = 600,
         read_timeout: float = 60.0,
         patience: float = 0.0,
@@ -34,34 +39,43 @@ class EtcdStore(Store):
         ca_cert: str | None = None,
         cert: str | None = None,
         key: str | None = None,
+        user: str | None = None,
+        password: str | None = None,
     ) -> None:
         try:
             import etcd3gw
         except ImportError:
             raise ConfigError("The etcd store needs a client. Run 'pip install etcd3gw'.") from None
-        self._endpoint, self._prefix, self._ttl = endpoint, prefix.rstrip("/") + "/", ttl
+        endpoints = [Endpoint(host, port or _PORT) for host, port in (endpoint, *more_endpoints)]
+        self._shown = ", ".join(map(str, endpoints))
+        self._prefix, self._ttl = prefix.rstrip("/") + "/", ttl
         self._lease = int.from_bytes(hashlib.sha256(prefix.encode()).digest()[:7], "big") + 1
         self._renew_at = 0.0
+        self._login = {"name": user, "password": password or ""} if user else None
+        self._retry_time = read_timeout
+        # Only after a success: otherwise an option is wrong, or the outage was waited out already.
+        self._may_retry = False
         self._lock = threading.Lock()
-        self._client = etcd3gw.Etcd3Client(
-            endpoint.host, endpoint.port or 2379, protocol, ca_cert, timeout=read_timeout
+        # A silent endpoint must be left before the other members miss this one's heartbeats.
+        timeout = min(read_timeout, 4.0) if more_endpoints else read_timeout
+        self._clients = deque(
+            etcd3gw.Etcd3Client(host, port or _PORT, protocol, ca_cert, timeout=timeout)
+            for host, port in endpoints
         )
-        self._client.session.trust_env = False  # never through http_proxy
-        self._client.session.cert = (cert, key) if cert and key else cert
+        for client in self._clients:
+            client.session.trust_env = False  # never through http_proxy
+            client.session.cert = (cert, key) if cert and key else cert
         for _ in looks(patience, longest_pause=0.25):  # etcd may be starting along with the job
-            with contextlib.suppress(OSError):
-                network.connect(Endpoint(endpoint.host, endpoint.port or 2379), 10).close()
+            if any(map(_is_listening, endpoints)):
                 break
         self.get("")  # fails here if etcd cannot be reached
 
     def get(self, key: str) -> bytes | None:
-        with self._session():
-            values = self._client.get((self._prefix + key).encode())
+        values = _values(self._request("kv/range", {"key": self._name(key)}))
         return values[0] if values else None
 
     def set(self, key: str, value: bytes) -> None:
-        with self._session():
-            self._post("kv/put", self._put(key, value))
+        self._request("kv/put", self._put(key, value))
 
     def compare_set(self, key: str, expected: bytes | None, value: bytes) -> bytes | None:
         put = self._put(key, value)
@@ -73,45 +87,80 @@ class EtcdStore(Store):
             "success": [{"request_put": put}],
             "failure": [{"request_range": {"key": put["key"]}}],
         }
-        with self._session():
-            answer = self._post("kv/txn", transaction)
+        answer = self._request("kv/txn", transaction)
         if answer.get("succeeded"):
             return value
-        found = answer["responses"][0]["response_range"].get("kvs")
-        return b64decode(found[0]["value"]) if found else None
+        values = _values(answer["responses"][0]["response_range"])
+        return values[0] if values else None
 
     def add_item(self, key: str, item: bytes) -> None:
         self.set(f"{key}/{os.urandom(8).hex()}", item)
 
     def items(self, key: str) -> list[bytes]:
-        with self._session():
-            return [value for value, _ in self._client.get_prefix(f"{self._prefix}{key}/".encode())]
+        span = {"key": self._name(key + "/"), "range_end": self._name(key + "0")}  # "/" + 1 is "0"
+        return _values(self._request("kv/range", span))
+
+    def stop_retrying(self) -> None:
+        self._retry_time = 0.0
 
     def close(self) -> None:
-        self._client.session.close()
+        for client in self._clients:
+            client.session.close()
+
+    def _name(self, key: str) -> str:
+        return b64encode((self._prefix + key).encode()).decode()
 
     def _put(self, key: str, value: bytes) -> dict[str, Any]:
-        name = b64encode((self._prefix + key).encode()).decode()
-        return {"key": name, "value": b64encode(value).decode(), "lease": self._lease}
+        return {"key": self._name(key), "value": b64encode(value).decode(), "lease": self._lease}
 
-    def _post(self, path: str, body: dict[str, Any]) -> Any:
-        return self._client.post(self._client.get_url(path), json=body)
-
-    @contextlib.contextmanager
-    def _session(self) -> Iterator[None]:
+    def _request(self, path: str, body: dict[str, Any]) -> Any:
+        """Each request here means the same when it is applied twice, so any may be repeated."""
         from etcd3gw.exceptions import Etcd3Exception
 
         with self._lock:
-            try:
-                if time.monotonic() >= self._renew_at:
-                    with contextlib.suppress(Etcd3Exception):  # another client has granted it
-                        self._post("lease/grant", {"ID": self._lease, "TTL": self._ttl})
-                    self._post("lease/keepalive", {"ID": self._lease})
-                    self._renew_at = time.monotonic() + self._ttl / 4
-                yield
-            except (Etcd3Exception, OSError) as error:
-                detail = getattr(error, "detail_text", None) or error
-                raise RendezvousError(
-                    f"etcd at {self._endpoint} is unusable ({detail!s:.300}). "
-                    "Check that it runs, and the options protocol, ca_cert, cert and key."
-                ) from None
+            for _ in looks(self._retry_time, longest_pause=0.5):
+                for _ in range(len(self._clients)):
+                    try:
+                        self._renew()
+                        answer, self._may_retry = self._post(path, body), True
+                        return answer
+                    except (Etcd3Exception, OSError) as error:
+                        detail = getattr(error, "detail_text", None) or error
+                        self._renew_at = 0.0  # a restart forgets who has logged in
+                        self._clients.rotate(-1)
+                if not (self._may_retry and self._retry_time):
+                    break
+            self._may_retry = False
+        raise RendezvousError(
+            f"etcd at {self._shown} is unusable ({detail!s:.300}). Check that it runs, and the "
+            "options user, password, protocol, ca_cert, cert and key."
+        )
+
+    def _renew(self) -> None:
+        """Log in, and keep the lease alive, if that is due."""
+        from etcd3gw.exceptions import Etcd3Exception
+
+        if time.monotonic() < self._renew_at:
+            return
+        if self._login:
+            headers = self._clients[0].session.headers
+            headers.pop("Authorization", None)
+            headers["Authorization"] = self._post("auth/authenticate", self._login)["token"]
+        if not self._post("lease/keepalive", {"ID": self._lease}).get("result", {}).get("TTL"):
+            with contextlib.suppress(Etcd3Exception):  # another client has just granted it
+                self._post("lease/grant", {"ID": self._lease, "TTL": self._ttl})
+        self._renew_at = time.monotonic() + self._ttl / 4
+
+    def _post(self, path: str, body: dict[str, Any]) -> Any:
+        client = self._clients[0]
+        return client.post(client.get_url(path), json=body)
+
+
+def _values(answer: dict[str, Any]) -> list[bytes]:
+    return [b64decode(pair["value"]) for pair in answer.get("kvs", ())]
+
+
+def _is_listening(endpoint: Endpoint) -> bool:
+    with contextlib.suppress(OSError), network.connect(endpoint, 10):
+        return True
+    return False

@@ -15,6 +15,10 @@ from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.store.base import Store
 from rolemaker.wording import without_secrets
 
+_FLAGS = {"true": True, "false": False, "yes": True, "no": False, "1": 1, "0": 0}
+_CREDENTIALS = ("user", "username", "password", "key", "secret", "token")
+_WITH_BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss")
+
 
 def _relative(key: str) -> str:
     """A path that stays under the folder, and has no dot, which marks our own files."""
@@ -30,25 +34,27 @@ class FolderStore(Store):
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = Path(folder).expanduser().absolute()
+        self._seen = {self._folder}
         with self._failing_clearly():
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self._make(self._folder)
 
     def get(self, key: str) -> bytes | None:
         with self._failing_clearly(), contextlib.suppress(FileNotFoundError):
-            return self._path(key, ".value").read_bytes()
+            path = self._path(key, ".value")
+            return path.read_bytes() if self._is_listed(path) else None
         return None
 
     def set(self, key: str, value: bytes) -> None:
         with self._failing_clearly():
             draft = self._path(key, f".{_unique()}.draft")
-            draft.parent.mkdir(parents=True, exist_ok=True)
+            self._make(draft.parent)
             draft.write_bytes(value)
             draft.replace(self._path(key, ".value"))
 
     def compare_set(self, key: str, expected: bytes | None, value: bytes) -> bytes | None:
         with self._failing_clearly():
             path = self._path(key, ".lock")
-            path.parent.mkdir(parents=True, exist_ok=True)
+            self._make(path.parent)
             with path.open("ab") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)  # the kernel drops it if this process dies
                 if self.get(key) == expected:
@@ -60,7 +66,9 @@ class FolderStore(Store):
 
     def items(self, key: str) -> list[bytes]:
         with self._failing_clearly(), contextlib.suppress(FileNotFoundError):
-            return [path.read_bytes() for path in self._path(key).glob("*.value")]
+            folder = self._path(key)
+            names = os.listdir(folder) if self._is_listed(folder) else []
+            return [(folder / name).read_bytes() for name in names if name.endswith(".value")]
         return []
 
     def discard(self, prefix: str) -> None:
@@ -68,6 +76,23 @@ class FolderStore(Store):
 
     def _path(self, key: str, suffix: str = "") -> Path:
         return self._folder / (_relative(key) + suffix)
+
+    def _is_listed(self, path: Path) -> bool:
+        """Whether ``path`` exists. Asked by name, NFS would repeat a "no" for up to a minute."""
+        if path in self._seen:
+            return True
+        with contextlib.suppress(PermissionError):  # a drop box can be entered, but not listed
+            if not (self._is_listed(path.parent) and path.name in os.listdir(path.parent)):
+                return False
+        self._seen.add(path)
+        return True
+
+    def _make(self, folder: Path) -> None:
+        """From the top down, so that no name is looked up before it exists."""
+        for each in (*reversed(folder.parents), folder):
+            with contextlib.suppress(OSError):  # most are there; the last shows any real trouble
+                each.mkdir()
+        folder.mkdir(exist_ok=True)
 
     @contextlib.contextmanager
     def _failing_clearly(self) -> Iterator[None]:
@@ -92,13 +117,27 @@ class RemoteStore(Store):
         try:
             import fsspec
 
+            options = {name: _typed(name, value) for name, value in options.items()}
             with self._failing_clearly():
                 self._files, self._root = fsspec.url_to_fs(url, skip_instance_cache=True, **options)
+                has_bucket = self._has_bucket()
         except ImportError as error:
             raise ConfigError(
                 f"{self._shown} needs fsspec and its driver ({error}). Install them, starting with "
                 "'pip install fsspec'; for the embedded store, write just host:port."
             ) from None
+        if not has_bucket:
+            raise ConfigError(f"The bucket of {self._shown} does not exist. Correct or create it.")
+
+    def _has_bucket(self) -> bool:
+        """Making the store's folders would create a bucket whose name was mistyped."""
+        if self._shown.partition("://")[0].lower() in _WITH_BUCKETS:
+            try:
+                with contextlib.suppress(PermissionError):  # access may be to the prefix alone
+                    self._files.info(self._root.partition("/")[0])
+            except FileNotFoundError:
+                return False
+        return True
 
     def get(self, key: str) -> bytes | None:
         with self._failing_clearly():
@@ -162,6 +201,13 @@ class RemoteStore(Store):
                     f"The store at {self._shown} is unusable ({error!r}). "
                     "Check its address, and that every process may write there."
                 ) from None
+
+
+def _typed(name: str, option: Any) -> Any:
+    """A URL gives text, and to a driver even "false" would be true."""
+    if not isinstance(option, str) or name.endswith(_CREDENTIALS):
+        return option
+    return _FLAGS.get(option.lower(), option)
 
 
 def _checksum(value: bytes) -> bytes:
