@@ -12,7 +12,7 @@ import time
 
 import rolemaker
 from rolemaker import network
-from rolemaker.mpi import launcher, runtime
+from rolemaker.mpi import launcher, library
 
 ENV = launcher.environment(os.environ)
 MPIRUN = [launcher.find_mpirun(), "-n", "8"]
@@ -38,8 +38,8 @@ ways = {
     "mpirun, bare mpi4py": lambda: [subprocess.Popen(MPIRUN + BARE, env=ENV)],
     "mpirun, rolemaker": lambda: [subprocess.Popen(MPIRUN + OURS, env=ENV)],
 }
-runtime.load()
-if not runtime.is_open_mpi():
+library.load()
+if not library.is_open_mpi():
     ways["by hand, rolemaker"] = by_hand
 ways["rolemaker launch"] = lambda: [subprocess.Popen([*LAUNCH, "-n", "8", "--no-python", *OURS])]
 if "--torch" in sys.argv:

@@ -23,6 +23,15 @@ def with_mark(env: Mapping[str, str], mark: str) -> dict[str, str]:
     return {**env, _MARKS: f"{env.get(_MARKS, '')} {mark}".strip()}
 
 
+def keep_exit_statuses() -> None:
+    """Call before starting a child. While SIGCHLD is ignored, as a parent may have left it, the
+    kernel discards every status, and Python reports 0."""
+    if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+        import ctypes
+
+        ctypes.pythonapi.PyOS_setsig(signal.SIGCHLD, None)  # signal.signal needs the main thread
+
+
 def find(marks: Collection[str], sessions: Collection[int] = ()) -> set[psutil.Process]:
     """The live processes that carry one of ``marks`` or are in one of ``sessions``, with their
     children."""

@@ -19,11 +19,11 @@ def is_listening(port):
 
 
 @contextlib.contextmanager
-def etcd(folder, *options, scheme="http", host=None):
+def etcd(folder, *options, scheme="http", host=None, port=None):
     """``host`` is (the start of a command that runs there, its address)."""
     need(shutil.which("etcd"), "etcd (Debian's etcd-server)")
     prefix, address = host or ([], "127.0.0.1")
-    port, peers = free_port(), f"http://127.0.0.1:{free_port()}"
+    port, peers = port or free_port(), f"http://127.0.0.1:{free_port()}"
     clients = f"{scheme}://{address}:{port}"
     command = [
         *("etcd", "--data-dir", folder / "data", "--initial-cluster", f"default={peers}"),
@@ -39,6 +39,18 @@ def etcd(folder, *options, scheme="http", host=None):
             )
         )
         yield f"{address}:{port}"
+
+
+@contextlib.contextmanager
+def s3():
+    """moto's imitation of S3."""
+    need(importlib.util.find_spec("moto") and importlib.util.find_spec("s3fs"), "moto and s3fs")
+    port = free_port()
+    with Crew() as crew:
+        options = ["-H", "127.0.0.1", "-p", str(port)]
+        crew.start([sys.executable, "-m", "moto.server", *options], environment())
+        eventually(lambda: is_listening(port))
+        yield f"http://127.0.0.1:{port}"
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Starting real jobs from tests. Every one has a time limit."""
 
 import contextlib
+import filecmp
 import functools
 import itertools
 import os
@@ -18,6 +19,7 @@ from rolemaker.mpi import launcher
 from rolemaker.testing.processes import Crew
 
 ROOT = Path(__file__).parent.parent
+RELEASE = ROOT / "tests/data/release-0.1"
 LAUNCH = [sys.executable, "-m", "rolemaker", "launch"]
 IN_CI = os.environ.get("ROLEMAKER_TESTS") == "all"
 
@@ -72,6 +74,29 @@ def free_port(_handed_out=itertools.count()):  # noqa: B008
         with contextlib.suppress(OSError), socket.socket() as probe:
             probe.bind(("127.0.0.1", port))
             return port
+
+
+def by_hand(size, url=None, **extra):
+    """The variables of each process of a job that no launcher starts."""
+    shared = {"ROLEMAKER_SIZE": size, "ROLEMAKER_RENDEZVOUS": url or f"127.0.0.1:{free_port()}"}
+    return [shared | {"ROLEMAKER_RANK": rank} | extra for rank in range(size)]
+
+
+def versions(example):
+    """Parameters for the first release's copy of an example, and for today's if that differs."""
+    released, today = RELEASE / "examples", ROOT / "examples"
+    is_same = all(filecmp.cmp(released / name, today / name) for name in (example, "digits.py"))
+    folders = {"released": released} | ({} if is_same else {"today": today})
+    return [
+        pytest.param(folder / example, id=f"{example}, {age}") for age, folder in folders.items()
+    ]
+
+
+def serial_count(files):
+    """What examples/job.py must print last."""
+    contents = [path.read_bytes() for path in files]
+    lines = sum(content.count(b"\n") for content in contents)
+    return f"{len(files)} files, {sum(map(len, contents))} bytes, {lines} lines"
 
 
 def is_running(pid):

@@ -15,7 +15,7 @@ from rolemaker.bench.timing import interleaved
 from rolemaker.collectives.group import Group
 from rolemaker.endpoint import Endpoint
 from rolemaker.makers.base import RoleMakerBase
-from rolemaker.mpi import runtime
+from rolemaker.mpi import library
 from rolemaker.wording import counted, listed
 
 Row = dict[str, Any]
@@ -29,7 +29,7 @@ def describe(job: RoleMakerBase, group: Group) -> dict[str, Any]:
     hosts = Counter(group.all_gather(host))
     return {
         "rolemaker": __version__,
-        "library": runtime.library(),
+        "library": library.name(),
         "group": f"{group.name}: {group.size} of {job.plan.summary()}",
         "transport": group.transport,
         "placement": listed(

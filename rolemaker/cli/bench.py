@@ -15,7 +15,7 @@ from rolemaker.collectives.group import Group
 from rolemaker.errors import ConfigError
 from rolemaker.makers.auto import init
 from rolemaker.makers.base import RoleMakerBase
-from rolemaker.makers.env import launch_info
+from rolemaker.makers.joining import launch_info
 from rolemaker.text import split_list
 
 _DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")

@@ -1,7 +1,9 @@
 """``rolemaker doctor``."""
 
 import argparse
+import functools
 import os
+import re
 import shutil
 import socket
 import sys
@@ -11,16 +13,12 @@ from rolemaker import cluster, network
 from rolemaker.control import shared_memory
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError, RoleMakerError
-from rolemaker.mpi import launcher, runtime
+from rolemaker.mpi import launcher
 from rolemaker.settings import LAYOUT
 from rolemaker.testing.processes import run_to_end
 
 _SMALL_SHM = 256 << 20
-_TRIAL = (
-    "import numpy, rolemaker; job = rolemaker.init(join_timeout=30, timeout=30); "
-    "total = job.all_reduce(numpy.ones(100_000)).min(); "
-    "job.rank or print(f'sum {total:g} over {job.world.transport}')"
-)
+_TRIAL = [sys.executable, "-m", "rolemaker.cli.trial"]
 
 
 class _Doubt(Exception):
@@ -52,22 +50,26 @@ def run(options: argparse.Namespace) -> int:
     return status
 
 
+@functools.cache
+def _library_name() -> str:
+    return _run_trial([*_TRIAL, "load"], "Loading MPI")
+
+
 def _library() -> str:
-    runtime.load()
-    if runtime.is_open_mpi():
+    name = _library_name()
+    if name.startswith("Open MPI"):
         raise _Doubt(
-            f"{runtime.library()}. It works under mpirun; for torchrun, Paddle's launcher or "
-            "starting by hand, use MPICH: 'pip install mpich'."
+            f"{name}. It works under mpirun; for torchrun, Paddle's launcher or starting by hand, "
+            "use MPICH: 'pip install mpich'."
         )
-    return runtime.library()
+    return name
 
 
 def _mpirun() -> str:
-    path = launcher.find_mpirun()
-    runtime.load()
-    if launcher.is_open_mpi(path) != runtime.is_open_mpi():
+    path, name = launcher.find_mpirun(), _library_name()
+    if launcher.is_open_mpi(path) != name.startswith("Open MPI"):
         raise ConfigError(
-            f"{path} does not belong to {runtime.library()}, so each process would run alone. "
+            f"{path} does not belong to {name}, so each process would run alone. "
             "Use that library's mpirun, or point MPI4PY_LIBMPI at this one's library."
         )
     typed = shutil.which("mpirun")
@@ -111,14 +113,25 @@ def _addresses() -> str:
 
 
 def _trial() -> str:
-    env = launcher.environment(os.environ) | {LAYOUT: ""}
-    command = [launcher.find_mpirun(), "-n", "2", sys.executable, "-c", _TRIAL]
-    outcome = run_to_end(command, env, timeout=60)
-    if outcome.status != 0 or "sum 2 " not in outcome.stdout:
-        lines = (outcome.stderr or outcome.stdout).strip().splitlines()
-        cause = next(
-            (line for line in lines if line.startswith("rolemaker.")), "\n".join(lines[-8:])
+    command = [launcher.find_mpirun(), "-n", "2", *_TRIAL, "reduce"]
+    result = _run_trial(command, "The job of 2 ranks")
+    if not result.startswith("sum 2 "):
+        raise ConfigError(f"2 ranks gave {result}, so each ran alone. Mend the failures above.")
+    return f"2 ranks: {result}"
+
+
+def _run_trial(command: list[str], what: str) -> str:
+    outcome = run_to_end(command, launcher.environment(os.environ) | {LAYOUT: ""}, timeout=60)
+    said = dict(re.findall(r"^(result|error|crash): (.*)", outcome.stdout, re.MULTILINE))
+    if outcome.status == 0 and "result" in said:
+        return str(said["result"])
+    if "error" in said:
+        raise ConfigError(said["error"])
+    if "crash" in said:
+        raise ConfigError(
+            f"The MPI library crashed: {said['crash']}. Your script is not the cause. Try another "
+            "library, such as that of 'pip install mpich', and unset any LD_PRELOAD."
         )
-        ending = "hung" if outcome.status is None else f"ended with status {outcome.status}"
-        raise ConfigError(f"2 ranks {ending}. Mend the failures above, or this:\n{cause}")
-    return f"2 ranks: {outcome.stdout.strip()}"
+    ending = "hung" if outcome.status is None else f"ended with status {outcome.status}"
+    tail = "\n".join((outcome.stderr or outcome.stdout).strip().splitlines()[-8:])
+    raise ConfigError(f"{what} {ending}. Mend the failures above, or this:\n{tail}")

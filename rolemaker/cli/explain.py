@@ -6,10 +6,11 @@ import os
 from typing import Any
 
 from rolemaker import cluster
-from rolemaker.cluster import mpirun, slurm
+from rolemaker.cluster import labels, mpirun, slurm
 from rolemaker.cluster.variables import MOST_PROCESSES
 from rolemaker.errors import ConfigError
 from rolemaker.layout import Layout, Place
+from rolemaker.mpi import environment
 from rolemaker.plan import Plan, Role
 from rolemaker.settings import COORDINATOR, JOB_ID, LAUNCHER, LAYOUT, RENDEZVOUS, SECRET, variable
 from rolemaker.wording import table, without_secrets
@@ -48,14 +49,15 @@ def run(options: argparse.Namespace) -> int:
 def _from_environment(
     source: str | None, layout: str | None, facts: dict[str, tuple[Any, str]]
 ) -> Plan | None:
-    info = cluster.detect(os.environ, source)
     chooser = "--source" if source else LAUNCHER if variable(LAUNCHER) else ""
+    info = cluster.detect(os.environ if chooser else environment.usable(), source)
     if info is None:
         facts["source"] = ("none", chooser or slurm.hint(os.environ) or "no launcher's variables")
         if layout:
             facts["layout"] = ("not used", "one process alone is a worker; -n N shows N of them")
         return Plan([Role.WORKER])
-    facts["source"] = (info.source, chooser or "the first in order whose variables are set")
+    facts["source"] = (info.source, chooser or "the innermost launcher whose variables are set")
+    info = labels.without_mere_label(info, variable(LAYOUT) or layout)
     evidence, plan = dict(info.evidence), info.plan
     counts = [evidence[fact] for fact in evidence if fact.endswith(("s", "count"))]
     if not (plan or info.role):
@@ -84,7 +86,7 @@ def _from_environment(
     for name, value in values.items():
         if value is not None:
             facts[name] = (value, evidence.get(name) or derived.get(name, ""))
-    has_world = mpirun.detect(os.environ) or variable(COORDINATOR)
+    has_world = mpirun.SOURCE.read(environment.usable()) or variable(COORDINATOR)
     has_endpoint = info.endpoints or (plan and any(plan.endpoints))
     if not (values["rendezvous"] or has_world or has_endpoint or info.size == 1):
         facts["rendezvous"] = ("none", f"nothing: set {RENDEZVOUS}, or pass rendezvous=")

@@ -7,26 +7,12 @@ import socket
 from typing import Any
 
 from rolemaker import launch
+from rolemaker.cli.launch_options import defaults, pairs, process_count
 from rolemaker.errors import ConfigError
 from rolemaker.launch import open_mpi, placement
 from rolemaker.launch.config import command_line, local_roles, local_size, rendezvous_of
-from rolemaker.text import is_count, split_list
+from rolemaker.text import split_list
 from rolemaker.wording import table, without_secrets
-
-
-def _process_count(text: str) -> int:
-    if text in ("auto", "cpu"):
-        return placement.cores()
-    if not is_count(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor 'auto'")
-    return int(text)
-
-
-def _pairs(text: str) -> dict[str, str]:
-    pairs = [item.partition("=") for item in split_list(text.replace(";", ","))]
-    if not all(key and value for key, _, value in pairs):
-        raise argparse.ArgumentTypeError("write key=value,key=value")
-    return {key.strip(): value.strip() for key, _, value in pairs}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("processes on this node")
     option(group, "servers", "so many servers", **count)
     option(group, "workers", "so many workers", **count)
-    option(group, "nproc-per-node", "so many, or auto", "-n", type=_process_count, metavar="N")
+    option(group, "nproc-per-node", "so many, or auto", "-n", type=process_count, metavar="N")
     option(group, "layout", "with -n: the whole job's roles; by default the script decides")
     option(group, "role", "with -n: the role of all on this node")
     option(group, "run-mode", "which of Paddle's variables to set", metavar="collective|ps|rpc")
@@ -58,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(group, "rdzv-backend", "c10d, static, file, etcd or a plugin", metavar="NAME")
     option(group, "rdzv-endpoint", "where the nodes meet", metavar="ENDPOINT")
     option(group, "rdzv-id", "the job's id, the same on every node", metavar="ID")
-    option(group, "rdzv-conf", "the backend's options", type=_pairs, metavar="KEY=VALUE,...")
+    option(group, "rdzv-conf", "the backend's options", type=pairs, metavar="KEY=VALUE,...")
     option(group, "local-addr", "this node's address, as the others reach it", metavar="HOST")
     option(group, "standalone", "one node, ignoring the rendezvous options", **flag)
     group = parser.add_argument_group("failures and output")
@@ -75,7 +61,8 @@ def run(options: argparse.Namespace) -> int:
     if options.command[:1] == ["--"]:
         del options.command[0]
     names = {field.name for field in dataclasses.fields(launch.LaunchConfig)}
-    config = launch.LaunchConfig(**{k: v for k, v in vars(options).items() if k in names})
+    given = {name: value for name, value in vars(options).items() if name in names}
+    config = launch.LaunchConfig(**defaults(given) | given)
     if "dry_run" not in options:
         return launch.run(config)
     print(_plan(config))

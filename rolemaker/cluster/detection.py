@@ -1,91 +1,163 @@
-"""Trying the sources in order."""
+"""Choosing the source that describes this process. It is never a job of one by accident."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from rolemaker import plugins
 from rolemaker.cluster import dmlc, mpirun, own, paddle, slurm, tensorflow, torch
 from rolemaker.cluster.info import LaunchInfo
+from rolemaker.cluster.source import Source
 from rolemaker.errors import ConfigError
 from rolemaker.settings import LAUNCHER, variable
-
-Source = Callable[[Mapping[str, str]], LaunchInfo | None]
 
 ENTRY_POINTS = "rolemaker.launchers"
 
 # Children inherit an outer launcher's variables, so launchers that run inside others come first.
-_SPECIFIC: dict[str, Source] = {
-    "rolemaker": own.detect,
-    "paddle": paddle.detect,
-    "tensorflow": tensorflow.detect,
-    "dmlc": dmlc.detect,
-    "torchrun": torch.detect_torchrun,
-    "mpirun": mpirun.detect,
-}
-# Plugins come before these, whose variables many launchers set.
-_GENERIC: dict[str, Source] = {"torch": torch.detect_bare, "slurm": slurm.detect}
-
-# What a launcher says about one process. None of it may reach a job that this process starts.
-_IDENTITY_PREFIXES = (
-    *("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "MPI_LOCAL", "HYDI_", "TORCHELASTIC_", "DMLC_"),
-    *("PADDLE_TRAINER", "PADDLE_PSERVER", "PADDLE_XPU_", "PADDLE_GLOBAL_", "PADDLE_LOCAL_"),
-    *("PADDLE_MASTER", "PADDLE_GLOO_", "PADDLE_COORDINATOR_", "ROLEMAKER_RANK", "ROLEMAKER_ROLE"),
+_BEFORE_PLUGINS = (
+    *(own.SOURCE, paddle.SOURCE, tensorflow.SOURCE, dmlc.SOURCE),
+    *(torch.TORCHRUN, mpirun.SOURCE),
 )
-_IDENTITY = {
-    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"),
-    *("ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TF_CONFIG"),
-    *("TRAINING_ROLE", "PADDLE_TRAINING_ROLE", "PADDLE_ROLE", "PADDLE_PORT", "PADDLE_NNODES"),
-    *("PADDLE_CURRENT_ENDPOINT", "PADDLE_WORKER_ENDPOINT", "PADDLE_BACKUP_ENV_PATH"),
-    *("PADDLE_RANK_IN_NODE", "PADDLE_HETER_ENDPOINTS", "PADDLE_ALL_HETER_TRAINER_IP_PORT_LIST"),
-    *("ROLEMAKER_SIZE", "ROLEMAKER_ENDPOINT", "ROLEMAKER_RENDEZVOUS", "ROLEMAKER_LAUNCHER"),
-    *("ROLEMAKER_RESTART_COUNT", "ROLEMAKER_ENDPOINTS", "ROLEMAKER_COORDINATOR"),
-}
-
-
-def without_identity(env: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in env.items()
-        if name.startswith("PMIX_MCA_")
-        or not (name in _IDENTITY or name.startswith(_IDENTITY_PREFIXES))
-    }
+_AFTER_PLUGINS = (torch.BARE, slurm.SOURCE)  # many launchers set these variables
+BUILT_IN = {source.name: source for source in _BEFORE_PLUGINS + _AFTER_PLUGINS}
+_NO_LAUNCHER = Source("none", lambda env: None)
 
 
 def detect(env: Mapping[str, str], source: str | None = None) -> LaunchInfo | None:
-    """What the first source that recognises ``env`` says, or None for a process started alone.
+    """What the innermost launcher says in ``env``, or None for a process started alone.
 
     ``source``, or else ``ROLEMAKER_LAUNCHER``, names the one source to use; "none" means alone.
     """
-    chosen = (source or variable(LAUNCHER, env) or "").lower()
-    if chosen == "none":
-        return None
-    for name, read in [(chosen, _named(chosen))] if chosen else _in_order():
-        info = read(env)
-        if info is not None:
-            if not isinstance(info, LaunchInfo):
-                raise ConfigError(
-                    f"The source {name!r} gave {info!r}. Return a LaunchInfo or None."
-                )
-            return dataclasses.replace(info, source=name)
-    if chosen:
+    if chosen := _chosen(env, source):
+        info = _read(chosen, env)
+        if info is None and chosen is not _NO_LAUNCHER:
+            raise ConfigError(
+                f"The source {chosen.name!r} was chosen, but none of its variables is set. "
+                "Start the job with that launcher, or drop the choice."
+            )
+        return info
+    info = first_in_order(env)
+    if info and info.is_outsider:
+        return info
+    if info is None or info.size == 1:
+        return _unless_one_of_several(info, env)
+    if source_of(info).is_set_per_host:
+        inner = next(_several(_launchers_inside_host(env), env), None)
+        # It may have started just these processes, and an evaluator or a scheduler.
+        if inner and (inner.size or 0) - (info.size or 0) not in (0, 1):
+            return inner
+    return info
+
+
+def first_in_order(env: Mapping[str, str]) -> LaunchInfo | None:
+    """What the first source that recognises ``env`` says, whatever the others do."""
+    return next(filter(None, (_read(each, env) for each in _in_order())), None)
+
+
+def source_of(info: LaunchInfo) -> Source:
+    """The source that gave ``info``. A plugin has no variables or traits that we know of."""
+    return BUILT_IN.get(info.source) or _NO_LAUNCHER._replace(name=info.source)
+
+
+def sign_of_several(env: Mapping[str, str]) -> str | None:
+    """What says that this process is one of several, such as ``RANK=3``, if anything does."""
+    with contextlib.suppress(ConfigError):
+        if info := next(_several(_in_order(), env), None):
+            return _sign_in(info, env)
+    return _stray_sign(env)
+
+
+def advice(env: Mapping[str, str]) -> str:
+    """Sentences to add to an error about the MPI world, from the launchers that are present."""
+    present = (each for each in BUILT_IN.values() if any(variable(n, env) for n in each.sizes))
+    return "".join(f" {source.advice}" for source in present if source.advice)
+
+
+def without_identity(env: Mapping[str, str]) -> dict[str, str]:
+    """``env`` for a job that this process starts: without what launchers said of this one."""
+    sources = BUILT_IN.values()
+    return {name: env[name] for name in env if not any(each.owns(name) for each in sources)}
+
+
+def _unless_one_of_several(one: LaunchInfo | None, env: Mapping[str, str]) -> LaunchInfo | None:
+    """``one`` makes this process a job of one. Return that only if nothing contradicts it."""
+    was_asked_for = one is not None and source_of(one).was_run(env)
+    other = next(_several(_in_order(), env), None) if one else None
+    if one and other:
+        # A script that sets the variables itself runs inside the launcher.
+        if not was_asked_for or other.source == one.source or source_of(other).is_set_by_scripts:
+            return other
         raise ConfigError(
-            f"The source {chosen!r} was chosen, but none of its variables is set. "
-            "Start the job with that launcher, or drop the choice."
+            f"The launcher ({one.source}) was told to start one process, but "
+            f"{_sign_in(other, env)} says that this process is one of several. For one job, give "
+            f"the launcher all the nodes, or drop it. To follow {other.source}, set "
+            f"ROLEMAKER_LAUNCHER={other.source}; to run alone, ROLEMAKER_LAUNCHER={one.source}."
         )
+    if not was_asked_for and (sign := _stray_sign(env)):
+        raise ConfigError(
+            f"{sign} says that this process is one of several, but no launcher has given it a "
+            "place among them. Start it with one, such as 'rolemaker launch'. To run it alone, "
+            "set ROLEMAKER_LAUNCHER=none."
+        )
+    return one
+
+
+def _several(sources: Iterable[Source], env: Mapping[str, str]) -> Iterator[LaunchInfo]:
+    """What those of ``sources`` say that make this process one of several."""
+    for source in sources:
+        sign = source.sign_of_several(env)
+        try:
+            info = _read(source, env)
+        except ConfigError:
+            if sign:
+                raise
+            continue  # stray variables of a launcher that is not in use
+        if info and ((info.size or 0) > 1 or (sign and source.brings_mpi_world)):
+            yield info
+
+
+def _sign_in(info: LaunchInfo, env: Mapping[str, str]) -> str:
+    return source_of(info).sign_of_several(env) or f"{info.source}'s size of {info.size}"
+
+
+def _stray_sign(env: Mapping[str, str]) -> str | None:
+    """A variable that speaks of other processes, whether or not a source makes sense of it."""
+    for source in BUILT_IN.values():
+        if sign := source.sign_of_several(env):
+            return sign
+        for name in source.node_counts:
+            if variable(name, env) not in (None, "1", "1:1"):
+                return f"{name}={variable(name, env)}"
     return None
 
 
-def _in_order() -> Iterator[tuple[str, Source]]:
-    yield from _SPECIFIC.items()
+def _launchers_inside_host(env: Mapping[str, str]) -> list[Source]:
+    """An MPI launcher is left out: it often starts the very processes that a platform describes."""
+    return [each for each in BUILT_IN.values() if each.was_run(env) and not each.brings_mpi_world]
+
+
+def _read(source: Source, env: Mapping[str, str]) -> LaunchInfo | None:
+    info = source.read(env)
+    if info is None:
+        return None
+    if not isinstance(info, LaunchInfo):
+        raise ConfigError(f"The source {source.name!r} gave {info!r}. Return a LaunchInfo or None.")
+    return dataclasses.replace(info, source=source.name)
+
+
+def _in_order() -> Iterator[Source]:
+    yield from _BEFORE_PLUGINS
     for name in plugins.names(ENTRY_POINTS):
         try:
-            yield name, plugins.load(ENTRY_POINTS, name)
+            yield Source(name, plugins.load(ENTRY_POINTS, name))
         except ConfigError as error:
             plugins.warn_skipped(error)
-    yield from _GENERIC.items()
+    yield from _AFTER_PLUGINS
 
 
-def _named(name: str) -> Source:
-    built_in = _SPECIFIC | _GENERIC
-    source: Source = built_in.get(name) or plugins.load(ENTRY_POINTS, name, [*built_in, "none"])
-    return source
+def _chosen(env: Mapping[str, str], given: str | None) -> Source | None:
+    name = (given or variable(LAUNCHER, env) or "").lower()
+    known = BUILT_IN | {_NO_LAUNCHER.name: _NO_LAUNCHER}
+    if not name or name in known:
+        return known.get(name)
+    return Source(name, plugins.load(ENTRY_POINTS, name, known))

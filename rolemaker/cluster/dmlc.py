@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 
 from rolemaker.cluster.info import LaunchInfo
+from rolemaker.cluster.source import Source
 from rolemaker.cluster.variables import Variables, c10d_url
 from rolemaker.plan import Plan, Role
 
 
-def detect(env: Mapping[str, str]) -> LaunchInfo | None:
+def _read(env: Mapping[str, str]) -> LaunchInfo | None:
     found = Variables(env, "DMLC")
     if not found.has("DMLC_ROLE", "DMLC_NUM_WORKER", "DMLC_NUM_SERVER", "DMLC_PS_ROOT_URI"):
         return None
@@ -38,3 +39,13 @@ def detect(env: Mapping[str, str]) -> LaunchInfo | None:
     # Any process on the root's host may be the one that is there first.
     meeting = c10d_url(root) + "?host=any"
     return LaunchInfo(plan.size, rank, role, plan, rendezvous=meeting, evidence=found.evidence)
+
+
+SOURCE = Source(
+    "dmlc",
+    _read,
+    sizes=("DMLC_NUM_WORKER",),
+    others=("DMLC_*",),
+    identifiers=("DMLC_ROLE",),
+    is_set_per_host=True,
+)

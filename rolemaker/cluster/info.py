@@ -27,3 +27,4 @@ class LaunchInfo:
     is_outsider: bool = False  # no other process waits for this one
     source: str = ""
     evidence: Mapping[str, str] = field(default_factory=dict)  # the variable behind each fact
+    label: str | None = None  # the launcher's own word for ``role``, if that may be just a name

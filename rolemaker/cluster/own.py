@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 from rolemaker.cluster import backup, mpirun
 from rolemaker.cluster.info import LaunchInfo
+from rolemaker.cluster.source import Source
 from rolemaker.cluster.variables import MOST_PROCESSES, Variables
 from rolemaker.errors import ConfigError
 from rolemaker.plan import Plan
 from rolemaker.text import is_count, split_list
 
 
-def detect(env: Mapping[str, str]) -> LaunchInfo | None:
+def _read(env: Mapping[str, str]) -> LaunchInfo | None:
     found = Variables(env, "rolemaker")
     if not found.has("ROLEMAKER_RANK", "ROLEMAKER_SIZE", "ROLEMAKER_ROLES", "ROLEMAKER_ROLE"):
         return None
@@ -22,7 +23,7 @@ def detect(env: Mapping[str, str]) -> LaunchInfo | None:
         found.reject("size", str(size), f"ROLEMAKER_ROLES adds up to {plan.size}.")
     size = plan.size if plan else size
     role = found.role("ROLEMAKER_ROLE")
-    names: tuple[str, ...] = ("ROLEMAKER_RANK", *mpirun.RANK_VARIABLES, "JOB_COMPLETION_INDEX")
+    names: tuple[str, ...] = ("ROLEMAKER_RANK", *mpirun.SOURCE.ranks, "JOB_COMPLETION_INDEX")
     if has_roles and role:  # the join, or MPI's order, supplies a rank of that role
         names = names[:1]
     rank = found.number("rank", *names, below=size)
@@ -55,3 +56,16 @@ def _plan(found: Variables) -> Plan | None:
         except ConfigError as error:
             found.reject("roles", text, error)
     return None
+
+
+SOURCE = Source(
+    "rolemaker",
+    _read,
+    ranks=("ROLEMAKER_RANK",),
+    sizes=("ROLEMAKER_SIZE",),
+    others=(
+        *("ROLEMAKER_RANK_*", "ROLEMAKER_ROLE*", "ROLEMAKER_ENDPOINT*", "ROLEMAKER_RENDEZVOUS"),
+        *("ROLEMAKER_LAUNCHER", "ROLEMAKER_RESTART_COUNT", "ROLEMAKER_COORDINATOR"),
+    ),
+    identifiers=("ROLEMAKER_RENDEZVOUS",),
+)

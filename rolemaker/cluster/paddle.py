@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from rolemaker.cluster import backup
 from rolemaker.cluster.info import LaunchInfo
+from rolemaker.cluster.source import Source
 from rolemaker.cluster.variables import Variables, c10d_url
 from rolemaker.endpoint import Endpoint
 from rolemaker.plan import Plan, Role
@@ -23,7 +24,7 @@ _LISTS = {
 _OWN_IDS = {Role.SERVER: "PADDLE_PSERVER_ID", Role.XPU: "PADDLE_XPU_ID"}
 
 
-def detect(env: Mapping[str, str]) -> LaunchInfo | None:
+def _read(env: Mapping[str, str]) -> LaunchInfo | None:
     found = Variables(env, "Paddle")
     if not found.has(*_ROLE, _ID, _COUNT, _WORKERS, *_LISTS[Role.SERVER], *_OWN_IDS.values()):
         return None
@@ -113,3 +114,22 @@ def _index_in(found: Variables, role: str, listed: list[str]) -> int | None:
     fix = f"Set {own_id}, or correct" if own_id else "Correct"
     found.problem(f"POD_IP:PADDLE_PORT {seen} {found.evidence[f'{role}s']}. {fix} them.")
     return None
+
+
+SOURCE = Source(
+    "paddle",
+    _read,
+    ranks=(_ID,),
+    sizes=(_COUNT, "PADDLE_GLOBAL_SIZE"),
+    others=(
+        *_ROLE,
+        *_LISTS[Role.XPU],
+        *("PADDLE_TRAINER*", "PADDLE_PSERVER*", "PADDLE_XPU_*", "PADDLE_COORDINATOR_*"),
+        *("PADDLE_GLOBAL_*", "PADDLE_LOCAL_*", "PADDLE_MASTER*", "PADDLE_GLOO_*"),
+        *("PADDLE_PORT", "PADDLE_CURRENT_ENDPOINT", "PADDLE_WORKER_ENDPOINT"),
+        *("PADDLE_NNODES", "PADDLE_RANK_IN_NODE", backup.PATH_VARIABLE),
+    ),
+    identifiers=("PADDLE_PORT", "POD_NAME"),
+    node_counts=("PADDLE_NNODES",),
+    from_command=("PADDLE_GLOBAL_SIZE",),
+)

@@ -1,23 +1,24 @@
-"""Tasks of an ``srun`` step that has no MPI plugin."""
+"""Tasks of an ``srun`` step that has no MPI plugin, or one that the library cannot use."""
 
 import zlib
 from collections.abc import Mapping
 
 from rolemaker.cluster import hostlist
 from rolemaker.cluster.info import LaunchInfo
+from rolemaker.cluster.source import Source
 from rolemaker.cluster.variables import Variables, c10d_url
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
-from rolemaker.settings import variable
+from rolemaker.settings import count, variable
 from rolemaker.text import is_count
 
 _PORTS = range(20000, 30000)  # below those that the kernel hands out
 
 
-def detect(env: Mapping[str, str]) -> LaunchInfo | None:
+def _read(env: Mapping[str, str]) -> LaunchInfo | None:
     found = Variables(env, "Slurm")
     # A batch script has SLURM_PROCID and the allocation's counts too, but it is one process.
-    if not found.has("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"):
+    if not (found.has("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST") or count("SLURM_PROCID", env)):
         return None
     size = found.number("size", "SLURM_STEP_NUM_TASKS", low=1, required=True)
     rank = found.number("rank", "SLURM_PROCID", below=size, required=True)
@@ -53,3 +54,13 @@ def hint(env: Mapping[str, str]) -> str | None:
     if tasks in (None, "1") or variable("SLURM_STEP_NUM_TASKS", env):
         return None
     return f"running as one process, though Slurm allocated {tasks}. Start it with srun."
+
+
+# A job that a task starts keeps Slurm's other variables, which its mpirun and its scripts need.
+SOURCE = Source(
+    "slurm",
+    _read,
+    sizes=("SLURM_STEP_NUM_TASKS",),
+    identifiers=("SLURM_STEP_ID",),
+    advice="Slurm can also give MPI its world: 'srun --mpi=pmi2', or --mpi=pmix for Open MPI.",
+)

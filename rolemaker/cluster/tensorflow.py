@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rolemaker.cluster.info import LaunchInfo
+from rolemaker.cluster.source import Source
 from rolemaker.cluster.variables import c10d_url, our_role
 from rolemaker.errors import ConfigError
 from rolemaker.plan import Plan
@@ -13,7 +14,7 @@ from rolemaker.text import is_count
 _ORDER = ("chief", "master", "worker", "ps")
 
 
-def detect(env: Mapping[str, str]) -> LaunchInfo | None:
+def _read(env: Mapping[str, str]) -> LaunchInfo | None:
     text = variable("TF_CONFIG", env)
     if text is None:
         return None
@@ -21,7 +22,8 @@ def detect(env: Mapping[str, str]) -> LaunchInfo | None:
 
     try:
         config = _object(json.loads(text), "it")
-        return _read(config) if config.keys() & {"cluster", "sparsecluster", "task"} else None
+        is_for_a_job = config.keys() & {"cluster", "sparsecluster", "task"}
+        return _from_config(config) if is_for_a_job else None
     except (ValueError, RecursionError) as error:
         raise ConfigError(
             f"TF_CONFIG is unusable: {str(error).rstrip('.')}. It should look like "
@@ -36,7 +38,7 @@ def _object(value: Any, name: str) -> dict[str, Any]:
     return {key.strip().lower(): item for key, item in value.items()}
 
 
-def _read(config: dict[str, Any]) -> LaunchInfo:
+def _from_config(config: dict[str, Any]) -> LaunchInfo:
     evidence = dict.fromkeys(("size", "rank", "role", "rendezvous"), "TF_CONFIG")
     task = _object(config.get("task"), "'task'")
     job, index = (str(task.get(key, 0)).strip().lower() for key in ("type", "index"))
@@ -47,9 +49,7 @@ def _read(config: dict[str, Any]) -> LaunchInfo:
         raise ValueError("a 'sparseCluster' does not tell the job's size; turn dynamic workers off")
     cluster = _object(config.get("cluster"), "'cluster'")
     cluster.pop("evaluator", None)
-    for name, listed in cluster.items():
-        if not isinstance(listed, list) or not all(isinstance(item, str) for item in listed):
-            raise ValueError(f"the cluster's {name!r} is not a list of 'host:port' strings")
+    cluster = {name: _addresses(name, tasks) for name, tasks in cluster.items()}
     if not cluster.get(job):
         raise ValueError(f"the task's type {task.get('type')!r} is not among {list(cluster)}")
     if not is_count(index) or int(index) >= len(cluster[job]):
@@ -62,3 +62,20 @@ def _read(config: dict[str, Any]) -> LaunchInfo:
     rank = tasks.index((job, int(index)))
     meeting = c10d_url(plan.endpoints[0])
     return LaunchInfo(plan.size, rank, our_role(job), plan, rendezvous=meeting, evidence=evidence)
+
+
+def _addresses(job: str, tasks: Any) -> list[str]:
+    """A job's addresses by index. TensorFlow takes a list of them, or a map from indexes."""
+    if isinstance(tasks, dict):
+        by_index = {int(key): item for key, item in tasks.items() if is_count(key.strip())}
+        if sorted(by_index) != list(range(len(tasks))):
+            raise ValueError(f"the indexes of the cluster's {job!r} do not run from 0 with no gap")
+        tasks = [by_index[index] for index in range(len(tasks))]
+    if not isinstance(tasks, list) or not all(isinstance(item, str) for item in tasks):
+        raise ValueError(f"the cluster's {job!r} is not a list of 'host:port' strings")
+    return tasks
+
+
+SOURCE = Source(
+    "tensorflow", _read, others=("TF_CONFIG",), identifiers=("TF_CONFIG",), is_set_per_host=True
+)

@@ -94,7 +94,7 @@ def abort(status: int, fate: str, lifeline: "Lifeline | None") -> None:
     try:
         flush()
         if lifeline:
-            lifeline.announce(fate)
+            lifeline.end(fate, patience=1.0)
             os._exit(status)  # the others end when they hear of it
         time.sleep(FORWARD_TIME)
     finally:

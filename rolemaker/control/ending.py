@@ -11,18 +11,17 @@ from typing import TYPE_CHECKING
 
 from rolemaker.control import aborting, reports, waiting
 from rolemaker.control.link import Link
-from rolemaker.mpi import runtime
+from rolemaker.mpi import LEFT, runtime
 from rolemaker.roster import Roster
 from rolemaker.settings import COORDINATOR, Settings, variable
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-    from rolemaker.mpi.bootstrap import Ticket
     from rolemaker.mpi.lifeline import Lifeline
+    from rolemaker.mpi.ticket import Ticket
 
 STALL_GRACE = 3.0  # for the absentees of a timed-out collective to leave by themselves
-_LEFT = "left"  # the fate of a process that ended in good order
 
 _Hook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
 
@@ -62,20 +61,23 @@ def _join_launcher(ticket: str, settings: Settings) -> None:
     """Under ``rolemaker launch`` a process exits as soon as it ends, so its status is seen."""
     from mpi4py import MPI
 
-    from rolemaker.mpi.bootstrap import Ticket
+    from rolemaker.mpi.ticket import Ticket
 
     runtime.mark_as_formed()
-    hold_lifeline(Ticket.parse(ticket.encode()), MPI.COMM_WORLD.rank, None, settings)
+    world = MPI.COMM_WORLD
+    hold_lifeline(Ticket.parse(ticket.encode()), world.rank, world.size, None, settings)
 
 
-def hold_lifeline(ticket: "Ticket", rank: int, roster: Roster | None, settings: Settings) -> None:
+def hold_lifeline(
+    ticket: "Ticket", rank: int, size: int, roster: Roster | None, settings: Settings
+) -> None:
     """Hear of the others' ends. With a ``roster`` no launcher watches, so a death ends this one."""
     global _lifeline
     from rolemaker.mpi.lifeline import Lifeline
 
     def on_end(other: int, fate: str) -> None:
         links = [link for link in _links if other in link.world_ranks]
-        if fate == _LEFT:
+        if fate == LEFT:
             for link in links:
                 if link.peers.is_retired:  # its last letter is lost if it crossed ours
                     link.peers.gone.add(link.world_ranks.index(other))
@@ -87,7 +89,7 @@ def hold_lifeline(ticket: "Ticket", rank: int, roster: Roster | None, settings: 
         elif roster:
             aborting.on_death(roster.name(other), fate, roster.name(rank))
 
-    _lifeline = Lifeline(ticket, rank, settings.host_timeout, on_end)
+    _lifeline = Lifeline(ticket, rank, size, settings.host_timeout, on_end)
 
 
 def lone_comm(settings: Settings) -> "Intracomm":
@@ -133,7 +135,7 @@ def _at_exit() -> None:
         _leave_all()
         runtime.finalize()
     if _lifeline:
-        _lifeline.announce(_LEFT)
+        _lifeline.end(LEFT)
 
 
 def _leave_all() -> None:

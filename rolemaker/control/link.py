@@ -1,13 +1,13 @@
 """The connection between the processes of one role maker, from joining to freeing."""
 
 import functools
-import os
 import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rolemaker import cpus
 from rolemaker.control import frames, reports, shared_memory, waiting
 from rolemaker.control.doorbell import Doorbell
 from rolemaker.control.peers import Peers
@@ -32,7 +32,7 @@ class _Facts(NamedTuple):
     parent_rank: int
     place: Place
     host_name: str
-    cores: set[int]
+    allowance: cpus.Allowance
     allows_shared_memory: bool
 
 
@@ -56,7 +56,7 @@ class Link:
         self._mail: Intracomm | None = None
         self._stopping = threading.Event()
         self._monitor: threading.Thread | None = None
-        facts = [_Facts(0, 0, Place(), socket.gethostname(), set(), False)]
+        facts = [_Facts(0, 0, Place(), socket.gethostname(), cpus.Allowance(), False)]
         bells: dict[int, Doorbell] = {}
         if comm is not None:
             facts, bells = self._join(comm, key, check_peers)
@@ -69,7 +69,7 @@ class Link:
         self.roster = Roster([fact.host_name for fact in facts])
         self.has_shared_memory = all(fact.allows_shared_memory for fact in facts)
         local = [fact for fact in facts if fact.place.host == self.places[self.rank].host]
-        self.cores = max(1, len(set().union(*(fact.cores for fact in local))))
+        self.cores = cpus.count([fact.allowance for fact in local])
         self.watch = Watch(self.peers, self.roster, settings.warn_after, len(local) > self.cores)
         if self.size > 1:
             self._start_monitor()
@@ -102,10 +102,10 @@ class Link:
                 memory = shared_memory.share(size, 0, node.rank == 0, node.allgather)
             node.Free()
             place = Place(neighbours[0], MPI.COMM_WORLD.Get_attr(MPI.APPNUM) or 0)
-            cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+            allowance = cpus.Allowance.own()
             ranks = MPI.COMM_WORLD.rank, self._parent.rank
             facts = mail.allgather(
-                _Facts(*ranks, place, socket.gethostname(), cores, memory is not None)
+                _Facts(*ranks, place, socket.gethostname(), allowance, memory is not None)
             )
         runtime.unlink_mpich_files()
         if memory is None:

@@ -1,12 +1,14 @@
 """One attempt at the job, across all nodes: starting it, and agreeing on how it ended."""
 
 import contextlib
+import os
 import socket
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from rolemaker import network
+from rolemaker.cluster import detection, own
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.launch.children import Children, Failure
@@ -21,9 +23,10 @@ from rolemaker.launch.config import (
 from rolemaker.launch.placement import Offer, Placement, terms_of
 from rolemaker.mpi import bootstrap
 from rolemaker.mpi.coordinator import Coordinator
+from rolemaker.mpi.ticket import Ticket
 from rolemaker.rendezvous import RendezvousHandler, RendezvousInfo
 from rolemaker.rendezvous.parameters import join_timeout, network_endpoint
-from rolemaker.settings import Settings
+from rolemaker.settings import LAUNCHER, Settings
 from rolemaker.store.records import decode, encode
 
 _POLL = 0.25  # for news from other nodes
@@ -87,14 +90,18 @@ class Generation:
             placement = self._placement = Placement(config, offers, info.rank)
             if info.rank == 0:
                 bootstrap.offer_ticket(info.store, address, self._start_coordinator)
-            ticket = bootstrap.Ticket.parse(self._await(bootstrap.TICKET_KEY))
+            ticket = Ticket.parse(self._await(bootstrap.TICKET_KEY))
+        # An outer launcher may have variables that cannot be removed, which one child would obey.
+        is_in_doubt = placement.size == 1 and detection.sign_of_several(os.environ)
+        choice = {LAUNCHER: own.SOURCE.name} if is_in_doubt else {}
         for rank in placement.local_ranks:
             with ticket.connect_pmi(rank) as pmi:
                 self.children.start(
                     command_line(config),
                     placement.variables(rank, info.restart_count)
                     | bootstrap.pmi_variables(pmi.fileno(), rank, placement.size)
-                    | ticket.variables(),
+                    | ticket.variables()
+                    | choice,
                     rank=rank,
                     name=placement.roster.name(rank),
                     label=placement.roster.roles([rank]),
@@ -184,6 +191,10 @@ class Generation:
                 raise
             return verdict  # a failure here says more than the loss of the store
         return _parsed(data) if data else verdict
+
+    def stop_retrying(self) -> None:
+        """The job is being stopped, which an outage of the store must not delay."""
+        self.info.store.stop_retrying()
 
     def close(self) -> None:
         if self._coordinator:

@@ -9,17 +9,20 @@ import tempfile
 import threading
 
 from rolemaker import descendants
+from rolemaker.cluster import detection
 from rolemaker.errors import LaunchError, RendezvousError
 from rolemaker.launch import open_mpi
 from rolemaker.launch.children import Children, signal_name
 from rolemaker.launch.config import (
     LaunchConfig,
+    local_size,
     rendezvous_of,
 )
 from rolemaker.launch.console import Console
 from rolemaker.launch.generation import Generation, Superseded, Verdict
 from rolemaker.launch.guard import Guard
 from rolemaker.launch.placement import inherited
+from rolemaker.mpi import lineage
 from rolemaker.rendezvous import RendezvousHandler, get_rendezvous_handler
 from rolemaker.rendezvous.parameters import join_timeout
 from rolemaker.wording import without_secrets
@@ -52,6 +55,7 @@ class CollectiveLauncher:
         if self._children:
             raise LaunchError("This launcher has been used. Make a new one.")
         config, cleanup, mark = self.config, self._cleanup, descendants.new_mark()
+        self._warn_if_alone()
         try:
             mpirun = open_mpi.command(config)
             self._folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rolemaker-"))
@@ -67,6 +71,18 @@ class CollectiveLauncher:
         except BaseException:
             self.stop()
             raise
+
+    def _warn_if_alone(self) -> None:
+        """The child will not see an outer launcher's variables, and so cannot object itself."""
+        config = self.config
+        if local_size(config) * rendezvous_of(config).max_nodes > 1 or config.standalone:
+            return
+        if not lineage.descends_from_rank() and (sign := detection.sign_of_several(os.environ)):
+            self._console.say(
+                f"starting a job of one process, though {sign} says that this launcher is one of "
+                "several. To join the others, give --nnodes and a place to meet. If each is to "
+                "run alone, give --standalone."
+            )
 
     def _start_generation(self) -> None:
         while True:
@@ -126,7 +142,11 @@ class CollectiveLauncher:
 
     def _await_verdict(self, children: Children) -> Verdict:
         if self._generation:
-            return self._generation.watch(lambda: self._interruption)
+            try:
+                return self._generation.watch(lambda: self._interruption)
+            except RendezvousError:
+                if not self._interruption:
+                    raise
         while children.running and not self._interruption:
             if failure := children.next_failure(1.0):
                 return Verdict(failure.status, failure.report.partition("\n")[0])
@@ -157,6 +177,8 @@ class CollectiveLauncher:
     def _interrupt(self, status: int, what: str) -> None:
         report = f"the launcher on {socket.gethostname()} {what}."
         self._interruption = self._interruption or Verdict(status, report)
+        if self._generation:
+            self._generation.stop_retrying()
         if self._children:
             self._children.wake()
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rolemaker import cpus
 from rolemaker.cluster.detection import without_identity
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
@@ -153,10 +154,6 @@ def runs_of(plan: Plan) -> str:
     return ",".join(f"{role}:{len(list(run))}" for role, run in itertools.groupby(plan.roles))
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def inherited(config: LaunchConfig, env: Mapping[str, str]) -> dict[str, str]:
     """What children inherit: no outer launcher's variables, and a fair share of the cores."""
     kept = without_identity(env) | dict(config.env)
@@ -164,6 +161,6 @@ def inherited(config: LaunchConfig, env: Mapping[str, str]) -> dict[str, str]:
     if not any(map(os.path.exists, _ACCELERATORS)):  # Paddle makes no group on CPUs unless told
         kept["PADDLE_DISTRI_BACKEND"] = variable("PADDLE_DISTRI_BACKEND", kept) or "gloo"
     if not variable("OMP_NUM_THREADS", kept):  # which the other libraries obey too
-        share = str(max(1, cores() // local_size(config)))
+        share = str(max(1, cpus.count() // local_size(config)))
         kept |= {name: variable(name, kept) or share for name in _THREAD_COUNTS}
     return kept

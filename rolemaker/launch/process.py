@@ -57,6 +57,7 @@ class ProcessContext:
         """Start the child. Raises ``LaunchError`` if it cannot be."""
         if self._process:
             raise LaunchError("This process has been started. Make a new ProcessContext.")
+        descendants.keep_exit_statuses()
         try:
             self._process = subprocess.Popen(
                 self.command,

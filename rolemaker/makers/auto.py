@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from rolemaker.cluster import detection
 from rolemaker.layout import LayoutSpec
-from rolemaker.makers import env
+from rolemaker.makers import env, joining
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.makers.mpi import MPIRoleMaker
 from rolemaker.settings import LAYOUT, variable
@@ -31,9 +32,9 @@ def init(
         "warn_after": warn_after,
         "rendezvous": rendezvous,
     }
-    info = env.launch_info()
+    info = joining.launch_info()
     maker: RoleMakerBase
-    if info and info.source == "mpirun":
+    if info and detection.source_of(info).brings_mpi_world:
         maker = MPIRoleMaker(variable(LAYOUT) or layout, **options)
     else:
         maker = env.EnvRoleMaker(info.source if info else "none", layout, **options)

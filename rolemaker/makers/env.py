@@ -4,29 +4,17 @@ import dataclasses
 import os
 from typing import Any
 
-from rolemaker import cluster
-from rolemaker.cluster import LaunchInfo, slurm
+from rolemaker.cluster import LaunchInfo, detection, labels, slurm
 from rolemaker.control import reports
 from rolemaker.errors import ConfigError
 from rolemaker.layout import Layout, LayoutSpec, Place
 from rolemaker.makers import joining, startup
 from rolemaker.makers.base import RoleMakerBase
-from rolemaker.mpi import lineage, runtime
+from rolemaker.mpi import runtime
 from rolemaker.plan import Plan, Role
-from rolemaker.settings import LAUNCHER, LAYOUT, variable
+from rolemaker.settings import LAYOUT, variable
 
-_ALONE = LaunchInfo(1, 0, plan=Plan([Role.WORKER]), source="none")
-
-
-def launch_info(source: str | None = None) -> LaunchInfo | None:
-    """What the launcher says about this very process, or None if it was started alone."""
-    if lineage.is_child_of_rank():
-        return None
-    info = cluster.detect(os.environ, source)
-    is_chosen = source or variable(LAUNCHER)
-    if info is None and not is_chosen and runtime.running_size() > 1:
-        return LaunchInfo(runtime.running_size(), source="mpirun")  # one that we do not know
-    return info
+_ALONE = LaunchInfo(1, 0, plan=Plan([Role.WORKER]), is_outsider=True, source="none")
 
 
 class EnvRoleMaker(RoleMakerBase):
@@ -48,8 +36,9 @@ class EnvRoleMaker(RoleMakerBase):
         self._info = _ALONE
 
     def assign(self) -> tuple[Plan, int]:
-        info = self._info = launch_info(self._source) or _ALONE
         layout = variable(LAYOUT) or self._layout
+        info = joining.launch_info(self._source) or _ALONE
+        info = self._info = labels.without_mere_label(info, layout)
         if info is _ALONE:
             Layout.parse(layout)  # a slip should show while debugging alone too
             if not runtime.belongs_to_parent() and (hint := slurm.hint(os.environ)):
@@ -57,12 +46,12 @@ class EnvRoleMaker(RoleMakerBase):
         plan, rank = info.plan or self._plan_by_size(info, layout), info.rank
         if plan is None or rank is None:
             plan, rank = self._plan_by_meeting(info, layout)
-        if (info.plan or info.role) and not (info.is_outsider or info is _ALONE):
+        if (info.plan or info.role) and not info.is_outsider:
             _check_has_roles(info, plan, Layout.parse(self._layout) if self._layout else None)
         return (Plan(plan.roles, info.endpoints) if info.endpoints else plan), rank
 
     def _plan_by_size(self, info: LaunchInfo, spec: LayoutSpec) -> Plan | None:
-        if info.role or info.size is None or info.source == "mpirun":
+        if info.role or info.label or not info.size or detection.source_of(info).brings_mpi_world:
             return None
         layout = Layout.parse(spec)
         return None if layout.needs_places else layout.plan([Place()] * info.size)
@@ -74,8 +63,10 @@ class EnvRoleMaker(RoleMakerBase):
         try:
             if info.plan:
                 return info.plan, link.rank
-            if info.role:
-                return startup.plan_from_roles(link, info.role), link.rank
+            if info.role or info.label:
+                roles = startup.gather_roles(link, info.role)
+                if not info.label or labels.are_roles(roles, spec):
+                    return startup.plan_from_roles(link, roles), link.rank
             return startup.plan_from_layout(link, spec), link.rank
         except BaseException:
             self.close()

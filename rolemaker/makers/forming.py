@@ -6,14 +6,15 @@ import functools
 import sys
 
 from rolemaker import network
-from rolemaker.cluster import LaunchInfo
+from rolemaker.cluster import LaunchInfo, detection
 from rolemaker.control import ending
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.mpi import bootstrap
+from rolemaker.mpi.ticket import Ticket
 from rolemaker.rendezvous import RendezvousParameters, get_rendezvous_handler, static
 from rolemaker.rendezvous.embedded import open_c10d
-from rolemaker.rendezvous.parameters import network_endpoint, parse_url, roster
+from rolemaker.rendezvous.parameters import join_timeout, network_endpoint, parse_url, roster
 from rolemaker.rendezvous.registry import is_backend
 from rolemaker.settings import Settings, job_id
 
@@ -29,7 +30,11 @@ def form_world(settings: Settings, info: LaunchInfo) -> int:
         if joined.rank == 0:
             address = network.own_address(not joined.is_on_one_host, network_endpoint(params))
             spawn = functools.partial(
-                bootstrap.spawn_coordinator, size=info.size, host_timeout=settings.host_timeout
+                bootstrap.spawn_coordinator,
+                size=info.size,
+                host_timeout=settings.host_timeout,
+                # A shared file system may hide the ticket from the others for a minute or more.
+                patience=0.0 if network_endpoint(params) else 0.9 * join_timeout(params),
             )
             bootstrap.offer_ticket(joined.store, address, spawn)
         data = joined.store.wait(bootstrap.TICKET_KEY, settings.join_timeout)
@@ -37,8 +42,8 @@ def form_world(settings: Settings, info: LaunchInfo) -> int:
             raise RendezvousError(
                 f"{roster(params).name(0)} joined, then fell silent. See its log."
             )
-        ticket = bootstrap.Ticket.parse(data)
-        ending.hold_lifeline(ticket, joined.rank, roster(params), settings)
+        ticket = Ticket.parse(data)
+        ending.hold_lifeline(ticket, joined.rank, joined.world_size, roster(params), settings)
         bootstrap.start_mpi(ticket, joined.rank, joined.world_size, settings.join_timeout)
         if joined.rank == 0:
             handler.set_closed()
@@ -70,7 +75,8 @@ def _parameters(settings: Settings, info: LaunchInfo, size: int) -> RendezvousPa
     if settings.rendezvous is None and info.hosts_store is not None:
         config["is_host"] = info.hosts_store
     torch = sys.modules.get("torch.distributed")
-    if url == info.rendezvous and "torch" in info.source and torch and torch.is_initialized():
+    is_torchs_port = url == info.rendezvous and detection.source_of(info).meets_at_torchs_port
+    if is_torchs_port and torch and torch.is_initialized():
         options["host"] = "torch"  # its own store holds the port already
     rank: int | range | None = info.rank
     if rank is None and info.plan and info.role:

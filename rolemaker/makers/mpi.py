@@ -55,6 +55,8 @@ class MPIRoleMaker(RoleMakerBase):
             comm = world
         elif not isinstance(comm, MPI.Comm) or not comm or comm.is_inter:
             raise ConfigError(f"comm is {comm!r}. Pass an mpi4py intracommunicator, or None.")
+        if comm == world:
+            joining.check_world(world)
         return ending.open_link(self._settings, comm, comm.rank)
 
 

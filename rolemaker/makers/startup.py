@@ -66,9 +66,19 @@ def plan_from_layout(link: Link, spec: LayoutSpec) -> Plan:
     return plan
 
 
-def plan_from_roles(link: Link, role: str) -> Plan:
+def gather_roles(link: Link, role: str | None) -> list[str | None]:
     """For a launcher that tells each process only its own role."""
-    return Plan(_gather(link, "a role from each process", role))
+    return _gather(link, "a role from each process", role)
+
+
+def plan_from_roles(link: Link, roles: Sequence[str | None]) -> Plan:
+    if None in roles:
+        rows = link.roster.table({at: role or "no usable role" for at, role in enumerate(roles)})
+        raise ConfigError(
+            f"The launcher gave only some processes a role:\n{rows}\nGive each a name such as "
+            "'worker'; or, if the names are only labels, pass a layout that has none of them."
+        )
+    return Plan(filter(None, roles))
 
 
 def settle(link: Link, plan: Plan, rank: int, own_endpoint: str | None) -> Plan:

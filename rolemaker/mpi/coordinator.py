@@ -1,7 +1,7 @@
 """The server that makes separately started processes one MPI world, and sees each one end.
 
 MPI talks PMI-1 to it (Flux RFC 13). A process may also hold a second connection, on which it hears
-of the others' ends. Each connection starts with a line of JSON that says whose it is.
+of the others' ends (``watchers.py``). Each starts with a line of JSON that says whose it is.
 """
 
 import asyncio
@@ -11,7 +11,8 @@ import os
 import socket
 from collections.abc import Container, Sequence
 
-from rolemaker import network, serving
+from rolemaker import serving
+from rolemaker.mpi.watchers import Watchers
 from rolemaker.serving import Refused
 from rolemaker.settings import SECRET
 
@@ -44,11 +45,15 @@ class Coordinator(serving.Server):
     line_limit = 4096
 
     def __init__(
-        self, listeners: Sequence[socket.socket], secret: str, size: int, host_timeout: float
+        self,
+        listeners: Sequence[socket.socket],
+        secret: str,
+        size: int,
+        host_timeout: float,
+        owner: int | None = None,
     ) -> None:
         super().__init__(listeners, secret)
         self.size = size
-        self._host_timeout = host_timeout
         self._name = f"rolemaker_{os.urandom(4).hex()}"
         self._values: dict[str, str] = {}
         self._hosts: dict[int, str] = {}
@@ -57,8 +62,7 @@ class Coordinator(serving.Server):
         self._ended: set[int] = set()
         self._unused: set[int] = set()  # ended without ever starting MPI
         self._starting: set[int] = set()  # have begun to start MPI
-        self._watchers: dict[int, asyncio.StreamWriter | None] = {}  # None once ended
-        self._news: list[bytes] = []
+        self._watchers = Watchers(size, secret, host_timeout, owner)
         self._is_unattended = False
 
     @property
@@ -68,11 +72,14 @@ class Coordinator(serving.Server):
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         match json.loads(await asyncio.wait_for(reader.readline(), serving.SILENCE_LIMIT)):
-            case {"rank": int(rank), "host": str(host)} if self._is_new(rank, self._hosts):
+            case ["pmi", int(rank), str(host)] if self._is_new(rank, self._hosts):
                 self._hosts[rank] = host
                 await self._serve_pmi(rank, reader, writer)
-            case {"rank": int(rank), "watch": True} if self._is_new(rank, self._watchers):
-                await self._watch(rank, reader, writer)
+            case ["lifeline", int(rank), str(host)] if self._is_new(rank, self._watchers.hosts):
+                try:
+                    await self._watchers.serve(rank, host, reader, writer)
+                finally:
+                    self._stop_if_done()
 
     def _is_new(self, rank: int, known: Container[int]) -> bool:
         return 0 <= rank < self.size and rank not in known
@@ -132,46 +139,24 @@ class Coordinator(serving.Server):
             while self._in_barrier:
                 self._in_barrier.popitem()[1].write(b"cmd=barrier_out rc=0\n")
 
-    async def _watch(
-        self, rank: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        """The process's last line says how it ends; silence means that it died."""
-        self._watchers[rank] = writer
-        writer.writelines(self._news)
-        network.keep_alive(writer.get_extra_info("socket"), self._host_timeout)
-        fate = "died"
-        try:
-            while line := await reader.readline():
-                fate = line.decode(errors="replace").strip()
-        except OSError as error:
-            if fate == "died" and not isinstance(error, ConnectionResetError):
-                fate = f"is cut off from the network (silent for {self._host_timeout:g} s)"
-        finally:
-            self._watchers[rank] = None
-            self._tell_all(rank, fate)
-
-    def _tell_all(self, rank: int, fate: str) -> None:
-        self._news.append(json.dumps([rank, fate]).encode() + b"\n")
-        for writer in filter(None, self._watchers.values()):
-            writer.write(self._news[-1])
-        if self._is_unattended and len(self._news) == self.size:
-            self._stopping.set()
-
-    def _give_up_on_latecomers(self) -> None:
-        for rank in range(self.size):
-            if rank not in self._watchers:
-                self._watchers[rank] = None
-                self._tell_all(rank, "joined, but then died or could not reach the coordinator")
-
-    def run_unattended(self) -> None:
-        """Serve until the job's last process has ended."""
+    def run_unattended(self, patience: float) -> None:
+        """Serve until the job's last process has ended, or has moved to another coordinator."""
         self._is_unattended = True
-        self._loop.call_later(serving.SILENCE_LIMIT + self.size / 50, self._give_up_on_latecomers)
+        self._loop.call_later(patience, self._give_up_on_latecomers)
         self.run()
 
+    def _give_up_on_latecomers(self) -> None:
+        self._watchers.give_up_on_latecomers()
+        self._stop_if_done()
 
-def main(size: str, host_timeout: str, *descriptors: str) -> None:
-    """The coordinator as a process of its own. It ends with the last process of the job."""
+    def _stop_if_done(self) -> None:
+        if self._is_unattended and self._watchers.is_done:
+            self._stopping.set()
+
+
+def main(size: str, host_timeout: str, owner: str, patience: str, *descriptors: str) -> None:
+    """The coordinator as a process of its own."""
     listeners = [socket.socket(fileno=int(descriptor)) for descriptor in descriptors]
-    coordinator = Coordinator(listeners, os.environ[SECRET], int(size), float(host_timeout))
-    coordinator.run_unattended()
+    secret = os.environ[SECRET]
+    coordinator = Coordinator(listeners, secret, int(size), float(host_timeout), int(owner))
+    coordinator.run_unattended(float(patience))

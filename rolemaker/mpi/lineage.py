@@ -5,19 +5,23 @@ import os
 import stat
 import zlib
 
-from rolemaker.cluster import mpirun
+from rolemaker.cluster.detection import BUILT_IN
 
 _MARK = "ROLEMAKER_RANK_MARK"
-_IDENTITY = (
-    *(*mpirun.RANK_VARIABLES, "PMIX_NAMESPACE", "PMI_FD", "PMI_PORT"),
-    *("ROLEMAKER_RANK", "ROLEMAKER_RENDEZVOUS", "TORCHELASTIC_ERROR_FILE", "TF_CONFIG"),
-    *("PADDLE_TRAINER_ID", "PADDLE_PORT", "POD_NAME", "DMLC_ROLE", "SLURM_STEP_ID"),
-)
+_has_rank_above = False  # remembered when this process replaces an ancestor's mark
 
 
 def mark_as_rank() -> None:
     """Record for children that this process has taken the rank in its environment."""
+    global _has_rank_above
+    _has_rank_above = descends_from_rank()
     os.environ[_MARK] = f"{os.getpid()}:{_identity()}:{_pmi_socket()}"
+
+
+def descends_from_rank() -> bool:
+    """Whether an ancestor took a rank, even if a launcher has since started this process anew."""
+    pid = os.environ.get(_MARK, "").partition(":")[0]
+    return _has_rank_above or pid not in ("", str(os.getpid()))
 
 
 def is_child_of_rank() -> bool:
@@ -30,10 +34,16 @@ def is_child_of_rank() -> bool:
 
 
 def _identity() -> str:
-    names: tuple[str, ...] = _IDENTITY
-    if not any(map(os.environ.get, names)):  # otherwise the rank may have set these for torch
-        names += ("RANK", "MASTER_PORT")
-    return str(zlib.crc32(ascii([os.environ.get(name) for name in names]).encode()))
+    """A digest of the variables that a new launch would change."""
+    values = _identifiers(set_by_scripts=False)
+    if not any(values):  # otherwise the rank may have set these for torch
+        values += _identifiers(set_by_scripts=True)
+    return str(zlib.crc32(ascii(values).encode()))
+
+
+def _identifiers(set_by_scripts: bool) -> list[str | None]:
+    sources = (each for each in BUILT_IN.values() if each.is_set_by_scripts == set_by_scripts)
+    return [os.environ.get(name) for each in sources for name in each.ranks + each.identifiers]
 
 
 def has_lost_pmi_socket() -> bool:

@@ -9,9 +9,8 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from rolemaker.cluster import mpirun
 from rolemaker.errors import ConfigError
-from rolemaker.mpi import lineage
+from rolemaker.mpi import environment, library, lineage
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -51,42 +50,11 @@ def refuse_child() -> None:
         )
 
 
-def load() -> None:
-    """Load the MPI library without starting it."""
-    if "mpi4py.MPI" in sys.modules:
-        return
-    try:
-        import mpi4py
-
-        # mpi4py would also finalise in a forked child, and after a rank has failed.
-        mpi4py.rc(initialize=False, finalize=False)
-        from mpi4py import MPI  # noqa: F401
-    except (ImportError, RuntimeError) as error:
-        reason = str(error).partition("\n")[0]
-        raise ConfigError(
-            f"This needs an MPI library, and mpi4py found none ({reason}). "
-            "Run 'pip install mpich', or load your cluster's MPI module."
-        ) from None
-
-
-def library() -> str:
-    """The loaded library's name and version."""
-    from mpi4py import MPI
-
-    name, version = MPI.get_vendor()
-    return f"{name} {'.'.join(map(str, version))}"
-
-
-def is_open_mpi() -> bool:
-    """Whether the loaded library is Open MPI, which speaks PMIx and not PMI."""
-    return library().startswith("Open MPI")
-
-
 def start(join_timeout: float) -> "Intracomm":
     """Start MPI unless the caller has, and return the world."""
     global _is_ours
     refuse_child()
-    load()
+    library.load()
     from mpi4py import MPI
 
     if MPI.Is_finalized():
@@ -97,28 +65,20 @@ def start(join_timeout: float) -> "Intracomm":
                 "This process has an MPI launcher's variables, but not its connection (PMI_FD). "
                 "Start it with exec or close_fds=False, or set ROLEMAKER_LAUNCHER=none."
             )
-        with watchdog(join_timeout):
+        level, provided = library.thread_level(), ctypes.c_int()
+        with environment.replaced_by(environment.usable()), watchdog(join_timeout):
             # MPI.Init_thread holds the GIL, which would keep the watchdog from barking.
-            provided = ctypes.byref(ctypes.c_int())
-            ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, MPI.THREAD_MULTIPLE, provided)
+            status = library.function("MPI_Init_thread")(None, None, level, ctypes.byref(provided))
+        if status != MPI.SUCCESS:
+            raise ConfigError(
+                f"{library.name()} did not start (MPI_Init_thread gave {status}). "
+                "Run 'rolemaker doctor'."
+            )
         _is_ours = True
         for comm in (MPI.COMM_SELF, MPI.COMM_WORLD):
             comm.Set_errhandler(MPI.ERRORS_RETURN)
     lineage.mark_as_rank()
-    if not _is_formed:
-        _check_size(MPI.COMM_WORLD.size)
     return MPI.COMM_WORLD
-
-
-def _check_size(size: int) -> None:
-    stated = mpirun.stated_sizes(os.environ)
-    if stated and size not in stated.values():
-        name, expected = next(iter(stated.items()))
-        raise ConfigError(
-            f"The launcher started {expected} processes ({name}={expected}), but MPI's world has "
-            f"size {size}. mpi4py loaded {library()}, which does not match that launcher. Use "
-            "the mpirun that came with this library, or point MPI4PY_LIBMPI at the launcher's."
-        )
 
 
 @contextlib.contextmanager
@@ -160,6 +120,10 @@ def mark_as_formed() -> None:
     """rolemaker formed this world: no launcher's variables describe it, and nobody finalises."""
     global _is_formed
     _is_formed = True
+
+
+def is_formed() -> bool:
+    return _is_formed
 
 
 def finalize() -> None:

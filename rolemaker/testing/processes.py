@@ -48,6 +48,7 @@ class Crew:
         self._started: list[subprocess.Popen[bytes]] = []
 
     def start(self, command: Sequence[str], env: Mapping[str, str]) -> Started:
+        descendants.keep_exit_statuses()
         started = Started(command, descendants.with_mark(env, self._mark), self._folder.name)
         self._started.append(started.process)
         return started

@@ -10,6 +10,7 @@ from support import (
     NOTE_MAPPED_FILES,
     ROOT,
     assert_quiet,
+    by_hand,
     environment,
     eventually,
     execute,
@@ -25,11 +26,6 @@ from support import (
 from rolemaker.testing.processes import Crew
 
 SUMS = ROOT / "tests/data/sums.py"
-
-
-def by_hand(size, url=None, **extra):
-    shared = {"ROLEMAKER_SIZE": size, "ROLEMAKER_RENDEZVOUS": url or f"127.0.0.1:{free_port()}"}
-    return [shared | {"ROLEMAKER_RANK": rank} | extra for rank in range(size)]
 
 
 def run_each(script, envs, delays=None):

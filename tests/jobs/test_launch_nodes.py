@@ -212,3 +212,31 @@ def test_without_restarts_a_lost_node_fails_the_job(tmp_path):
         outcome = kept.outcome(60)
     assert outcome.status == 1
     assert re.search(r"node \d \(host \S+\) stopped answering", outcome.stderr)
+
+
+def test_a_job_outlives_a_restart_of_etcd(tmp_path):
+    port, wait = free_port(), f"echo up; until [ -e {tmp_path}/go ]; do sleep 0.1; done"
+    meeting = ["--nnodes", "2", "--rdzv-endpoint", f"etcd://127.0.0.1:{port}"]
+    meeting += ["--rdzv-conf", "keep_alive_interval=0.5,keep_alive_max_attempt=6"]
+    with Crew() as crew:
+        with servers.etcd(tmp_path, port=port):
+            command = [*LAUNCH, *meeting, "--no-python", "sh", "-c", wait]
+            nodes = [crew.start(command, environment()) for _ in range(2)]
+            eventually(lambda: all(node.outcome(0).stdout for node in nodes))
+        assert nodes[0].outcome(4).status is None  # longer than a node may be silent
+        with servers.etcd(tmp_path, port=port):
+            (tmp_path / "go").touch()
+            assert [node.outcome(60)[::2] for node in nodes] == [(0, "")] * 2
+
+
+def test_an_outage_of_etcd_does_not_delay_a_stop(tmp_path):
+    with Crew() as crew:
+        with servers.etcd(tmp_path) as endpoint:
+            meeting = ["--nnodes", "1:2", "--rdzv-endpoint", f"etcd://{endpoint}"]
+            meeting += ["--rdzv-conf", "last_call_timeout=0,read_timeout=600"]
+            command = [*LAUNCH, *meeting, "--no-python", "sh", "-c", "echo up; sleep 600"]
+            node = crew.start(command, environment())
+            eventually(lambda: node.outcome(0).stdout)
+        assert node.outcome(1).status is None
+        node.process.terminate()
+        assert node.outcome(60).status == 143

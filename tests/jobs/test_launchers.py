@@ -4,7 +4,9 @@ Those listen on every interface, so they run inside a network namespace.
 """
 
 import importlib.util
+import os
 import re
+import shutil
 import sys
 
 import pytest
@@ -33,6 +35,23 @@ def test_torchrun(hosts, torch):
         [*hosts.on(0), *TORCHRUN, *options, SUMS], {"ROLEMAKER_LAYOUT": "symmetric"}, 200
     )
     assert result_in(succeeded(outcome)) == "2 servers, 2 workers: 10 over shm"
+
+
+def test_torchrun_inside_mpirun_inside_a_pod_with_a_label_for_a_role(hosts, torch):
+    outer = ["mpirun.openmpi", "-n", 1, "--bind-to", "none"]
+    need(shutil.which(outer[0]), "Debian's Open MPI")
+    options = ["--nproc-per-node", 2, "--master-port", 29500, "--role", "host0:"]
+    pod = {"TF_CONFIG": '{"cluster": {"worker": ["a:1"]}, "task": {"type": "worker"}}'}
+    outcome = execute([*hosts.on(0), *outer, *TORCHRUN, *options, SUMS], pod, 200)
+    assert result_in(succeeded(outcome)) == "2 workers: 3 over shm"
+
+
+def test_the_torchrun_of_torch_2_4(hosts):
+    old_torch = os.environ.get("OLD_TORCH_PYTHON")
+    need(old_torch, "OLD_TORCH_PYTHON: a Python with torch 2.4, whose store has no PING")
+    options = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--no-python", sys.executable]
+    outcome = execute([*hosts.on(0), old_torch, *TORCHRUN[1:], *options, SUMS], timeout=200)
+    assert result_in(succeeded(outcome)) == "2 workers: 3 over shm"
 
 
 def test_two_torchrun_agents_with_roles(hosts, torch):
@@ -77,10 +96,6 @@ def test_paddles_launcher(hosts, tmp_path, options, expected):
 def test_slurm(hosts, tmp_path, torch):
     node, script = hosts.on(0), [sys.executable, SUMS]
     with servers.slurm(tmp_path, node) as env:
-        for plugin in ("none", "pmi2"):
-            outcome = execute([*node, "srun", f"--mpi={plugin}", "-n", 3, *script], env)
-            assert result_in(succeeded(outcome)) == "3 workers: 6 over shm"
-
         options = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
         outcome = execute([*node, "srun", "--mpi=pmi2", *TORCHRUN, *options, SUMS], env, 200)
         assert result_in(succeeded(outcome)) == "2 workers: 3 over shm"

@@ -105,6 +105,11 @@ def test_tf_config():
     assert detect({"TF_CONFIG": saved.replace("\n", "\r\n")}) == detect(tf_config("ps", 0))
 
 
+def test_tf_config_with_a_map_of_indexes():
+    mapped = CLUSTER | {"worker": {"1": "c:1", "0": "b:1"}}
+    assert detect(tf_config("worker", 1, mapped)) == detect(tf_config("worker", 1))
+
+
 def test_dmlc():
     assert (detect(DMLC).rank, detect(DMLC).plan.ranks("server")) == (None, (2, 3))
     assert detect(DMLC | {"DMLC_SERVER_ID": "1"}).rank == 3
@@ -156,6 +161,7 @@ def test_the_innermost_launcher_wins():
         (tf_config("worker", 2), ["from 0 to 1"]),
         (tf_config("boss", 0), ["'boss'"]),
         (tf_config("ps", 0, {"ps": "a:1"}), ["not a list"]),
+        (tf_config("ps", 0, {"ps": {"0": "a:1", "2": "b:1"}}), ["no gap"]),
         ({"TF_CONFIG": "{'task': 1}"}, ["TF_CONFIG", "double quotes"]),
         (STEP | {"SLURM_STEP_NODELIST": "n[1-"}, ["'n[1-'"]),
         (STEP | {"SLURM_STEP_NODELIST": "n[0-9999999999]"}, ["more than 100000"]),

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote, urlencode
 
 import psutil
 import pytest
@@ -18,10 +19,13 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from support import environment, eventually, free_port, need
 
-from rolemaker import RendezvousError, auth, network, serving
+from rolemaker import ConfigError, RendezvousError, auth, network, serving
 from rolemaker.endpoint import Endpoint
-from rolemaker.mpi.bootstrap import Ticket
 from rolemaker.mpi.coordinator import Coordinator, process_mapping
+from rolemaker.mpi.ticket import Ticket
+from rolemaker.rendezvous import RendezvousParameters, get_rendezvous_handler
+from rolemaker.rendezvous.parameters import parse_url
+from rolemaker.rendezvous.registry import is_backend
 from rolemaker.store import c10d, c10d_server
 from rolemaker.store import c10d_wire as wire
 from rolemaker.store.base import PrefixStore
@@ -147,7 +151,11 @@ def test_torchs_client_is_served(embedded):
 def test_it_listens_only_where_asked_and_hands_the_port_back(host):
     with contextlib.closing(c10d.host(Endpoint(host, 0), None, True)) as store:
         address, port = store.endpoint
-        listening = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
+        listening = [
+            c.laddr
+            for c in psutil.net_connections()
+            if c.status == "LISTEN" and c.pid == os.getpid()
+        ]
         assert [each.ip for each in listening if each.port == port] == [
             Endpoint(host).canonical().host
         ]
@@ -333,6 +341,57 @@ def test_etcd_over_tls(tmp_path):
         assert store.compare_set("key", None, b"1") == b"1"
         with pytest.raises(RendezvousError, match="cert and key"):
             EtcdStore(Endpoint.parse(endpoint), "/tls", **tls)
+
+
+def join_alone(url):
+    backend, endpoint, options = parse_url(url, is_backend)
+    options |= {"membership": "static", "join_timeout": 20}
+    return get_rendezvous_handler(RendezvousParameters(backend, endpoint, "job", 1, 1, **options))
+
+
+def test_etcd_with_a_user_several_endpoints_and_a_restart(tmp_path):
+    port, password = free_port(), "p@ss:w,rd"
+    endpoints = f"127.0.0.1:{free_port()},127.0.0.1:{port}"  # nothing listens at the first
+    with servers.etcd(tmp_path, port=port):
+        admin = EtcdStore(Endpoint("127.0.0.1", port), "/admin")
+        admin._post("auth/user/add", {"name": "root", "password": password})
+        admin._post("auth/role/add", {"name": "root"})
+        admin._post("auth/user/grant", {"user": "root", "role": "root"})
+        admin._post("auth/enable", {})
+        for url in (f"etcd://{endpoints}", f"etcd://root:hidden@{endpoints}"):
+            with pytest.raises(RendezvousError, match="options user, password") as info:
+                join_alone(url)
+            assert "hidden" not in str(info.value)
+        join_alone(f"etcd://{endpoints}?user=root&password={quote(password)}").shutdown()
+        handler = join_alone(f"etcd://root:{quote(password)}@{endpoints}")
+        store = handler.next_rendezvous().store
+        store.set("key", b"kept")
+    with handler, ThreadPoolExecutor() as pool:
+        answer = pool.submit(store.compare_set, "key", b"kept", b"changed")
+        with servers.etcd(tmp_path, port=port):
+            assert answer.result(60) == b"changed"
+
+
+def test_etcd_that_stays_away_is_given_up(tmp_path):
+    with servers.etcd(tmp_path) as endpoint:
+        store = EtcdStore(Endpoint.parse(endpoint), "/lost", read_timeout=2)
+    with pytest.raises(RendezvousError, match=f"etcd at {endpoint} is unusable"):
+        store.get("key")
+
+
+def test_s3_options_and_buckets(monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with servers.s3() as url:
+        options = {"endpoint_url": url, "key": "1", "secret": "s", "anon": "false"}
+        files = pytest.importorskip("s3fs").S3FileSystem(**options | {"anon": False})
+        files.mkdir("bucket")
+        with join_alone(f"s3://bucket/jobs?{urlencode(options)}") as handler:
+            assert handler.next_rendezvous().rank == 0
+            assert handler._whole_store._files.anon is False
+        with pytest.raises(ConfigError, match="bucket of s3://bukcet/jobs does not exist"):
+            join_alone(f"s3://bukcet/jobs?{urlencode(options)}")
+        assert files.ls("", refresh=True) == ["bucket"]
 
 
 def test_a_remote_store_keeps_its_password_out_of_errors():

@@ -1,0 +1,87 @@
+"""Reading the options of ``rolemaker launch`` from text, and their defaults from variables."""
+
+import argparse
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rolemaker import cpus
+from rolemaker.cluster import torch
+from rolemaker.endpoint import Endpoint
+from rolemaker.errors import ConfigError
+from rolemaker.settings import variable
+from rolemaker.text import is_count, split_list
+
+
+def process_count(text: str) -> int:
+    if text in ("auto", "cpu"):
+        return cpus.count()
+    if not is_count(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor 'auto'")
+    return int(text)
+
+
+def pairs(text: str) -> dict[str, str]:
+    items = [item.partition("=") for item in split_list(text.replace(";", ","))]
+    if not all(key and value for key, _, value in items):
+        raise argparse.ArgumentTypeError("write key=value,key=value")
+    return {key.strip(): value.strip() for key, _, value in items}
+
+
+def _flag(text: str) -> bool:
+    return bool(int(text))
+
+
+_MEETING: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(("nnodes", "master_addr", "local_addr"), str),
+    **dict.fromkeys(("rdzv_backend", "rdzv_endpoint", "rdzv_id"), str),
+    "node_rank": int,
+    "master_port": int,
+    "rdzv_conf": pairs,
+    "standalone": _flag,
+}
+_READERS: dict[str, Callable[[str], Any]] = {
+    **_MEETING,
+    "nproc_per_node": process_count,
+    "role": torch.as_role,
+    "max_restarts": int,
+    "log_dir": str,
+    "module": _flag,
+    "no_python": _flag,
+}
+
+
+def defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """As in torchrun, an option's default is ``PET_<OPTION>``. Kubeflow configures it that way."""
+    if torch.TORCHRUN.was_run(os.environ):
+        return {}  # they were meant for the launcher that started this one
+    found = {}
+    for option in _READERS.keys() - _replaced_by(given):
+        name = f"PET_{option.upper()}"
+        if text := variable(name):
+            try:
+                found[option] = _READERS[option](text)
+            except (ValueError, argparse.ArgumentTypeError):
+                flag = "--" + option.replace("_", "-")
+                raise ConfigError(
+                    f"{name} is {text!r:.80}, which {flag} does not take. Correct or unset it."
+                ) from None
+    return found
+
+
+def _replaced_by(given: Mapping[str, Any]) -> set[str]:
+    """The options that are given, and those that say the same in another way."""
+    replaced = set(given)
+    if given.get("standalone") or given.get("nnodes") in ("1", "1:1"):
+        replaced |= _MEETING.keys()
+    if given.keys() & {"servers", "workers"}:
+        replaced |= {"nproc_per_node", "role"}
+    if "layout" in given:
+        replaced.add("role")
+    if "/" in given.get("rdzv_endpoint", ""):  # a URL or a path names its backend
+        replaced.add("rdzv_backend")
+    if "master_addr" in given:
+        replaced |= {"rdzv_endpoint", "rdzv_backend"}
+        if Endpoint.parse(given["master_addr"], need_port=False).port:
+            replaced.add("master_port")
+    return replaced

@@ -1,0 +1,59 @@
+"""How many processes can compute at once: the lesser of CPU affinity and the cgroup's quota."""
+
+import contextlib
+import math
+import os
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+
+class Allowance(NamedTuple):
+    """What one process may use."""
+
+    cores: frozenset[int] = frozenset()
+    quota: float = math.inf  # in cores
+    cgroup: int = 0  # that sets the quota, which all processes in it share
+
+    @classmethod
+    def own(cls) -> "Allowance":
+        is_linux = hasattr(os, "sched_getaffinity")
+        cores = os.sched_getaffinity(0) if is_linux else range(os.cpu_count() or 1)
+        return cls(frozenset(cores), *min(quotas(), default=(math.inf, 0)))
+
+
+def count(allowances: Collection[Allowance] = ()) -> int:
+    """The cores that some processes of one host have between them; by default, this one's."""
+    allowances = allowances or [Allowance.own()]
+    cores = len(frozenset().union(*(each.cores for each in allowances)))
+    quota = sum({each.cgroup: each.quota for each in allowances}.values())
+    return max(1, math.ceil(min(cores, quota)))
+
+
+def quotas(proc: str = "/proc/self") -> Iterator[tuple[float, int]]:
+    """Each quota of this process's cgroup and of those above it, with that cgroup's inode."""
+    with contextlib.suppress(OSError, ValueError):
+        for folder in _cgroup_folders(proc):
+            for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2 and v1
+                with contextlib.suppress(OSError):
+                    limit, period = " ".join(_read(f"{folder}/{name}") for name in names).split()
+                    if limit.isdigit():  # no quota is "max" or "-1"
+                        yield int(limit) / int(period), os.stat(folder).st_ino
+
+
+def _cgroup_folders(proc: str) -> Iterator[str]:
+    paths = {}
+    for line in _read(f"{proc}/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            paths["cgroup" if controllers else "cgroup2"] = path
+    for line in _read(f"{proc}/mountinfo").splitlines():
+        _, _, _, root, mount_point, *_, kind, _, options = line.split(" ")
+        if kind in paths and (kind == "cgroup2" or "cpu" in options.split(",")):
+            # A container sees only its own part of the tree, mounted as if it were all.
+            parts = paths[kind].removeprefix(root).strip("/").split("/")
+            yield from (os.path.join(mount_point, *parts[:end]) for end in range(len(parts) + 1))
+
+
+def _read(path: str) -> str:
+    with open(path, errors="replace") as file:
+        return file.read()

@@ -1,0 +1,53 @@
+"""How to reach a job's coordinator."""
+
+import json
+import socket
+from typing import NamedTuple
+
+from rolemaker import auth, network, settings
+from rolemaker.endpoint import Endpoint
+from rolemaker.errors import RendezvousError
+from rolemaker.store.records import decode
+
+
+class Ticket(NamedTuple):
+    """Where the coordinator listens, and the secret that it asks for."""
+
+    endpoint: Endpoint
+    secret: str
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Ticket":
+        ticket = decode(data, endpoint=str, token=str)
+        return cls(Endpoint.parse(ticket["endpoint"]), settings.secret() or ticket["token"])
+
+    def encode(self) -> bytes:
+        """A job secret is left out: every process has it already."""
+        token = "" if settings.secret() else self.secret
+        return json.dumps({"endpoint": str(self.endpoint), "token": token}).encode()
+
+    def variables(self) -> dict[str, str]:
+        """For a child of ``rolemaker launch``, to ``parse``."""
+        return {settings.COORDINATOR: self.encode().decode()}
+
+    def _connect(self, purpose: str, rank: int) -> socket.socket:
+        introduction = [purpose, rank, network.host_key()]
+        try:
+            connection = network.connect(self.endpoint, 30.0)
+            auth.prove(connection, self.secret)
+            connection.sendall(json.dumps(introduction).encode() + b"\n")
+        except OSError as error:
+            raise RendezvousError(
+                f"The job's coordinator at {self.endpoint} cannot be used ({error}). Give every "
+                "process the same ROLEMAKER_SECRET, and rank 0 a ROLEMAKER_ADDRESS that all reach."
+            ) from None
+        connection.settimeout(None)
+        return connection
+
+    def connect_pmi(self, rank: int) -> socket.socket:
+        """A connection to hand to MPI as ``PMI_FD``."""
+        return self._connect("pmi", rank)
+
+    def connect_lifeline(self, rank: int) -> socket.socket:
+        """A connection on which to hear how the others end."""
+        return self._connect("lifeline", rank)

@@ -1,0 +1,134 @@
+"""The coordinator's side of the lifelines: it tells each process how the others end.
+
+Each message is a line of JSON. A process says ``["end", fate]`` and hangs up; silence means that it
+died. It hears ``["ended", rank, fate]``.
+
+A coordinator lives beside one rank, its owner, and may go with that rank's container or node. So
+when the owner leaves a job of several hosts, another rank is asked to ``["take over"]``. That rank
+starts a new coordinator and answers ``["took over", endpoint]``, or else ``["declined"]``. The rest
+hear ``["move", owner, endpoint]``, connect there, and say ``["moved"]``. The owner's connection
+closes only after that.
+"""
+
+import asyncio
+import contextlib
+import json
+import socket
+from collections.abc import Callable
+
+from rolemaker import network
+from rolemaker.endpoint import Endpoint
+from rolemaker.mpi import LEFT
+from rolemaker.mpi.ticket import Ticket
+
+_TIME_TO_END_TOGETHER = 0.2  # most jobs do, and need no new coordinator
+
+
+def _encode(*message: object) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+class Watchers:
+    def __init__(self, size: int, secret: str, host_timeout: float, owner: int | None) -> None:
+        """``owner`` is None for a coordinator that is part of a launcher."""
+        self.hosts: dict[int, str] = {}  # of every rank that has come
+        self._awaited = set(range(size))
+        self._secret = secret
+        self._host_timeout, self._owner = host_timeout, owner
+        self._writers: dict[int, asyncio.StreamWriter] = {}
+        self._fates: dict[int, str] = {}
+        self._successor: tuple[int, str] | None = None
+        self._declined: set[int] = set()
+        self._is_handing_over = False
+        self._changed = asyncio.Event()
+
+    @property
+    def is_done(self) -> bool:
+        """Whether every process has ended or moved on."""
+        return not (self._awaited or self._writers or self._is_handing_over)
+
+    async def serve(
+        self, rank: int, host: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self.hosts[rank], self._writers[rank] = host, writer
+        self._awaited.discard(rank)
+        self._changed.set()
+        writer.write(b"".join(_encode("ended", *pair) for pair in self._fates.items()))
+        network.keep_alive(writer.get_extra_info("socket"), self._host_timeout)
+        fate: str | None = "died"
+        try:
+            while line := await reader.readline():
+                match json.loads(line):
+                    case ["end", str(fate)]:
+                        break
+                    case ["moved"]:
+                        fate = None
+                        break
+                    case ["took over", str(endpoint)]:
+                        self._successor = rank, endpoint
+                    case ["declined"]:
+                        self._declined.add(rank)
+                self._changed.set()
+        except OSError as error:
+            if not isinstance(error, ConnectionResetError):
+                fate = f"is cut off from the network (silent for {self._host_timeout:g} s)"
+        finally:
+            del self._writers[rank]
+            self._record(rank, fate)
+        if rank == self._owner and fate == LEFT:
+            self._is_handing_over = True
+            try:
+                await self._hand_over(host)
+            finally:
+                self._is_handing_over = False
+
+    def give_up_on_latecomers(self) -> None:
+        """After a hand-over, a rank that is late may well be alive, and is just not waited for."""
+        for rank in sorted(self._awaited) if self._owner == 0 else ():
+            self._record(rank, "joined, but then died or could not reach the coordinator")
+        self._awaited.clear()
+        self._changed.set()
+
+    def _record(self, rank: int, fate: str | None) -> None:
+        self._changed.set()
+        if fate is not None:
+            self._fates[rank] = fate
+            self._tell_all("ended", rank, fate)
+
+    def _tell_all(self, *message: object) -> None:
+        for writer in self._writers.values():
+            writer.write(_encode(*message))
+
+    async def _until(self, is_true: Callable[[], object]) -> None:
+        while not is_true():
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def _hand_over(self, own_host: str) -> None:
+        await self._until(lambda: not self._awaited)  # some may still be moving here
+        if all(self.hosts[rank] == own_host for rank in self._writers):
+            return  # they keep this host, or container, alive
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._until(lambda: not self._writers), _TIME_TO_END_TOGETHER)
+        while not self._successor and (candidates := self._writers.keys() - self._declined):
+            await self._ask_to_take_over(max(candidates))
+        if self._successor:
+            self._tell_all("move", *self._successor)
+            await self._until(lambda: not self._writers)
+            ticket = Ticket(Endpoint.parse(self._successor[1]), self._secret)
+            for rank, fate in self._fates.items():  # speak for those that have ended
+                with ticket.connect_lifeline(rank) as connection:
+                    _say_last(connection, fate)
+
+    async def _ask_to_take_over(self, rank: int) -> None:
+        self._writers[rank].write(_encode("take over"))
+        await self._until(
+            lambda: self._successor or rank in self._declined or rank not in self._writers
+        )
+
+
+def _say_last(connection: socket.socket, fate: str) -> None:
+    """Closing with news unread would reset the connection, and might lose the fate."""
+    connection.sendall(_encode("end", fate))
+    while connection.recv(1 << 16):
+        pass
