@@ -1,10 +1,10 @@
-"""The manual's Python snippets run, and its links lead somewhere."""
+"""The manual's Python snippets run, as do the first release's, and its links lead somewhere."""
 
 import re
 import sys
 
 import pytest
-from support import ROOT, execute, mpirun, succeeded
+from support import RELEASE, ROOT, execute, mpirun, succeeded
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -15,6 +15,11 @@ def blocks(page, language):
 
 SNIPPETS = {
     f"{page.stem}-{at}": code for page in PAGES for at, code in enumerate(blocks(page, "python"))
+}
+SNIPPETS |= {
+    f"released-{path.stem}": path.read_text()
+    for path in sorted(RELEASE.glob("snippets/*.py"))
+    if path.read_text() not in SNIPPETS.values()
 }
 
 

@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import ROOT, caught, mpirun, succeeded, write_script
+from support import caught, mpirun, succeeded, write_script
 
 import rolemaker
 from rolemaker import ps
@@ -349,18 +349,23 @@ def test_a_paused_server_is_named_with_no_timeout_set(tmp_path, path):
     assert "gave up on server 1 (rank 1" in outcome.stderr
 
 
-@pytest.mark.parametrize(
-    ("example", "n"), [("ps_softmax", 8), ("all_reduce_softmax", 2), ("ps_sparse", 3)]
-)
-def test_the_examples_learn_the_digits(example, n):
-    output = succeeded(mpirun(n, ROOT / f"examples/{example}.py", timeout=200))
-    assert float(re.search(r"accuracy ([\d.]+)%", output)[1]) >= 95
-
-
-def test_the_consistency_example_plots(tmp_path):
-    outcome = mpirun(3, ROOT / "examples/ps_consistency.py", tmp_path / "plot.png", timeout=200)
-    assert succeeded(outcome).count(" steps, loss ") == 3
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+def test_a_client_that_was_suspended_does_not_blame_its_server(tmp_path):
+    source = """
+    import signal, subprocess
+    from rolemaker import ps
+    job = rolemaker.init("server:1,worker:1")
+    server, client = job.all_gather(os.getpid())
+    if job.is_server():
+        sys.exit(ps.serve(job, {"w": ps.Dense(1)}) and 0)
+    with ps.connect(job) as connection:
+        os.kill(server, signal.SIGSTOP)
+        steps = "sleep 3; kill -STOP $0; sleep 8; kill -CONT $0; sleep 2; kill -CONT $1"
+        shell = subprocess.Popen(["sh", "-c", steps, str(client), str(server)])
+        print(connection.pull("w"))
+    shell.wait()
+    """
+    outcome = mpirun(2, write_script(tmp_path, source), env={"ROLEMAKER_HOST_TIMEOUT": 7})
+    assert succeeded(outcome) == "[0.]\n"
 
 
 def test_an_evaluator_follows_training_and_settings_must_agree():

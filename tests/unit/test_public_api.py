@@ -1,11 +1,13 @@
 """Programs are written against these names. A line of data/public_api.txt may gain an optional
 parameter, and new lines may be added; nothing else may change."""
 
+import argparse
 import dataclasses
 import importlib
 import inspect
+import re
 
-from support import ROOT
+from support import RELEASE, ROOT
 
 MODULES = ["", ".cluster", ".launch", ".ps", ".rendezvous", ".testing"]
 MADE_BY_THE_LIBRARY = {"Client", "Group", "Optimizer", "Pending", "SendRequest"}
@@ -51,6 +53,32 @@ def public_lines():
 
 def test_signatures_are_pinned():
     assert list(public_lines()) == (ROOT / "tests/data/public_api.txt").read_text().splitlines()
+
+
+def parameters(line):
+    """A pinned line's name, the parameters that have a position, and the others."""
+    name, _, listed = line.removesuffix(")").partition("(")
+    items = list(filter(None, re.split(r", (?![^()]*\))", listed)))
+    star = next((at for at, item in enumerate(items) if item[0] == "*"), len(items))
+    return name, items[:star], set(items[star:]) - {"*"}
+
+
+def test_every_call_of_the_first_release_still_binds():
+    today = {name: rest for name, *rest in map(parameters, public_lines())}
+    for line in (RELEASE / "public_api.txt").read_text().splitlines():
+        name, positional, keywords = parameters(line)
+        now_positional, now_keywords = today[name]
+        now = {*now_positional, *now_keywords}
+        assert now_positional[: len(positional)] == positional, line
+        assert keywords <= now, line
+        assert all("=" in item or "*" in item for item in now - {*positional, *keywords}), line
+
+
+def test_every_option_of_the_first_release_is_still_there():
+    for command, flag in map(str.split, (RELEASE / "flags.txt").read_text().splitlines()):
+        parser = argparse.ArgumentParser()
+        importlib.import_module(f"rolemaker.cli.{command}").add_arguments(parser)
+        assert flag in parser._option_string_actions, command
 
 
 def test_each_public_name_has_a_docstring():
