@@ -97,17 +97,21 @@ def _clean_up(folder: Path, even_without_locks: bool = False) -> None:
             if match := PART_NAME.fullmatch(name) or _DRAFT_NAME.fullmatch(name):
                 by_token.setdefault(match[1], []).append(name)
     for token, names in by_token.items():
-        with contextlib.suppress(OSError, ConfigError):  # in use, or the manifest is unreadable
+        with contextlib.suppress(OSError):  # in use
             had_draft = _remove_if_unused(_draft_path(folder, token), even_without_locks)
-            if had_draft or not _is_in_manifest(folder, names):
+            if not _is_in_manifest(folder, names, if_unreadable=not had_draft):
                 _remove_if_unused(folder / checkpoint.first_part(token), even_without_locks)
                 for name in names:
                     (folder / name).unlink(missing_ok=True)
 
 
-def _is_in_manifest(folder: Path, names: list[str]) -> bool:
-    has_manifest = MANIFEST in os.listdir(folder)  # NFS may remember a failed look-up by name
-    return has_manifest and not Manifest.read(folder).file_names.isdisjoint(names)
+def _is_in_manifest(folder: Path, names: list[str], if_unreadable: bool) -> bool:
+    if MANIFEST not in os.listdir(folder):  # NFS may remember a failed look-up by name
+        return False
+    try:
+        return not Manifest.read(folder).file_names.isdisjoint(names)
+    except ConfigError:
+        return if_unreadable
 
 
 def _remove_if_unused(path: Path, even_without_locks: bool) -> bool:

@@ -142,6 +142,16 @@ def test_a_damaged_checkpoint_is_replaced_and_a_newer_one_is_not(tmp_path):
     assert (restored(folder), len(contents(folder))) == (1, 3)
 
 
+def test_a_copied_draft_does_not_condemn_the_checkpoint_that_it_became(tmp_path):
+    """As in a folder that was copied during a save, and again after it."""
+    save(tmp_path, 1)
+    token = next(tmp_path.glob("part-*")).name.split("-")[1]
+    (tmp_path / f"manifest-{token}.draft").touch()
+    with checkpoint_folder.saving(tmp_path):
+        assert restored(tmp_path) == 1
+    assert len(contents(tmp_path)) == 3
+
+
 def test_the_manifest_has_the_bytes_of_format_1():
     folder = ROOT / "tests/data/checkpoint-format-1"
     assert checkpoint.Manifest.read(folder).encode() == (folder / "manifest.json").read_bytes()
