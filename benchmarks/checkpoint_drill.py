@@ -48,7 +48,7 @@ def check_whole(client: ps.Client) -> None:
 
 
 def work(task: str, folder: str, stamp: int) -> None:
-    """One of the jobs. It prints its processes' ids, and then a dot for each save or restore."""
+    """One of the jobs. It prints its processes' ids, and then a line for each save or restore."""
     with rolemaker.init("server:2,worker:*") as job:
         pids = job.all_gather(os.getpid())
         if job.is_worker():
@@ -60,7 +60,7 @@ def work(task: str, folder: str, stamp: int) -> None:
             with ps.connect(job, TABLES) as client:
                 for _ in itertools.count() if task == "save" else [0]:
                     save(client, folder, stamp) if task == "save" else check_whole(client)
-                    print(end=".", flush=True)
+                    print("done", flush=True)  # a whole line, or Open MPI holds it back
 
 
 def saves_on_disk(folder: str) -> int:
@@ -89,12 +89,12 @@ class Drill:
         outcome = self._running[at].outcome(60)
         if outcome.status is None or "ConfigError" in outcome.stderr or "mixed" in outcome.stderr:
             raise AssertionError(f"a killed job ended badly: {outcome}")
-        self.done[JOBS[at][0]] += len(re.findall(r"\n(\.*)", outcome.stdout)[0])
+        self.done[JOBS[at][0]] += outcome.stdout.count("done\n")
         self._running[at] = self._start(*JOBS[at])
 
     def _await_progress(self, job: Started) -> list[int]:
         deadline = time.monotonic() + 120
-        while not (found := re.match(r"([\d ]+)\n\.", job.outcome(0).stdout)):
+        while not (found := re.match(r"([\d ]+)\ndone", job.outcome(0).stdout)):
             self._check_is_running(job)
             if time.monotonic() > deadline:
                 raise AssertionError("a job made no progress")

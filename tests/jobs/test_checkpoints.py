@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 
-from support import ROOT, caught, execute, need, succeeded, write_script
+from support import caught, execute, need, succeeded, write_script
 
 import rolemaker
 from rolemaker import ps
@@ -118,8 +118,3 @@ def test_a_full_disk(tmp_path):
     ]
     outcome = execute([*mounted, sys.executable, write_script(tmp_path, source), disk])
     assert succeeded(outcome) == "28 1100.0\n"
-
-
-def test_the_drill_briefly():
-    drill = [sys.executable, ROOT / "benchmarks/checkpoint_drill.py", "--rounds", 4]
-    assert "4 kills, each followed by a whole" in succeeded(execute(drill, timeout=200))

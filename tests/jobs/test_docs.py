@@ -42,7 +42,7 @@ def test_the_readme_shows_real_output(tmp_path):
     assert shown.endswith(f"$ python job.py\n{succeeded(execute([sys.executable, script]))}")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

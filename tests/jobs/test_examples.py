@@ -39,6 +39,7 @@ def test_the_examples_learn_the_digits(example):
 
 @pytest.mark.parametrize("example", versions("ps_consistency.py"))
 def test_the_consistency_example_plots(example, tmp_path):
-    outcome = mpirun(3, example, tmp_path / "plot.png", timeout=200)
+    # One worker: a second might spend all of the example's two seconds waiting for it to load.
+    outcome = mpirun(2, example, tmp_path / "plot.png", timeout=200)
     assert succeeded(outcome).count(" steps, loss ") == 3
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -118,10 +118,15 @@ def test_each_mode_keeps_its_bound_with_a_straggler(path):
                 if staleness is None and job.is_first_worker():
                     job.workers.recv(1)  # the other must be able to finish alone
                 for step in range(20):
-                    time.sleep(0.3 * (job.is_first_worker() and step == 5))
+                    if job.is_first_worker() and step == 5:
+                        if staleness == 3:
+                            job.workers.recv(1)  # the other is as far ahead as it may be
+                        time.sleep(0.3)  # in which it would go further, if nothing held it
                     lags[staleness] = max(
                         lags.get(staleness, 0), step - 2 * client.pull("counts").min()
                     )
+                    if (staleness, step, job.role_rank) == (3, 8, 1):
+                        job.workers.send(None, 0)
                     client.push("counts", np.eye(2)[job.role_rank])
                     client.step()
                 if staleness is None and not job.is_first_worker():
