@@ -41,7 +41,8 @@ SOURCE = Source(
     sizes=(*_SIZES, "MPI_LOCALNRANKS", "PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE"),
     others=(
         *("PMI_*", "PMIX_*", "OMPI_COMM_WORLD_*", "MPI_LOCAL*", "HYDI_*"),
-        *("I_MPI_PMI", "I_MPI_PMI_LIBRARY", "MPIR_CVAR_PMI_VERSION"),  # these choose a protocol
+        # These make a library choose the outer launcher's protocol.
+        *("I_MPI_PMI", "I_MPI_PMI_LIBRARY", "SLURM_MPI_TYPE", "MPIR_CVAR_PMI_VERSION"),
     ),
     kept=("PMIX_MCA_*",),
     identifiers=("PMIX_NAMESPACE", "PMI_FD", "PMI_PORT"),

@@ -182,5 +182,5 @@ def test_slurms_plugins(hosts, tmp_path):
 
 @pytest.mark.parametrize("start", ["rolemaker launch", "by hand"], indirect=True)
 def test_a_formed_world_ignores_the_sites_choice_of_pmi(start):
-    env = {"I_MPI_PMI_LIBRARY": "/usr/lib/libpmi2.so"}
+    env = {"I_MPI_PMI_LIBRARY": "/usr/lib/libpmi2.so", "SLURM_MPI_TYPE": "pmix"}
     assert "RESULT 2 workers: 3 over shm\n" in start(2, ROOT / "tests/data/sums.py", env=env)
