@@ -99,17 +99,17 @@ def _clean_up(folder: Path, even_without_locks: bool = False) -> None:
     for token, names in by_token.items():
         with contextlib.suppress(OSError):  # in use
             had_draft = _remove_if_unused(_draft_path(folder, token), even_without_locks)
-            if not _is_in_manifest(folder, names, if_unreadable=not had_draft):
+            if not _is_in_manifest(folder, token, if_unreadable=not had_draft):
                 _remove_if_unused(folder / checkpoint.first_part(token), even_without_locks)
                 for name in names:
                     (folder / name).unlink(missing_ok=True)
 
 
-def _is_in_manifest(folder: Path, names: list[str], if_unreadable: bool) -> bool:
+def _is_in_manifest(folder: Path, token: str, if_unreadable: bool) -> bool:
     if MANIFEST not in os.listdir(folder):  # NFS may remember a failed look-up by name
         return False
     try:
-        return not Manifest.read(folder).file_names.isdisjoint(names)
+        return any(token in name for name in Manifest.read(folder).file_names)
     except ConfigError:
         return if_unreadable
 

@@ -142,6 +142,16 @@ def test_a_damaged_checkpoint_is_replaced_and_a_newer_one_is_not(tmp_path):
     assert (restored(folder), len(contents(folder))) == (1, 3)
 
 
+def test_a_save_that_commits_while_another_cleans_up(tmp_path, monkeypatch):
+    """The cleaner listed the folder when that save had only its draft."""
+    save(tmp_path, 1)
+    token = next(tmp_path.glob("part-*")).name.split("-")[1]
+    listings, listdir = [[f"manifest-{token}.draft"]], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listings.pop() if listings else listdir(path))
+    with checkpoint_folder.saving(tmp_path):
+        assert (listings, restored(tmp_path)) == ([], 1)
+
+
 def test_a_copied_draft_does_not_condemn_the_checkpoint_that_it_became(tmp_path):
     """As in a folder that was copied during a save, and again after it."""
     save(tmp_path, 1)
