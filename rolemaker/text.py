@@ -1,5 +1,7 @@
 """Reading values as people type them."""
 
+FLAGS = {"true": True, "false": False, "yes": True, "no": False, "1": 1, "0": 0}
+
 
 def clean(value: str) -> str:
     """Drop what editors and env files leave around a value: spaces, CR, a BOM, quotes."""

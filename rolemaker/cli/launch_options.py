@@ -9,6 +9,7 @@ from rolemaker import cpus
 from rolemaker.cluster import torch
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
+from rolemaker.launch.config import flag_of
 from rolemaker.settings import variable
 from rolemaker.text import is_count, split_list
 
@@ -28,7 +29,7 @@ def pairs(text: str) -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in items}
 
 
-def _flag(text: str) -> bool:
+def _zero_or_one(text: str) -> bool:
     return bool(int(text))
 
 
@@ -38,7 +39,7 @@ _MEETING: dict[str, Callable[[str], Any]] = {
     "node_rank": int,
     "master_port": int,
     "rdzv_conf": pairs,
-    "standalone": _flag,
+    "standalone": _zero_or_one,
 }
 _READERS: dict[str, Callable[[str], Any]] = {
     **_MEETING,
@@ -46,8 +47,8 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "role": torch.as_role,
     "max_restarts": int,
     "log_dir": str,
-    "module": _flag,
-    "no_python": _flag,
+    "module": _zero_or_one,
+    "no_python": _zero_or_one,
 }
 
 
@@ -62,9 +63,9 @@ def defaults(given: Mapping[str, Any]) -> dict[str, Any]:
             try:
                 found[option] = _READERS[option](text)
             except (ValueError, argparse.ArgumentTypeError):
-                flag = "--" + option.replace("_", "-")
                 raise ConfigError(
-                    f"{name} is {text!r:.80}, which {flag} does not take. Correct or unset it."
+                    f"{name} is {text!r:.80}, which {flag_of(option)} does not take. "
+                    "Correct or unset it."
                 ) from None
     return found
 

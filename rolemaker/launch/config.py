@@ -59,7 +59,7 @@ class LaunchConfig:
         for name in ("nproc_per_node", "servers", "workers", "max_restarts", "master_port"):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 0):
-                raise ConfigError(f"{_flag(name)} is {value!r}. Give a whole number from 0 up.")
+                raise ConfigError(f"{flag_of(name)} is {value!r}. Give a whole number from 0 up.")
         has_counts = self.servers is not None or self.workers is not None
         given = {
             "--servers or --workers": has_counts,
@@ -202,7 +202,7 @@ def rendezvous_of(config: LaunchConfig) -> RendezvousParameters:
     return params
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 

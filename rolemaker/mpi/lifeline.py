@@ -16,7 +16,7 @@ from rolemaker import network
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import RoleMakerError
 from rolemaker.mpi import bootstrap
-from rolemaker.mpi.ticket import Ticket
+from rolemaker.mpi.ticket import Ticket, line, say_last
 
 
 class Lifeline:
@@ -54,7 +54,7 @@ class Lifeline:
         return connection
 
     def _send(self, *message: str) -> None:
-        self._socket.sendall(json.dumps(message).encode() + b"\n")
+        self._socket.sendall(line(*message))
 
     def _listen(self) -> None:
         fate = "died"
@@ -129,9 +129,7 @@ class Lifeline:
 
     def _leave_old_coordinator(self) -> None:
         with self._socket, contextlib.suppress(OSError):  # it may have been killed
-            self._send("moved")
-            while self._socket.recv(1 << 16):  # the new one will repeat this news
-                pass
+            say_last(self._socket, "moved")  # the new one will repeat any news that this skips
 
 
 def _close_quietly(connection: socket.socket) -> None:

@@ -1,13 +1,24 @@
-"""How to reach a job's coordinator."""
+"""How to reach a job's coordinator, and to talk to it."""
 
-import json
 import socket
 from typing import NamedTuple
 
 from rolemaker import auth, network, settings
 from rolemaker.endpoint import Endpoint
 from rolemaker.errors import RendezvousError
-from rolemaker.store.records import decode
+from rolemaker.store.records import decode, encode
+
+
+def line(*message: object) -> bytes:
+    """One message to or from a coordinator."""
+    return encode(message) + b"\n"
+
+
+def say_last(connection: socket.socket, *message: str) -> None:
+    """Wait for the coordinator to hang up: closing with news unread might lose the message."""
+    connection.sendall(line(*message))
+    while connection.recv(1 << 16):
+        pass
 
 
 class Ticket(NamedTuple):
@@ -24,18 +35,17 @@ class Ticket(NamedTuple):
     def encode(self) -> bytes:
         """A job secret is left out: every process has it already."""
         token = "" if settings.secret() else self.secret
-        return json.dumps({"endpoint": str(self.endpoint), "token": token}).encode()
+        return encode({"endpoint": str(self.endpoint), "token": token})
 
     def variables(self) -> dict[str, str]:
         """For a child of ``rolemaker launch``, to ``parse``."""
         return {settings.COORDINATOR: self.encode().decode()}
 
     def _connect(self, purpose: str, rank: int) -> socket.socket:
-        introduction = [purpose, rank, network.host_key()]
         try:
             connection = network.connect(self.endpoint, 30.0)
             auth.prove(connection, self.secret)
-            connection.sendall(json.dumps(introduction).encode() + b"\n")
+            connection.sendall(line(purpose, rank, network.host_key()))
         except OSError as error:
             raise RendezvousError(
                 f"The job's coordinator at {self.endpoint} cannot be used ({error}). Give every "

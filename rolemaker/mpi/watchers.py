@@ -13,19 +13,14 @@ closes only after that.
 import asyncio
 import contextlib
 import json
-import socket
 from collections.abc import Callable
 
 from rolemaker import network
 from rolemaker.endpoint import Endpoint
 from rolemaker.mpi import LEFT
-from rolemaker.mpi.ticket import Ticket
+from rolemaker.mpi.ticket import Ticket, line, say_last
 
 _TIME_TO_END_TOGETHER = 0.2  # most jobs do, and need no new coordinator
-
-
-def _encode(*message: object) -> bytes:
-    return json.dumps(message).encode() + b"\n"
 
 
 class Watchers:
@@ -53,12 +48,12 @@ class Watchers:
         self.hosts[rank], self._writers[rank] = host, writer
         self._awaited.discard(rank)
         self._changed.set()
-        writer.write(b"".join(_encode("ended", *pair) for pair in self._fates.items()))
+        writer.write(b"".join(line("ended", *pair) for pair in self._fates.items()))
         network.keep_alive(writer.get_extra_info("socket"), self._host_timeout)
         fate: str | None = "died"
         try:
-            while line := await reader.readline():
-                match json.loads(line):
+            while received := await reader.readline():
+                match json.loads(received):
                     case ["end", str(fate)]:
                         break
                     case ["moved"]:
@@ -97,7 +92,7 @@ class Watchers:
 
     def _tell_all(self, *message: object) -> None:
         for writer in self._writers.values():
-            writer.write(_encode(*message))
+            writer.write(line(*message))
 
     async def _until(self, is_true: Callable[[], object]) -> None:
         while not is_true():
@@ -118,17 +113,10 @@ class Watchers:
             ticket = Ticket(Endpoint.parse(self._successor[1]), self._secret)
             for rank, fate in self._fates.items():  # speak for those that have ended
                 with ticket.connect_lifeline(rank) as connection:
-                    _say_last(connection, fate)
+                    say_last(connection, "end", fate)
 
     async def _ask_to_take_over(self, rank: int) -> None:
-        self._writers[rank].write(_encode("take over"))
+        self._writers[rank].write(line("take over"))
         await self._until(
             lambda: self._successor or rank in self._declined or rank not in self._writers
         )
-
-
-def _say_last(connection: socket.socket, fate: str) -> None:
-    """Closing with news unread would reset the connection, and might lose the fate."""
-    connection.sendall(_encode("end", fate))
-    while connection.recv(1 << 16):
-        pass

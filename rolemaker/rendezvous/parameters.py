@@ -10,9 +10,7 @@ from rolemaker.errors import ConfigError
 from rolemaker.plan import Plan
 from rolemaker.roster import Roster
 from rolemaker.settings import RENDEZVOUS_TIMEOUT, seconds
-from rolemaker.text import clean, split_list
-
-_FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+from rolemaker.text import FLAGS, clean, split_list
 
 
 class RendezvousParameters:
@@ -59,9 +57,9 @@ class RendezvousParameters:
     def get_as_bool(self, key: str, default: bool | None = None) -> bool | None:
         """An option that is true or false."""
         value = self.config.get(key)
-        if value is not None and str(value).lower() not in _FLAGS:
+        if value is not None and str(value).lower() not in FLAGS:
             raise ConfigError(f"The rendezvous option {key} is {value!r}. Give true or false.")
-        return default if value is None else _FLAGS[str(value).lower()]
+        return default if value is None else bool(FLAGS[str(value).lower()])
 
     def get_as_seconds(self, key: str, default: float) -> float:
         """An option that is a time limit."""

@@ -13,9 +13,9 @@ from urllib.parse import quote
 
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.store.base import Store
+from rolemaker.text import FLAGS
 from rolemaker.wording import without_secrets
 
-_FLAGS = {"true": True, "false": False, "yes": True, "no": False, "1": 1, "0": 0}
 _CREDENTIALS = ("user", "username", "password", "key", "secret", "token")
 _WITH_BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss")
 
@@ -34,7 +34,7 @@ class FolderStore(Store):
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = Path(folder).expanduser().absolute()
-        self._seen = {self._folder}
+        self._seen: set[Path] = set()  # paths that are known to exist
         with self._failing_clearly():
             self._make(self._folder)
 
@@ -89,10 +89,13 @@ class FolderStore(Store):
 
     def _make(self, folder: Path) -> None:
         """From the top down, so that no name is looked up before it exists."""
+        if folder in self._seen and folder.is_dir():
+            return
         for each in (*reversed(folder.parents), folder):
             with contextlib.suppress(OSError):  # most are there; the last shows any real trouble
                 each.mkdir()
         folder.mkdir(exist_ok=True)
+        self._seen.add(folder)
 
     @contextlib.contextmanager
     def _failing_clearly(self) -> Iterator[None]:
@@ -207,7 +210,7 @@ def _typed(name: str, option: Any) -> Any:
     """A URL gives text, and to a driver even "false" would be true."""
     if not isinstance(option, str) or name.endswith(_CREDENTIALS):
         return option
-    return _FLAGS.get(option.lower(), option)
+    return FLAGS.get(option.lower(), option)
 
 
 def _checksum(value: bytes) -> bytes:
