@@ -23,7 +23,7 @@ import psutil
 import rolemaker
 from rolemaker import ps
 from rolemaker.mpi import launcher
-from rolemaker.testing.processes import Crew, Started
+from rolemaker.testing.processes import ProcessSet, Started
 
 IDS = np.arange(2000) * 7919
 TABLES = {"dense": ps.Dense(100_000, dtype=np.int64), "sparse": ps.Sparse(4, dtype=np.int64)}
@@ -68,7 +68,7 @@ def saves_on_disk(folder: str) -> int:
 
 
 class Drill:
-    def __init__(self, crew: Crew, folder: str, seed: int) -> None:
+    def __init__(self, crew: ProcessSet, folder: str, seed: int) -> None:
         self._crew, self._folder, self._random = crew, folder, random.Random(seed)
         self._stamps = itertools.count(1_000_003, 2)
         self._running = [self._start(*job) for job in JOBS]
@@ -113,7 +113,7 @@ def main(rounds: int, seed: int) -> None:
         with ps.connect(alone, TABLES) as client:
             save(client, folder, 1)
         most = 0
-        with Crew() as crew:
+        with ProcessSet() as crew:
             drill = Drill(crew, folder, seed)
             for _ in range(rounds):
                 drill.kill_one()

@@ -5,9 +5,10 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from rolemaker import Plan, network
-from rolemaker.layout import Layout, Place
+from rolemaker import Plan
+from rolemaker.net import network
 from rolemaker.rendezvous import RendezvousParameters, get_rendezvous_handler
+from rolemaker.roles.layout import Layout, Place
 
 
 def join(size):

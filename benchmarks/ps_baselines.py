@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from rolemaker import network
+from rolemaker.net import network
 
 RATE = 0.01
 PUSH, ROWS, STOP = 0, 1, 2

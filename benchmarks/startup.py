@@ -11,8 +11,8 @@ import sys
 import time
 
 import rolemaker
-from rolemaker import network
 from rolemaker.mpi import launcher, library
+from rolemaker.net import network
 
 ENV = launcher.environment(os.environ)
 MPIRUN = [launcher.find_mpirun(), "-n", "8"]

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import NamedTuple
 
-from rolemaker.endpoint import Endpoint
+from rolemaker._util.text import clean, is_count
 from rolemaker.errors import ConfigError
-from rolemaker.text import clean, is_count
+from rolemaker.roles.endpoint import Endpoint
 
 LAYOUT = "ROLEMAKER_LAYOUT"
 LAUNCHER = "ROLEMAKER_LAUNCHER"

@@ -10,7 +10,7 @@ import sys
 
 from support import environment, eventually, free_port, need
 
-from rolemaker.testing.processes import Crew
+from rolemaker.testing.processes import ProcessSet
 
 
 def is_listening(port):
@@ -30,7 +30,7 @@ def etcd(folder, *options, scheme="http", host=None, port=None):
         *("--listen-client-urls", clients, "--advertise-client-urls", clients),
         *("--listen-peer-urls", peers, "--initial-advertise-peer-urls", peers, *options),
     ]
-    with Crew() as crew:
+    with ProcessSet() as crew:
         server = crew.start([*prefix, *map(str, command)], environment())
         eventually(
             lambda: (
@@ -46,7 +46,7 @@ def s3():
     """moto's imitation of S3."""
     need(importlib.util.find_spec("moto") and importlib.util.find_spec("s3fs"), "moto and s3fs")
     port = free_port()
-    with Crew() as crew:
+    with ProcessSet() as crew:
         options = ["-H", "127.0.0.1", "-p", str(port)]
         crew.start([sys.executable, "-m", "moto.server", *options], environment())
         eventually(lambda: is_listening(port))
@@ -70,7 +70,7 @@ def ftp(folder):
         "-P",
         "pass",
     ]
-    with Crew() as crew:
+    with ProcessSet() as crew:
         crew.start([sys.executable, "-m", "pyftpdlib", *options], environment())
         eventually(lambda: is_listening(port))
         yield f"ftp://me:pass@127.0.0.1:{port}"
@@ -107,7 +107,7 @@ def slurm(folder, on_host):
         )
         return state.stdout.strip() == b"idle"
 
-    with Crew() as crew:
+    with ProcessSet() as crew:
         for daemon in ("slurmctld", "slurmd"):
             crew.start([*on_host, daemon, "-D"], env)
         eventually(is_idle)

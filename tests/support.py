@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from rolemaker.mpi import launcher
-from rolemaker.testing.processes import Crew
+from rolemaker.testing.processes import ProcessSet
 
 ROOT = Path(__file__).parent.parent
 RELEASE = ROOT / "tests/data/release-0.1"
@@ -49,7 +49,7 @@ def _xfail_if_only_open_mpi_is_left(crew):
 
 def execute_all(commands, timeout=60):
     """Run (command, variables) pairs side by side. Each must end by itself and leave no process."""
-    with Crew() as crew:
+    with ProcessSet() as crew:
         started = [
             crew.start(list(map(str, command)), environment(env)) for command, env in commands
         ]

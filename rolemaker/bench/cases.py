@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rolemaker.collectives.buffers import Array, share_bounds
 from rolemaker.collectives.group import Group
-from rolemaker.collectives.payload import Array, share_bounds
 
 COLLECTIVES = ("barrier", "all_reduce", "all_gather", "broadcast", "reduce_scatter")
 OURS, RAW, COPY, GLOO = "rolemaker", "mpi4py", "copy", "gloo"

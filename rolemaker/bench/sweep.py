@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from rolemaker import __version__, network
+from rolemaker import __version__
+from rolemaker._util.wording import counted, listed
 from rolemaker.bench.cases import COPY, GLOO, OURS, RAW, make_case
 from rolemaker.bench.timing import interleaved
 from rolemaker.collectives.group import Group
-from rolemaker.endpoint import Endpoint
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.mpi import library
-from rolemaker.wording import counted, listed
+from rolemaker.net import network
+from rolemaker.roles.endpoint import Endpoint
 
 Row = dict[str, Any]
 
@@ -24,8 +25,8 @@ Row = dict[str, Any]
 def describe(job: RoleMakerBase, group: Group) -> dict[str, Any]:
     """A collective over ``group``."""
     group.comm.Barrier()  # alone, this is what starts MPI
-    link = job._connected_link()
-    host = (link.places[job.rank].host, link.roster.hosts[job.rank], link.cores)
+    context = job._connected_context()
+    host = (context.places[job.rank].host, context.roster.hosts[job.rank], context.cores)
     hosts = Counter(group.all_gather(host))
     return {
         "rolemaker": __version__,

@@ -9,14 +9,14 @@ import time
 from pathlib import Path
 
 from rolemaker import launch
+from rolemaker._util.text import split_list
 from rolemaker.bench import report, sweep
 from rolemaker.bench.cases import COLLECTIVES
+from rolemaker.bootstrap.connect import launch_info
 from rolemaker.collectives.group import Group
 from rolemaker.errors import ConfigError
 from rolemaker.makers.auto import init
 from rolemaker.makers.base import RoleMakerBase
-from rolemaker.makers.joining import launch_info
-from rolemaker.text import split_list
 
 _DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
 _LARGEST = 1 << 30

@@ -9,13 +9,14 @@ import socket
 import sys
 from collections.abc import Callable
 
-from rolemaker import cluster, network
-from rolemaker.control import shared_memory
-from rolemaker.endpoint import Endpoint
+from rolemaker import cluster
 from rolemaker.errors import ConfigError, RoleMakerError
 from rolemaker.mpi import launcher
+from rolemaker.net import network
+from rolemaker.roles.endpoint import Endpoint
 from rolemaker.settings import LAYOUT
 from rolemaker.testing.processes import run_to_end
+from rolemaker.transport import shared_memory
 
 _SMALL_SHM = 256 << 20
 _TRIAL = [sys.executable, "-m", "rolemaker.cli.trial"]

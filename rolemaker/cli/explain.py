@@ -6,14 +6,14 @@ import os
 from typing import Any
 
 from rolemaker import cluster
+from rolemaker._util.wording import table, without_secrets
 from rolemaker.cluster import labels, mpirun, slurm
 from rolemaker.cluster.variables import MOST_PROCESSES
 from rolemaker.errors import ConfigError
-from rolemaker.layout import Layout, Place
 from rolemaker.mpi import environment
-from rolemaker.plan import Plan, Role
+from rolemaker.roles.layout import Layout, Place
+from rolemaker.roles.plan import Plan, Role
 from rolemaker.settings import COORDINATOR, JOB_ID, LAUNCHER, LAYOUT, RENDEZVOUS, SECRET, variable
-from rolemaker.wording import table, without_secrets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,12 +7,12 @@ import socket
 from typing import Any
 
 from rolemaker import launch
+from rolemaker._util.text import split_list
+from rolemaker._util.wording import table, without_secrets
 from rolemaker.cli.launch_options import defaults, pairs, process_count
 from rolemaker.errors import ConfigError
 from rolemaker.launch import open_mpi, placement
 from rolemaker.launch.config import command_line, local_roles, local_size, rendezvous_of
-from rolemaker.text import split_list
-from rolemaker.wording import table, without_secrets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +73,9 @@ def _plan(config: launch.LaunchConfig) -> str:
     params = rendezvous_of(config)
     nodes, node = max(params.min_nodes, (config.node_rank or 0) + 1), config.node_rank or 0
     ports, terms = [0] * local_size(config), placement.terms_of(config)
-    offer = placement.Offer(socket.gethostname(), "host", ports, [0, 0], local_roles(config), terms)
+    offer = placement.NodeInfo(
+        socket.gethostname(), "host", ports, [0, 0], local_roles(config), terms
+    )
     roles_from = "roles by the script"
     try:
         placed = placement.Placement(config, [offer] * nodes, node)

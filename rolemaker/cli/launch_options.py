@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rolemaker import cpus
+from rolemaker._util import cpus
+from rolemaker._util.text import is_count, split_list
 from rolemaker.cluster import torch
-from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
 from rolemaker.launch.config import flag_of
+from rolemaker.roles.endpoint import Endpoint
 from rolemaker.settings import variable
-from rolemaker.text import is_count, split_list
 
 
 def process_count(text: str) -> int:

@@ -22,11 +22,11 @@ def _reduce(steps: int) -> str:
     import numpy as np
 
     from rolemaker.makers.auto import init
-    from rolemaker.mpi import runtime
+    from rolemaker.mpi import lifecycle
 
     library.load()
     os.write(steps, b"starting it\n")
-    runtime.start(join_timeout=30)
+    lifecycle.start(join_timeout=30)
     os.write(steps, b"making the groups' communicators\n")
     job = init(join_timeout=30, timeout=30)
     os.write(steps, b"running an all-reduce\n")

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 
-from rolemaker import plugins
+from rolemaker._util import plugins
 from rolemaker.cluster import dmlc, mpirun, own, paddle, slurm, tensorflow, torch
 from rolemaker.cluster.info import LaunchInfo
 from rolemaker.cluster.source import Source

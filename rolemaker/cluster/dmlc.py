@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from rolemaker.cluster.info import LaunchInfo
 from rolemaker.cluster.source import Source
 from rolemaker.cluster.variables import Variables, c10d_url
-from rolemaker.plan import Plan, Role
+from rolemaker.roles.plan import Plan, Role
 
 
 def _read(env: Mapping[str, str]) -> LaunchInfo | None:

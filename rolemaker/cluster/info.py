@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from rolemaker.plan import Plan
+from rolemaker.roles.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from rolemaker.cluster.info import LaunchInfo
-from rolemaker.layout import Layout, LayoutSpec, Place
+from rolemaker.roles.layout import Layout, LayoutSpec, Place
 
 
 def are_roles(names: Sequence[str | None], spec: LayoutSpec) -> bool:

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
+from rolemaker._util.text import is_count, split_list
 from rolemaker.cluster import backup, mpirun
 from rolemaker.cluster.info import LaunchInfo
 from rolemaker.cluster.source import Source
 from rolemaker.cluster.variables import MOST_PROCESSES, Variables
 from rolemaker.errors import ConfigError
-from rolemaker.plan import Plan
-from rolemaker.text import is_count, split_list
+from rolemaker.roles.plan import Plan
 
 
 def _read(env: Mapping[str, str]) -> LaunchInfo | None:

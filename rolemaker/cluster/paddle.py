@@ -6,8 +6,8 @@ from rolemaker.cluster import backup
 from rolemaker.cluster.info import LaunchInfo
 from rolemaker.cluster.source import Source
 from rolemaker.cluster.variables import Variables, c10d_url
-from rolemaker.endpoint import Endpoint
-from rolemaker.plan import Plan, Role
+from rolemaker.roles.endpoint import Endpoint
+from rolemaker.roles.plan import Plan, Role
 
 _ROLE = ("TRAINING_ROLE", "PADDLE_TRAINING_ROLE", "PADDLE_ROLE")
 _ROLE_WORDS = ("TRAINER", "PSERVER", "HETER_TRAINER", "HETER", "XPU", "COORDINATOR")

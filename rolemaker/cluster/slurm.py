@@ -3,14 +3,14 @@
 import zlib
 from collections.abc import Mapping
 
+from rolemaker._util.text import is_count
 from rolemaker.cluster import hostlist
 from rolemaker.cluster.info import LaunchInfo
 from rolemaker.cluster.source import Source
 from rolemaker.cluster.variables import Variables, c10d_url
-from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
+from rolemaker.roles.endpoint import Endpoint
 from rolemaker.settings import count, variable
-from rolemaker.text import is_count
 
 _PORTS = range(20000, 30000)  # below those that the kernel hands out
 

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rolemaker._util.text import is_count
 from rolemaker.cluster.info import LaunchInfo
 from rolemaker.cluster.source import Source
 from rolemaker.cluster.variables import c10d_url, our_role
 from rolemaker.errors import ConfigError
-from rolemaker.plan import Plan
+from rolemaker.roles.plan import Plan
 from rolemaker.settings import variable
-from rolemaker.text import is_count
 
 _ORDER = ("chief", "master", "worker", "ps")
 

@@ -6,7 +6,7 @@ from rolemaker.cluster.info import LaunchInfo
 from rolemaker.cluster.source import Source
 from rolemaker.cluster.variables import Variables, c10d_url, our_role
 from rolemaker.errors import ConfigError
-from rolemaker.plan import Plan
+from rolemaker.roles.plan import Plan
 from rolemaker.settings import variable
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from rolemaker.endpoint import Endpoint
+from rolemaker._util.text import is_count, split_list
 from rolemaker.errors import ConfigError
-from rolemaker.plan import Plan, Role, role_name
+from rolemaker.roles.endpoint import Endpoint
+from rolemaker.roles.plan import Plan, Role, role_name
 from rolemaker.settings import variable
-from rolemaker.text import is_count, split_list
 
 MOST_PROCESSES = 1_000_000
 

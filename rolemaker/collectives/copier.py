@@ -6,16 +6,18 @@ All then know the one dtype and shape, so nothing is announced, and the views ar
 import math
 
 from rolemaker.collectives import tuning
-from rolemaker.collectives.payload import Array
-from rolemaker.collectives.rounds import Rounds
+from rolemaker.collectives.buffers import Array
+from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.signatures import Signature
-from rolemaker.control.state import Wait
+from rolemaker.health.state import Work
 
 
 class Copier:
     """``root`` is None for an all-gather. ``like`` has the dtype and shape that each one sends."""
 
-    def __init__(self, rounds: Rounds, agreed: Signature, like: Array, root: int | None) -> None:
+    def __init__(
+        self, rounds: Communicator, agreed: Signature, like: Array, root: int | None
+    ) -> None:
         self._rounds, self._agreed, self._host = rounds, agreed, rounds.transport.host
         self._size = size = math.prod(like.shape)
         self._rows = rows = rounds.size if root is None else 1
@@ -34,7 +36,7 @@ class Copier:
             blocks = self._host.blocks(like.dtype, rows * self._window)
             self._sides = [block.whole.reshape(rows, -1) for block in blocks]
 
-    def run(self, wait: Wait, x: Array, out: Array) -> None:
+    def run(self, wait: Work, x: Array, out: Array) -> None:
         """``out`` is contiguous, and ``x`` is either apart from it or this member's part of it."""
         host, own = self._host, self._own_row
         rooms, flat = out.reshape(self._rows, self._size), x.ravel() if own is not None else x

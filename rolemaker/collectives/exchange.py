@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from rolemaker.collectives import payload, tuning
-from rolemaker.collectives.payload import BFLOAT16, Array, Spec
-from rolemaker.collectives.rounds import Rounds
+from rolemaker.collectives import buffers, tuning
+from rolemaker.collectives.buffers import BFLOAT16, Array, Spec
+from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.signatures import Retry, Signature
 from rolemaker.collectives.transport import Route
-from rolemaker.control.mailbox import Bytes
-from rolemaker.control.state import Wait
 from rolemaker.errors import MismatchError
+from rolemaker.health.state import Work
+from rolemaker.transport.messenger import Bytes
 
 Piece = tuple[int | None, Spec, Bytes]  # its destination (None: everyone), spec and bytes
 Received = tuple[int, Spec, Array | bytes]  # and its source
@@ -26,11 +26,11 @@ _BARE = b"\2"  # flags a record that is a small object's pickle, in place of a m
 
 def byte_layout(spec: Spec) -> tuple[object, ...]:
     """What must match for bytes to fit: arrays and tensors are alike."""
-    return (spec[0] in (BFLOAT16, payload.OBJECT) and spec[0], *spec[1:])
+    return (spec[0] in (BFLOAT16, buffers.OBJECT) and spec[0], *spec[1:])
 
 
 def exchange(
-    rounds: Rounds, timeout: float | None, agreed: Signature, pieces: Sequence[Piece]
+    rounds: Communicator, timeout: float | None, agreed: Signature, pieces: Sequence[Piece]
 ) -> list[Any]:
     """The values addressed to this member, in the order of their senders."""
     with contextlib.suppress(Retry), rounds.call(agreed.call, timeout) as wait:
@@ -39,13 +39,13 @@ def exchange(
 
 
 def gather_pickled(
-    rounds: Rounds, timeout: float | None, agreed: Signature, pickled: bytes
+    rounds: Communicator, timeout: float | None, agreed: Signature, pickled: bytes
 ) -> list[Any]:
     """As ``exchange`` of one object for everyone, but with no manifest if it is small."""
     try:
         with rounds.call(agreed.call, timeout) as wait:
             if len(pickled) >= rounds.transport.slot_bytes:
-                pieces = [(None, *payload.pack_pickled(pickled))]
+                pieces = [(None, *buffers.pack_pickled(pickled))]
                 received = _carry(rounds, wait, agreed, pieces, None, _fresh_room)
                 return _unpacked(rounds, wait, received)
             records = rounds.gather_pickles(wait, agreed, pickled, _BARE)
@@ -61,21 +61,21 @@ def gather_pickled(
 
 
 def _fresh_room(source: int, spec: Spec) -> Array:
-    return payload.allocate(spec)
+    return buffers.allocate(spec)
 
 
-def _unpacked(rounds: Rounds, wait: Wait, received: Sequence[Received]) -> list[Any]:
+def _unpacked(rounds: Communicator, wait: Work, received: Sequence[Received]) -> list[Any]:
     values = []
     for source, spec, data in received:
         try:
-            values.append(payload.unpack(spec, data))
+            values.append(buffers.unpack(spec, data))
         except Exception as error:
-            sender = rounds.link.roster.name(rounds.channel.members[source])
+            sender = rounds.context.roster.name(rounds.channel.members[source])
             raise unreadable(wait, sender, error) from error
     return values
 
 
-def unreadable(wait: Wait, sender: str, cause: Exception) -> MismatchError:
+def unreadable(wait: Work, sender: str, cause: Exception) -> MismatchError:
     return MismatchError(
         f"{wait.label}: the value from {sender} cannot be rebuilt here ({cause!r}). "
         "Send only objects whose classes every process can import."
@@ -83,7 +83,7 @@ def unreadable(wait: Wait, sender: str, cause: Exception) -> MismatchError:
 
 
 def exchange_into(
-    rounds: Rounds,
+    rounds: Communicator,
     timeout: float | None,
     agreed: Signature,
     pieces: Sequence[Piece],
@@ -103,7 +103,7 @@ def exchange_into(
                 pieces = [(dest, spec, data.copy())]  # others' values would land on it
         for source, _, got in _carry(rounds, wait, agreed, pieces, wanted, lambda s, _: rooms[s]):
             if isinstance(got, bytes):
-                payload.as_bytes(rooms[source])[...] = np.frombuffer(got, np.uint8)
+                buffers.as_bytes(rooms[source])[...] = np.frombuffer(got, np.uint8)
         if not is_direct:
             target[...] = whole
         return None
@@ -111,8 +111,8 @@ def exchange_into(
 
 
 def _carry(
-    rounds: Rounds,
-    wait: Wait,
+    rounds: Communicator,
+    wait: Work,
     agreed: Signature,
     pieces: Sequence[Piece],
     wanted: Spec | None,
@@ -126,14 +126,14 @@ def _carry(
 
 
 def _deliver(
-    rounds: Rounds,
-    wait: Wait,
+    rounds: Communicator,
+    wait: Work,
     records: Sequence[bytes],
     pieces: Sequence[Piece],
     room_for: Callable[[int, Spec], Array],
 ) -> list[Received]:
     manifests: list[Manifest] = [
-        (None, [(None, payload.pack_pickled(record)[0], record)])
+        (None, [(None, buffers.pack_pickled(record)[0], record)])
         if record[-1:] == _BARE
         else pickle.loads(record)
         for record in records
@@ -155,9 +155,9 @@ def _deliver(
                 room = room_for(source, spec)
                 received.append((source, spec, room))
                 if data is None:
-                    data = payload.as_bytes(room)
+                    data = buffers.as_bytes(room)
                 else:
-                    payload.as_bytes(room)[...] = data
+                    buffers.as_bytes(room)[...] = data
             if content and dest != source and rounds.size > 1:
                 routes.append(Route(source, dest, content, data))
     if routes:
@@ -165,15 +165,15 @@ def _deliver(
     return received
 
 
-def _check_outs(rounds: Rounds, wait: Wait, manifests: Sequence[Manifest]) -> None:
+def _check_outs(rounds: Communicator, wait: Work, manifests: Sequence[Manifest]) -> None:
     specs = [needs for needs, _ in manifests if needs]
     specs += [spec for _, announced in manifests for _, spec, _ in announced]
     if len(set(map(byte_layout, specs))) == 1:
         return
     facts = []
     for needs, announced in manifests:
-        parts = [f"sends {payload.describe(spec)}" for _, spec, _ in announced]
-        parts += [f"has out for {payload.describe(needs)}"] if needs else []
+        parts = [f"sends {buffers.describe(spec)}" for _, spec, _ in announced]
+        parts += [f"has out for {buffers.describe(needs)}"] if needs else []
         facts.append(", ".join(parts) or "fine")
     fix = "With out=, every array must have the dtype and shape that out has room for."
     raise rounds.mismatch(wait, facts, f"members disagree in {wait.call}", fix)

@@ -8,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from rolemaker._util.wording import listed
 from rolemaker.collectives import tuning
+from rolemaker.collectives.buffers import Array, Unusable
+from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.operands import (
     NUMBERS,
     Operand,
@@ -17,20 +20,17 @@ from rolemaker.collectives.operands import (
     op_name,
     weighted,
 )
-from rolemaker.collectives.payload import Array, Unusable
 from rolemaker.collectives.reducer import reducer_for
 from rolemaker.collectives.reductions import total_weight
-from rolemaker.collectives.rounds import Rounds
 from rolemaker.collectives.signatures import Signature, signature
-from rolemaker.control.state import Wait
-from rolemaker.wording import listed
+from rolemaker.health.state import Work
 
 _FORM = operator.attrgetter("dtype", "shape")
 _IS_WRITABLE = operator.attrgetter("flags.writeable")
 
 
 def reduce_many(
-    rounds: Rounds, timeout: float | None, xs: Any, op: str, out: Any, weight: Any
+    rounds: Communicator, timeout: float | None, xs: Any, op: str, out: Any, weight: Any
 ) -> Any:
     """Reduce a list or dict of arrays after one arrival round, small ones packed together."""
     call = "all_reduce_many"
@@ -110,7 +110,11 @@ class _Repeat:
     """A call of one bucket, made again with what was worked out the first time."""
 
     def __init__(
-        self, rounds: Rounds, agreed: Signature, keys: Sequence[Any], bucket: Sequence[Operand]
+        self,
+        rounds: Communicator,
+        agreed: Signature,
+        keys: Sequence[Any],
+        bucket: Sequence[Operand],
     ) -> None:
         self._rounds, self._agreed = rounds, agreed
         self._in_order = operator.itemgetter(*keys)
@@ -146,7 +150,7 @@ def _copy_each(rooms: Iterable[Array], arrays: Iterable[Array]) -> None:
 
 
 def _reduce_bucket(
-    rounds: Rounds, wait: Wait, agreed: Signature, bucket: Sequence[Operand], divisor: float
+    rounds: Communicator, wait: Work, agreed: Signature, bucket: Sequence[Operand], divisor: float
 ) -> dict[Operand, Any]:
     first = bucket[0]
     source, room = first.array, first.target

@@ -5,15 +5,15 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from rolemaker.collectives import fusion, movement, payload, reductions, subsets, transport
+from rolemaker.collectives import buffers, fusion, movement, reductions, subsets, transport
+from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.messages import Messages, SendRequest
-from rolemaker.collectives.rounds import Rounds
 from rolemaker.collectives.signatures import signature
-from rolemaker.control import ending
-from rolemaker.control.link import Link
 from rolemaker.errors import ConfigError, NotMemberError, RoleMakerError
-from rolemaker.plan import Plan, role_name
-from rolemaker.roster import Roster
+from rolemaker.roles.plan import Plan, role_name
+from rolemaker.roles.roster import Roster
+from rolemaker.runtime import finalize
+from rolemaker.runtime.context import Context
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -35,7 +35,7 @@ class Group:
         members: Sequence[int],
         plan: Plan,
         world_rank: int,
-        connect: Callable[[], Link],
+        connect: Callable[[], Context],
         is_connected: Callable[[], bool] = lambda: True,
     ) -> None:
         self._name, self._key = name, key
@@ -43,7 +43,7 @@ class Group:
         self._plan, self._world_rank = plan, world_rank
         self._rank = self._members.index(world_rank) if world_rank in self._members else None
         self._connect, self._is_connected = connect, is_connected
-        self._rounds: Rounds | None = None
+        self._rounds: Communicator | None = None
         self._messages: Messages
         self._splits: list[Group] = []
         self._is_closed = False
@@ -79,10 +79,12 @@ class Group:
     @property
     def transport(self) -> str:
         """The path that collectives take: "shm", "mpi", "shm+mpi", or "local" for one member."""
-        link = self._connect()
+        context = self._connect()
         if self._rounds and self._rounds.is_open:
             return self._rounds.transport.name
-        return transport.path_name(transport.by_host(link, self._members, link.has_shared_memory))
+        return transport.path_name(
+            transport.by_host(context, self._members, context.has_shared_memory)
+        )
 
     @property
     def comm(self) -> "Intracomm":
@@ -95,8 +97,8 @@ class Group:
         if rounds.comm is None:
             rounds.open("comm", None)
         if rounds.comm is None:
-            rounds.comm = ending.lone_comm(rounds.link.settings)
-        rounds.link.watch.drives_users_mpi = True
+            rounds.comm = finalize.lone_comm(rounds.context.settings)
+        rounds.context.watch.drives_users_mpi = True
         return rounds.comm
 
     def rank_of(self, role: str | int, index: int = 0) -> int:
@@ -195,7 +197,7 @@ class Group:
     def recv(self, source: int, tag: int | str = 0, timeout: float | None = None) -> Any:
         """The next value that ``source`` sent with ``tag``. A timeout loses no message."""
         self._join("recv")
-        source = payload.check_rank("source", source, self.size)
+        source = buffers.check_rank("source", source, self.size)
         return self._messages.receive(source, tag, timeout)[0]
 
     def recv_any(self, tag: int | str = 0, timeout: float | None = None) -> tuple[Any, int]:
@@ -247,8 +249,8 @@ class Group:
         """Free the group's memory and communicator. Waits for nobody; later calls are refused."""
         if self.is_member and not self._is_closed and self._is_connected():
             rounds = self._join("close")
-            if not rounds.link.refusal:
-                rounds.link.peers.leave(rounds.channel, "closed the group")
+            if not rounds.context.refusal:
+                rounds.context.peers.leave(rounds.channel, "closed the group")
         self._release()
 
     def __enter__(self) -> "Group":
@@ -260,18 +262,18 @@ class Group:
     def __repr__(self) -> str:
         return f"<Group {self._name!r} of {self.size}>"
 
-    def _join(self, call: str) -> Rounds:
+    def _join(self, call: str) -> Communicator:
         if self._rounds is None:
             if self._rank is None:
                 raise self._not_member(call)
             if self._is_closed:
                 raise RoleMakerError(f"{self._name}.{call} is refused: the group is closed.")
-            link = self._connect()
+            context = self._connect()
             with self._joining:
                 if self._rounds is None:
-                    channel = link.peers.channel(self._key)
+                    channel = context.peers.channel(self._key)
                     channel.name, channel.members = self._name, self._members
-                    rounds = Rounds(link, channel)
+                    rounds = Communicator(context, channel)
                     self._messages, self._rounds = Messages(rounds), rounds
         return self._rounds
 

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rolemaker.collectives import tuning
-from rolemaker.collectives.payload import Array
-from rolemaker.control.doorbell import Doorbell
-from rolemaker.control.mailbox import Bytes
-from rolemaker.control.state import Wait
-from rolemaker.control.watch import Watch
+from rolemaker.collectives.buffers import Array
+from rolemaker.health.stalls import StallDetector
+from rolemaker.health.state import Work
+from rolemaker.transport.doorbell import Doorbell
+from rolemaker.transport.messenger import Bytes
 
 _LINE = 64  # a cache line. Each member has one for its words, so that none slows another.
 _WORDS_IN_LINE = _LINE // 8
@@ -53,7 +53,7 @@ class Host:
 
     def __init__(
         self,
-        watch: Watch,
+        watch: StallDetector,
         memory: mmap.mmap,
         ranks: Sequence[int],
         index: int,
@@ -86,7 +86,7 @@ class Host:
         self.turn = 0  # which of the two blocks was used last
         self._step = self._awaited = 0
 
-    def sign(self, wait: Wait, digest: int) -> bool:
+    def sign(self, wait: Work, digest: int) -> bool:
         """The arrival round, after filling the own slot. True if all have the same digest."""
         words, own, at = self._words, self._own, _DIGEST + self.side
         self.side ^= 1
@@ -102,7 +102,7 @@ class Host:
             self._bell.ring()  # only now, or each arrival would wake every sleeper
         return is_agreed
 
-    def arrive(self, wait: Wait, digest: int, data: bytes) -> list[bytes] | None:
+    def arrive(self, wait: Work, digest: int, data: bytes) -> list[bytes] | None:
         """Show a slot's worth of bytes and get every member's, or None if the digests differ."""
         words, memory, records = self._words, self._memory, self._records[self.side]
         length, start = records[self.index]
@@ -123,7 +123,7 @@ class Host:
         """Several members may share at once, since they write the same bytes."""
         self._words[_SHARED_AT + self.side] = self._step
 
-    def from_leader(self, wait: Wait, item: Any) -> Any:
+    def from_leader(self, wait: Work, item: Any) -> Any:
         """Give every member the first member's item."""
         block = self._next_block()
         if self.index == 0:
@@ -159,11 +159,11 @@ class Host:
 
     def reduce(
         self,
-        wait: Wait,
+        wait: Work,
         part: Array,
         combine: np.ufunc,
         blocks: Sequence[Block],
-        across_hosts: Callable[[Wait, Array, np.ufunc], None] | None,
+        across_hosts: Callable[[Work, Array, np.ufunc], None] | None,
     ) -> Array:
         """Combine one block's worth. The result is valid until the next call.
 
@@ -190,7 +190,7 @@ class Host:
         return whole
 
     def move(
-        self, wait: Wait, lengths: Sequence[int], stream: Sequence[Bytes], reads: Sequence[Read]
+        self, wait: Work, lengths: Sequence[int], stream: Sequence[Bytes], reads: Sequence[Read]
     ) -> None:
         """Pass each member's stream, of ``lengths[member]`` bytes, through a window of a block."""
         senders = [member for member, length in enumerate(lengths) if length]
@@ -216,19 +216,19 @@ class Host:
         self.turn ^= 1
         return self._blocks[self.turn]
 
-    def meet(self, wait: Wait) -> None:
+    def meet(self, wait: Work) -> None:
         """Take a step, and wait until everyone has."""
         self._words[self._own] = self._step = self._step + 1
         self._await_all(wait)
         self._bell.ring()
 
-    def _await_all(self, wait: Wait) -> None:
+    def _await_all(self, wait: Work) -> None:
         words, step = self._words, self._step
         for counter in self._counters:
             if words[counter] < step:
                 self._await(wait, counter, step)
 
-    def _await(self, wait: Wait, counter: int, step: int) -> None:
+    def _await(self, wait: Work, counter: int, step: int) -> None:
         # Most waits end within these tries, for less than entering the waiting loop costs.
         words = self._words
         if self.is_crowded:
@@ -243,7 +243,7 @@ class Host:
                     return
         self._await_at_length(wait, counter, step)
 
-    def _await_at_length(self, wait: Wait, counter: int, step: int) -> None:
+    def _await_at_length(self, wait: Work, counter: int, step: int) -> None:
         self._awaited, wait.arrived = step, self._arrived
         self._watch.wait(wait, lambda: self._words[counter] >= step, self._bell)
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rolemaker.collectives.payload import Array, as_bytes, share_bounds
-from rolemaker.control.link import Link
-from rolemaker.control.mailbox import Bytes
-from rolemaker.control.state import Wait
+from rolemaker.collectives.buffers import Array, as_bytes, share_bounds
+from rolemaker.health.state import Work
+from rolemaker.runtime.context import Context
+from rolemaker.transport.messenger import Bytes
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Request
@@ -21,29 +21,29 @@ Transfer = tuple[int, Bytes]  # the peer's index, and the bytes to send or the r
 class Mesh:
     """Messages among some of a group's members: all of them, or one leader for each host."""
 
-    def __init__(self, link: Link, key: str, ranks: Sequence[int]) -> None:
+    def __init__(self, context: Context, key: str, ranks: Sequence[int]) -> None:
         self.count = len(ranks)
-        self.index = ranks.index(link.rank)
+        self.index = ranks.index(context.rank)
         self.tags: Sequence[int] = ()  # under which each of them sends bodies
-        self._link = link
+        self._context = context
         self._address = (key, "round")
         self._ranks = ranks
         self._scratch = np.empty(0, np.uint8)
 
-    def all_gather(self, wait: Wait, item: Any) -> list[Any]:
+    def all_gather(self, wait: Work, item: Any) -> list[Any]:
         """Every member's item, in log2(count) rounds (Bruck's method)."""
-        link, count, index = self._link, self.count, self.index
+        context, count, index = self._context, self.count, self.index
         items, requests = [item], []
         while len(items) < count:
             distance = len(items)
             dest = self._ranks[index - distance]
-            requests += link.mailbox.post(dest, self._address, items[: count - distance])
+            requests += context.mailbox.post(dest, self._address, items[: count - distance])
             source = self._ranks[(index + distance) % count]
-            items += link.next_letter(wait, self._address, (source,))[1]
-        link.finish(wait, requests)
+            items += context.next_letter(wait, self._address, (source,))[1]
+        context.finish(wait, requests)
         return items[-index:] + items[:-index] if index else items
 
-    def reduce(self, wait: Wait, block: Array, combine: np.ufunc) -> None:
+    def reduce(self, wait: Work, block: Array, combine: np.ufunc) -> None:
         """Combine blocks in place: each member combines one share, then hands it round."""
         count, index = self.count, self.index
         shares = [block[slice(*share_bounds(block.size, count, at))] for at in range(count)]
@@ -58,7 +58,7 @@ class Mesh:
             combine(own, room.view(block.dtype), out=own)
         self.transfer(wait, list(zip(others, itertools.repeat(as_bytes(own)))), theirs)
 
-    def broadcast(self, wait: Wait, data: Bytes, root: int) -> None:
+    def broadcast(self, wait: Work, data: Bytes, root: int) -> None:
         """Fill ``data`` from the root's, down a binomial tree."""
         place = (self.index - root) % self.count
         reach = place & -place or 1 << self.count.bit_length()
@@ -68,11 +68,11 @@ class Mesh:
         children = [self.index + far for far in distances if place + far < self.count]
         self.transfer(wait, [(child % self.count, data) for child in children], [])
 
-    def transfer(self, wait: Wait, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
-        mailbox = self._link.mailbox
+    def transfer(self, wait: Work, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
+        mailbox = self._context.mailbox
         requests: list[Request] = []
         for source, room in receives:
             requests += mailbox.receive_body(room, self._ranks[source], self.tags[source])
         for dest, data in sends:
             requests += mailbox.send_body(data, self._ranks[dest], self.tags[self.index])
-        self._link.finish(wait, requests)
+        self._context.finish(wait, requests)

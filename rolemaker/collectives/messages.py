@@ -6,22 +6,27 @@ from collections.abc import Collection, Hashable
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from rolemaker.collectives import payload, tuning
+from rolemaker.collectives import buffers, tuning
+from rolemaker.collectives.buffers import Unusable, check_rank
+from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.exchange import unreadable
-from rolemaker.collectives.payload import Unusable, check_rank
-from rolemaker.collectives.rounds import Rounds
-from rolemaker.control import frames, reports, waiting
-from rolemaker.control.state import Wait
 from rolemaker.errors import ConfigError, MismatchError, PeerError
+from rolemaker.health import frames, reports
+from rolemaker.health.state import Work
+from rolemaker.transport import backoff
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Request
 
 
 def _wait(
-    rounds: Rounds, call: str, timeout: float | None, peers: Collection[int], address: Hashable
-) -> Wait:
-    wait = Wait(rounds.channel, call, rounds.time_limit(timeout))
+    rounds: Communicator,
+    call: str,
+    timeout: float | None,
+    peers: Collection[int],
+    address: Hashable,
+) -> Work:
+    wait = Work(rounds.channel, call, rounds.time_limit(timeout))
     wait.peers, wait.address = peers, address
     return wait
 
@@ -30,7 +35,7 @@ class SendRequest:
     """A message on its way, as ``Group.isend`` returns it."""
 
     def __init__(
-        self, rounds: Rounds, dest: int, requests: "list[Request]", receipt: Hashable
+        self, rounds: Communicator, dest: int, requests: "list[Request]", receipt: Hashable
     ) -> None:
         self._rounds = rounds
         self._dest = dest
@@ -41,14 +46,17 @@ class SendRequest:
         """Whether the message is out of this process's hands. Never waits."""
         if self._is_done():
             return True
-        link, wait = self._rounds.link, _wait(self._rounds, "send", 0, (self._dest,), self._receipt)
-        with link.mailbox.lock:
-            if departures := link.peers.ruinous_departures(wait):
-                raise reports.departed(link.roster, wait, departures)
+        context, wait = (
+            self._rounds.context,
+            _wait(self._rounds, "send", 0, (self._dest,), self._receipt),
+        )
+        with context.mailbox.lock:
+            if departures := context.peers.ruinous_departures(wait):
+                raise reports.departed(context.roster, wait, departures)
         return False
 
     def _is_done(self) -> bool:
-        mailbox = self._rounds.link.mailbox
+        mailbox = self._rounds.context.mailbox
         mailbox.pump()
         if self._receipt and mailbox.take(self._receipt, (self._dest,)):
             self._receipt = None
@@ -58,19 +66,19 @@ class SendRequest:
         """Wait until ``test()`` holds. After a timeout the message is still on its way."""
         if self._receipt or self._requests:
             self._rounds.check_usable("send", needs_everyone=False)
-            link = self._rounds.link
+            context = self._rounds.context
             wait = _wait(self._rounds, "send", timeout, (self._dest,), self._receipt)
             if self._receipt:
-                link.next_letter(wait, self._receipt, wait.peers)
+                context.next_letter(wait, self._receipt, wait.peers)
             self._receipt = wait.address = None
-            link.finish(wait, self._requests)
+            context.finish(wait, self._requests)
             self._requests = []
 
 
 class Messages:
     """One member's messages on one group."""
 
-    def __init__(self, rounds: Rounds) -> None:
+    def __init__(self, rounds: Communicator) -> None:
         self._rounds = rounds
         self._members = rounds.channel.members
         self._indexes = {rank: index for index, rank in enumerate(self._members)}
@@ -83,28 +91,28 @@ class Messages:
 
     def send(self, x: Any, dest: int, tag: int | str, is_waited: bool) -> SendRequest:
         rounds = self._rounds
-        link, channel, mailbox = rounds.link, rounds.channel, rounds.link.mailbox
+        context, channel, mailbox = rounds.context, rounds.channel, rounds.context.mailbox
         rounds.check_usable("send", needs_everyone=False)
         peer, address = self._members[check_rank("dest", dest, rounds.size)], self._address(tag)
         try:
-            spec, data = payload.pack(x)
+            spec, data = buffers.pack(x)
         except Unusable as error:
             raise MismatchError(f"{channel.name}.send was given {error}.") from None
-        if departure := link.peers.left(channel).get(peer):
-            waiting.sleep_until(departure.takes_effect)
-            raise reports.departed(link.roster, Wait(channel, "send", 0), {peer: departure})
-        if data.size <= tuning.LETTER_BYTES or peer == link.rank:
+        if departure := context.peers.left(channel).get(peer):
+            backoff.sleep_until(departure.takes_effect)
+            raise reports.departed(context.roster, Work(channel, "send", 0), {peer: departure})
+        if data.size <= tuning.LETTER_BYTES or peer == context.rank:
             requests = mailbox.post(peer, address, (spec, data.tobytes()))
             if is_waited and requests and mailbox.backlog < tuning.PENDING_LETTERS:
                 # A peer that is listening gets it now. For any other, the monitor carries on.
-                until = time.monotonic() + waiting.AWAKE
-                waiting.wait_until(
+                until = time.monotonic() + backoff.AWAKE
+                backoff.wait_until(
                     lambda: mailbox.is_done(requests[0]) or time.monotonic() > until, mailbox.pump
                 )
                 requests = []
             return SendRequest(rounds, peer, requests, None)
         # A copy, since a send that timed out is still delivered, and x may have changed by then.
-        body, body_tag = data if spec[0] == payload.OBJECT else data.copy(), mailbox.new_tag()
+        body, body_tag = data if spec[0] == buffers.OBJECT else data.copy(), mailbox.new_tag()
         requests = mailbox.send_body(body, peer, body_tag)
         requests += mailbox.post(peer, address, (spec, body_tag))
         request = SendRequest(rounds, peer, requests, (channel.key, "taken", body_tag))
@@ -117,7 +125,7 @@ class Messages:
 
     def receive(self, source: int | None, tag: int | str, timeout: float | None) -> tuple[Any, int]:
         """The next value from ``source`` (None: anyone), and its sender's rank in the group."""
-        rounds, link = self._rounds, self._rounds.link
+        rounds, context = self._rounds, self._rounds.context
         call = "recv_any" if source is None else "recv"
         rounds.check_usable(call, needs_everyone=False)
         address, peers = self._address(tag), self._indexes.keys()
@@ -125,23 +133,23 @@ class Messages:
         shown = call if tag == 0 else f"{rounds.channel.name}.{call}(tag={tag!r:.40})"
         wait = _wait(rounds, shown, timeout, senders, address)
         is_hopeless = rounds.size == 1 and source is None and len(frames.user_threads()) == 1
-        if is_hopeless and link.mailbox.find(address, senders) is None:
+        if is_hopeless and context.mailbox.find(address, senders) is None:
             raise PeerError(f"{wait.label} has nobody to hear from. Start more processes.")
-        peer, (spec, content) = link.next_letter(wait, address, senders)
-        link.peers.overdue.discard(peer)
+        peer, (spec, content) = context.next_letter(wait, address, senders)
+        context.peers.overdue.discard(peer)
         try:
             if isinstance(content, int):
-                room, body_tag = payload.allocate(spec), content
-                content = room, link.mailbox.receive_body(payload.as_bytes(room), peer, body_tag)
-                link.mailbox.post(peer, (rounds.channel.key, "taken", body_tag), None)
+                room, body_tag = buffers.allocate(spec), content
+                content = room, context.mailbox.receive_body(buffers.as_bytes(room), peer, body_tag)
+                context.mailbox.post(peer, (rounds.channel.key, "taken", body_tag), None)
             if not isinstance(content, bytes):
                 wait.peers, wait.address = (peer,), None
-                link.finish(wait, content[1])
+                context.finish(wait, content[1])
                 content = content[0]
         except BaseException:
-            link.mailbox.put_back(address, peer, (spec, content))  # the next receive resumes it
+            context.mailbox.put_back(address, peer, (spec, content))  # the next receive resumes it
             raise
         try:
-            return payload.unpack(spec, content), self._indexes[peer]
+            return buffers.unpack(spec, content), self._indexes[peer]
         except Exception as error:
-            raise unreadable(wait, link.roster.name(peer), error) from error
+            raise unreadable(wait, context.roster.name(peer), error) from error

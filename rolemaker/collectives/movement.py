@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from rolemaker.collectives import payload
+from rolemaker.collectives import buffers
+from rolemaker.collectives.buffers import Array, Spec, Unusable, check_rank
+from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.copier import Copier
 from rolemaker.collectives.exchange import (
     Piece,
@@ -13,22 +15,20 @@ from rolemaker.collectives.exchange import (
     exchange_into,
     gather_pickled,
 )
-from rolemaker.collectives.payload import Array, Spec, Unusable, check_rank
-from rolemaker.collectives.rounds import Rounds
 from rolemaker.collectives.signatures import Retry, Signature, signature
 
 _ALL_GATHER = signature("all_gather")
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes, tuple, list, dict))
 
 
-def all_gather(rounds: Rounds, timeout: float | None, x: Any, out: Any) -> Any:
+def all_gather(rounds: Communicator, timeout: float | None, x: Any, out: Any) -> Any:
     if out is not None and _copy_by_short_cut(rounds, timeout, x, None, out):
         return out
     is_plain = out is None and type(x) in _PLAIN
     try:
-        pickled = payload.pickled(x) if is_plain else b""
+        pickled = buffers.pickled(x) if is_plain else b""
         if not is_plain:
-            spec, data = payload.pack(x if out is None else _array_or_tensor(x))
+            spec, data = buffers.pack(x if out is None else _array_or_tensor(x))
             target = None if out is None else _stacked_out(out, spec, rounds.size)
     except Exception as error:
         rounds.reject("all_gather", timeout, error)
@@ -41,25 +41,25 @@ def all_gather(rounds: Rounds, timeout: float | None, x: Any, out: Any) -> Any:
     return out
 
 
-def broadcast(rounds: Rounds, timeout: float | None, x: Any, root: int, out: Any) -> Any:
+def broadcast(rounds: Communicator, timeout: float | None, x: Any, root: int, out: Any) -> Any:
     if out is not None and type(root) is int and _copy_by_short_cut(rounds, timeout, x, root, out):
         return out
     try:
         agreed = _rooted(rounds, "broadcast", root)
         pieces: list[Piece] = []
         if rounds.rank == root:
-            pieces = [(None, *payload.pack(x if out is None else _array_or_tensor(x)))]
-        target, form = (None, "") if out is None else payload.writable(out)
+            pieces = [(None, *buffers.pack(x if out is None else _array_or_tensor(x)))]
+        target, form = (None, "") if out is None else buffers.writable(out)
     except Exception as error:
         rounds.reject("broadcast", timeout, error)
     if target is None:
         return exchange(rounds, timeout, agreed, pieces)[0]
-    exchange_into(rounds, timeout, agreed, pieces, payload.spec_of(target, form), target, [root])
+    exchange_into(rounds, timeout, agreed, pieces, buffers.spec_of(target, form), target, [root])
     return out
 
 
 def _copy_by_short_cut(
-    rounds: Rounds, timeout: float | None, x: Any, root: int | None, out: Any
+    rounds: Communicator, timeout: float | None, x: Any, root: int | None, out: Any
 ) -> bool:
     """Use a Copier if this member can. False if it, or any other, needs the general path."""
     like = x if root is None or root == rounds.rank else out
@@ -91,15 +91,15 @@ def _gathered_shapes(shape: tuple[int, ...], size: int) -> list[tuple[int, ...]]
     return [(size, *shape), *([(size * shape[0], *shape[1:])] if shape else [])]
 
 
-def gather(rounds: Rounds, timeout: float | None, x: Any, root: int) -> list[Any] | None:
+def gather(rounds: Communicator, timeout: float | None, x: Any, root: int) -> list[Any] | None:
     try:
-        agreed, pieces = _rooted(rounds, "gather", root), [(int(root), *payload.pack(x))]
+        agreed, pieces = _rooted(rounds, "gather", root), [(int(root), *buffers.pack(x))]
     except Exception as error:
         rounds.reject("gather", timeout, error)
     return exchange(rounds, timeout, agreed, pieces) or None
 
 
-def scatter(rounds: Rounds, timeout: float | None, x: Any, root: int) -> Any:
+def scatter(rounds: Communicator, timeout: float | None, x: Any, root: int) -> Any:
     try:
         agreed = _rooted(rounds, "scatter", root)
         pieces = _one_for_each(x, rounds.size) if rounds.rank == root else []
@@ -108,7 +108,7 @@ def scatter(rounds: Rounds, timeout: float | None, x: Any, root: int) -> Any:
     return exchange(rounds, timeout, agreed, pieces)[0]
 
 
-def all_to_all(rounds: Rounds, timeout: float | None, x: Any) -> list[Any]:
+def all_to_all(rounds: Communicator, timeout: float | None, x: Any) -> list[Any]:
     try:
         pieces = _one_for_each(x, rounds.size)
     except Exception as error:
@@ -116,21 +116,21 @@ def all_to_all(rounds: Rounds, timeout: float | None, x: Any) -> list[Any]:
     return exchange(rounds, timeout, signature("all_to_all"), pieces)
 
 
-def _rooted(rounds: Rounds, call: str, root: int) -> Signature:
+def _rooted(rounds: Communicator, call: str, root: int) -> Signature:
     return signature(call, f"root {check_rank('root', root, rounds.size)}")
 
 
 def _array_or_tensor(x: Any) -> Any:
-    return x if payload.is_tensor(x) else payload.view(x)[0]
+    return x if buffers.is_tensor(x) else buffers.view(x)[0]
 
 
 def _stacked_out(out: Any, spec: Spec, size: int) -> Array:
-    target, form = payload.writable(out)
+    target, form = buffers.writable(out)
     fits = target.shape in _gathered_shapes(spec[2], size)
-    if not fits or byte_layout(payload.spec_of(target, form))[:2] != byte_layout(spec)[:2]:
+    if not fits or byte_layout(buffers.spec_of(target, form))[:2] != byte_layout(spec)[:2]:
         raise Unusable(
-            f"out is {payload.describe(payload.spec_of(target, form))}; it must hold {size} of "
-            f"{payload.describe(spec)}, stacked or joined along the first axis"
+            f"out is {buffers.describe(buffers.spec_of(target, form))}; it must hold {size} of "
+            f"{buffers.describe(spec)}, stacked or joined along the first axis"
         )
     return target
 
@@ -143,8 +143,8 @@ def _one_for_each(x: Any, size: int) -> list[Piece]:
                 "to have it split"
             )
         values = x
-    elif (isinstance(x, np.ndarray) or payload.is_tensor(x)) and x.ndim:
-        values = [x[slice(*payload.share_bounds(len(x), size, at))] for at in range(size)]
+    elif (isinstance(x, np.ndarray) or buffers.is_tensor(x)) and x.ndim:
+        values = [x[slice(*buffers.share_bounds(len(x), size, at))] for at in range(size)]
     else:
         raise Unusable(f"a {type(x).__name__} with nothing to split; pass a list or an array")
-    return [(dest, *payload.pack(value)) for dest, value in enumerate(values)]
+    return [(dest, *buffers.pack(value)) for dest, value in enumerate(values)]

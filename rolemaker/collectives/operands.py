@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolemaker.collectives import payload
-from rolemaker.collectives.payload import BFLOAT16, TENSOR, Array, Unusable
+from rolemaker.collectives import buffers
+from rolemaker.collectives.buffers import BFLOAT16, TENSOR, Array, Unusable
 from rolemaker.errors import ConfigError
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -81,12 +81,12 @@ class Operand:
 
     def __init__(self, x: Any, op: str, out: Any, out_sets_dtype: bool = True) -> None:
         self.array: Array
-        self.array, self.form = (x, payload.ARRAY) if type(x) is np.ndarray else _as_array(x)
+        self.array, self.form = (x, buffers.ARRAY) if type(x) is np.ndarray else _as_array(x)
         self.out = out
         self.target: Array | None = None  # the memory of ``out``, if NumPy can write it
         out_dtype = None
         if out is not None:
-            target, form = payload.writable(out)
+            target, form = buffers.writable(out)
             self.target = None if form == BFLOAT16 else target
             out_dtype = np.dtype(np.float32) if form == BFLOAT16 else target.dtype
         self.rule = rule_for(
@@ -110,14 +110,14 @@ class Operand:
                 self.target[...] = result
             return self.out
         if self.out is not None:
-            self.out.detach().copy_(payload.restore(result, TENSOR))
+            self.out.detach().copy_(buffers.restore(result, TENSOR))
             return self.out
         if self.form == BFLOAT16:
-            tensor = payload.restore(result, TENSOR)
+            tensor = buffers.restore(result, TENSOR)
             return tensor.to(sys.modules["torch"].bfloat16) if result.dtype.kind == "f" else tensor
         if self.form == TENSOR and result.dtype == np.uint64 != self.array.dtype:
             result = result.view(np.int64)  # as torch widens; it can hardly compute with uint64
-        return payload.restore(result, self.form)
+        return buffers.restore(result, self.form)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -127,9 +127,9 @@ def _text(dtype: np.dtype, is_bfloat16: bool, shape: tuple[int, ...], rule: str)
 
 def _as_array(x: Any) -> tuple[Array, str]:
     try:
-        array, form = payload.view(x)
+        array, form = buffers.view(x)
     except ValueError:  # a ragged list
-        array, form = np.empty(0, object), payload.ARRAY
+        array, form = np.empty(0, object), buffers.ARRAY
     if array.dtype.hasobject and not isinstance(x, np.ndarray):
         is_several = isinstance(x, dict | list | tuple)
         fix = "for several arrays, call all_reduce_many" if is_several else "pass numbers"

@@ -6,18 +6,18 @@ from typing import Protocol
 import numpy as np
 
 from rolemaker.collectives import tuning
+from rolemaker.collectives.buffers import Array
+from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.operands import Rule
-from rolemaker.collectives.payload import Array
-from rolemaker.collectives.rounds import Rounds
 from rolemaker.collectives.signatures import Signature
-from rolemaker.control.state import Wait
+from rolemaker.health.state import Work
 
 
 class Reducer(Protocol):
     rule: Rule
 
     def run(
-        self, wait: Wait, agreed: Signature, x: Array, room: Array, divisor: float, start: int
+        self, wait: Work, agreed: Signature, x: Array, room: Array, divisor: float, start: int
     ) -> None:
         """Agree, then fill ``room`` with the flat result from index ``start`` on.
 
@@ -25,7 +25,7 @@ class Reducer(Protocol):
         """
 
 
-def reducer_for(rounds: Rounds, rule: Rule, shape: tuple[int, ...]) -> Reducer:
+def reducer_for(rounds: Communicator, rule: Rule, shape: tuple[int, ...]) -> Reducer:
     reducer: Reducer | None = rounds.remembered.get((rule, shape))
     if reducer is None:
         transport = rounds.transport
@@ -51,7 +51,7 @@ def _deliver(rule: Rule, values: Array, room: Array, divisor: float, start: int 
 class _InSlots:
     """One host, one wait: each member fills its slot, then combines all of them."""
 
-    def __init__(self, rounds: Rounds, rule: Rule, shape: tuple[int, ...]) -> None:
+    def __init__(self, rounds: Communicator, rule: Rule, shape: tuple[int, ...]) -> None:
         self.rule = rule
         self._rounds, self._shape = rounds, shape
         self._host = host = rounds.transport.host
@@ -62,7 +62,7 @@ class _InSlots:
             self._sides.append((own, first, second, rows[:-1], shared))
 
     def run(
-        self, wait: Wait, agreed: Signature, x: Array, room: Array, divisor: float, start: int
+        self, wait: Work, agreed: Signature, x: Array, room: Array, divisor: float, start: int
     ) -> None:
         host, rule = self._host, self.rule
         own, first, second, stack, shared = self._sides[host.side]
@@ -84,12 +84,12 @@ class _InSlots:
 class _InRecords:
     """Several hosts: small payloads ride in the arrival round."""
 
-    def __init__(self, rounds: Rounds, rule: Rule) -> None:
+    def __init__(self, rounds: Communicator, rule: Rule) -> None:
         self.rule = rule
         self._rounds = rounds
 
     def run(
-        self, wait: Wait, agreed: Signature, x: Array, room: Array, divisor: float, start: int
+        self, wait: Work, agreed: Signature, x: Array, room: Array, divisor: float, start: int
     ) -> None:
         rule = self.rule
         data = x.astype(rule.work, copy=False).tobytes()
@@ -103,7 +103,7 @@ class _InRecords:
 class _InBlocks:
     """Any size, a block at a time: within each host, then between hosts."""
 
-    def __init__(self, rounds: Rounds, rule: Rule, shape: tuple[int, ...]) -> None:
+    def __init__(self, rounds: Communicator, rule: Rule, shape: tuple[int, ...]) -> None:
         self.rule = rule
         self._rounds = rounds
         self._size = size = math.prod(shape)
@@ -115,7 +115,7 @@ class _InBlocks:
         }
 
     def run(
-        self, wait: Wait, agreed: Signature, x: Array, room: Array, divisor: float, start: int
+        self, wait: Work, agreed: Signature, x: Array, room: Array, divisor: float, start: int
     ) -> None:
         # A block of the result may only replace input that has been read.
         is_safe = (
@@ -131,7 +131,7 @@ class _InBlocks:
             room[...] = result
 
     def _pass_blocks(
-        self, wait: Wait, source: Array, result: Array, divisor: float, start: int
+        self, wait: Work, source: Array, result: Array, divisor: float, start: int
     ) -> None:
         rule, transport = self.rule, self._rounds.transport
         across_hosts = None if transport.is_on_one_host else transport.across_hosts

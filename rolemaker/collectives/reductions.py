@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from rolemaker.collectives.buffers import Unusable, check_rank, share_bounds
+from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.operands import (
     NUMBERS,
     Operand,
@@ -14,16 +16,14 @@ from rolemaker.collectives.operands import (
     op_name,
     weighted,
 )
-from rolemaker.collectives.payload import Unusable, check_rank, share_bounds
 from rolemaker.collectives.reducer import reducer_for
-from rolemaker.collectives.rounds import Rounds
 from rolemaker.collectives.signatures import Retry, signature
-from rolemaker.control.state import Wait
 from rolemaker.errors import MismatchError
+from rolemaker.health.state import Work
 
 
 def reduce(
-    rounds: Rounds,
+    rounds: Communicator,
     call: str,
     timeout: float | None,
     x: Any,
@@ -70,7 +70,7 @@ def reduce(
 
 
 def all_reduce(
-    rounds: Rounds, timeout: float | None, x: Any, op: str, out: Any, weight: Any
+    rounds: Communicator, timeout: float | None, x: Any, op: str, out: Any, weight: Any
 ) -> Any:
     """``reduce``, by a short cut if plain arrays like these have been through it before."""
     known = None
@@ -89,13 +89,13 @@ def all_reduce(
     return out
 
 
-def _suffix(rounds: Rounds, call: str, weight: Any, root: Any) -> str:
+def _suffix(rounds: Communicator, call: str, weight: Any, root: Any) -> str:
     if call == "reduce":
         return f" to {check_rank('root', root, rounds.size)}"
     return "" if weight is None else " weighted"
 
 
-def _own_share(rounds: Rounds, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
+def _own_share(rounds: Communicator, shape: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
     """The shape of this member's rows, and the flat index at which they start."""
     if not shape:
         raise Unusable("a single number, which cannot be split; pass an array")
@@ -103,7 +103,7 @@ def _own_share(rounds: Rounds, shape: tuple[int, ...]) -> tuple[tuple[int, ...],
     return (last - first, *shape[1:]), first * math.prod(shape[1:])
 
 
-def total_weight(rounds: Rounds, wait: Wait, weights: Sequence[float]) -> float:
+def total_weight(rounds: Communicator, wait: Work, weights: Sequence[float]) -> float:
     if not any(weights):
         fix = "Give at least one member a weight above 0."
         raise rounds.mismatch(wait, ["weight 0"] * rounds.size, "there is nothing to average", fix)
@@ -111,7 +111,7 @@ def total_weight(rounds: Rounds, wait: Wait, weights: Sequence[float]) -> float:
 
 
 def _reduce_number(
-    rounds: Rounds,
+    rounds: Communicator,
     call: str,
     timeout: float | None,
     x: Any,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolemaker.digests import digest
+from rolemaker._util.digests import digest
 
 
 class Signature(NamedTuple):

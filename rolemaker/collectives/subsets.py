@@ -6,20 +6,20 @@ from collections.abc import Hashable, Sequence
 from numbers import Real
 from typing import Any
 
-from rolemaker.collectives import payload
-from rolemaker.collectives.rounds import Rounds
+from rolemaker.collectives import buffers
+from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.signatures import signature
 from rolemaker.errors import ConfigError
 
 
-def same_color(rounds: Rounds, timeout: float | None, color: Hashable, key: Any) -> list[int]:
+def same_color(rounds: Communicator, timeout: float | None, color: Hashable, key: Any) -> list[int]:
     """The ranks that chose this member's colour, in their new order. A collective."""
     try:
         key = rounds.rank if key is None else key
         if not isinstance(key, Real) or key != key:
-            raise payload.Unusable(f"the key {key!r}; pass a number")
+            raise buffers.Unusable(f"the key {key!r}; pass a number")
         if pickle.loads(pickle.dumps(color)) not in {color}:
-            raise payload.Unusable(f"the colour {color!r}, which equals no copy of itself")
+            raise buffers.Unusable(f"the colour {color!r}, which equals no copy of itself")
     except Exception as error:
         rounds.reject("split", timeout, error)
     with rounds.call("split", timeout) as wait:
@@ -40,7 +40,7 @@ def shard(items: Any, remainder: str, size: int, rank: int) -> Any:
     totals = {"spread": length, "drop": length - length % size, "pad": length + -length % size}
     if remainder not in totals:
         raise ConfigError(f"remainder is {remainder!r}. Use 'spread', 'drop' or 'pad'.")
-    start, stop = payload.share_bounds(totals[remainder], size, rank)
+    start, stop = buffers.share_bounds(totals[remainder], size, rank)
     items = list(items) if isinstance(items, deque) else getattr(items, "iloc", items)  # pandas
     if stop <= length:
         return items[start:stop]

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rolemaker.collectives import tuning
+from rolemaker.collectives.buffers import Array
 from rolemaker.collectives.host import Host, Read
 from rolemaker.collectives.mesh import Mesh
-from rolemaker.collectives.payload import Array
-from rolemaker.control import shared_memory
-from rolemaker.control.link import Link
-from rolemaker.control.mailbox import Bytes
-from rolemaker.control.state import Channel, Wait
+from rolemaker.health.state import GroupState, Work
+from rolemaker.runtime.context import Context
+from rolemaker.transport import shared_memory
+from rolemaker.transport.messenger import Bytes
 
 
 class Route(NamedTuple):
@@ -25,11 +25,11 @@ class Route(NamedTuple):
     data: Bytes | None  # the bytes at the source, the room at a destination
 
 
-def by_host(link: Link, members: Sequence[int], is_shared: bool) -> list[list[int]]:
+def by_host(context: Context, members: Sequence[int], is_shared: bool) -> list[list[int]]:
     """Group ranks by the memory they can share. With none, each is a host of its own."""
     hosts: dict[object, list[int]] = {}
     for index, rank in enumerate(members):
-        hosts.setdefault(link.places[rank].host if is_shared else rank, []).append(index)
+        hosts.setdefault(context.places[rank].host if is_shared else rank, []).append(index)
     return list(hosts.values())
 
 
@@ -41,15 +41,15 @@ def path_name(hosts: Sequence[Sequence[int]]) -> str:
 class Transport:
     """Making one is a collective. It happens at a group's first call, so idle groups cost nil."""
 
-    arrive: Callable[[Wait, int, bytes], list[bytes] | None]
+    arrive: Callable[[Work, int, bytes], list[bytes] | None]
     """Show a digest and up to ``slot_bytes``; get every member's, or None if digests differ."""
 
-    def __init__(self, link: Link, channel: Channel, wait: Wait) -> None:
+    def __init__(self, context: Context, channel: GroupState, wait: Work) -> None:
         members = channel.members
-        self.size, self.rank = len(members), members.index(link.rank)
-        self._everyone = everyone = Mesh(link, channel.key, members)
-        everyone.tags = everyone.all_gather(wait, link.mailbox.new_tag(lasting=True))
-        self._hosts = by_host(link, members, link.has_shared_memory)
+        self.size, self.rank = len(members), members.index(context.rank)
+        self._everyone = everyone = Mesh(context, channel.key, members)
+        everyone.tags = everyone.all_gather(wait, context.mailbox.new_tag(lasting=True))
+        self._hosts = by_host(context, members, context.has_shared_memory)
         local = next(host for host in self._hosts if self.rank in host)
         self.slot_bytes = tuning.slot_bytes(self.size, len(self._hosts) == 1)
         memory = None
@@ -61,18 +61,18 @@ class Transport:
                 lambda item: everyone.all_gather(wait, item),
             )
         if memory is None:
-            self._hosts, local = by_host(link, members, False), [self.rank]
+            self._hosts, local = by_host(context, members, False), [self.rank]
             self.slot_bytes = tuning.slot_bytes(self.size, self.size == 1)
             memory = mmap.mmap(-1, Host.segment_bytes(1, self.slot_bytes), mmap.MAP_PRIVATE)
         self.name = path_name(self._hosts)
         ranks = [members[index] for index in local]
         self.host = Host(
-            link.watch, memory, ranks, local.index(self.rank), self.slot_bytes, link.cores
+            context.watch, memory, ranks, local.index(self.rank), self.slot_bytes, context.cores
         )
 
         self._leaders = everyone
         if self.rank == local[0] and len(self._hosts) < self.size:
-            self._leaders = Mesh(link, channel.key, [members[host[0]] for host in self._hosts])
+            self._leaders = Mesh(context, channel.key, [members[host[0]] for host in self._hosts])
             self._leaders.tags = [everyone.tags[host[0]] for host in self._hosts]
         self.is_on_one_host = len(self._hosts) == 1
         self.arrive = self.host.arrive if self.is_on_one_host else self._arrive_by_leaders
@@ -80,7 +80,7 @@ class Transport:
     def close(self) -> None:
         del self.arrive  # a cycle would keep the memory mapped until the next collection
 
-    def _arrive_by_leaders(self, wait: Wait, digest: int, data: bytes) -> list[bytes] | None:
+    def _arrive_by_leaders(self, wait: Work, digest: int, data: bytes) -> list[bytes] | None:
         host = self.host
         local = host.arrive(wait, digest, data) if host.count > 1 else [data]
         records = None
@@ -94,19 +94,19 @@ class Transport:
                         records[index] = their
         return host.from_leader(wait, records) if host.count > 1 else records
 
-    def across_hosts(self, wait: Wait, block: Array, combine: np.ufunc) -> None:
+    def across_hosts(self, wait: Work, block: Array, combine: np.ufunc) -> None:
         """On each host's leader: combine the hosts' blocks in place."""
         wait.arrived = None
         self._leaders.reduce(wait, block, combine)
 
-    def move(self, wait: Wait, routes: Sequence[Route]) -> None:
+    def move(self, wait: Work, routes: Sequence[Route]) -> None:
         """Carry bytes between members. Routes are in the same order on all, none empty."""
         if self.is_on_one_host:
             self._move_on_host(wait, routes)
         else:
             self._move_over_mpi(wait, routes)
 
-    def _move_on_host(self, wait: Wait, routes: Sequence[Route]) -> None:
+    def _move_on_host(self, wait: Work, routes: Sequence[Route]) -> None:
         lengths, stream, reads = [0] * self.size, [], []
         for source, _, length, data in routes:
             if data is not None:
@@ -117,7 +117,7 @@ class Transport:
             lengths[source] += length
         self.host.move(wait, lengths, stream, reads)
 
-    def _move_over_mpi(self, wait: Wait, routes: Sequence[Route]) -> None:
+    def _move_over_mpi(self, wait: Work, routes: Sequence[Route]) -> None:
         wait.arrived = None
         first = routes[0]
         if len(routes) == 1 and first.dest is None and first.data is not None:

@@ -14,7 +14,7 @@ from rolemaker.launch.config import LaunchConfig
 from rolemaker.launch.console import Console
 from rolemaker.launch.logs import ChildLog
 from rolemaker.launch.process import ProcessContext, terminate_all
-from rolemaker.mpi import runtime
+from rolemaker.mpi import lifecycle
 
 _MOST_LINES_REPEATED = 30
 
@@ -115,7 +115,7 @@ class Children:
             return
         processes = [child.process for child in self._children]
         for process in filter(ProcessContext.alive, processes):
-            runtime.unlink_mpich_files(process.pid)
+            lifecycle.unlink_mpich_files(process.pid)
         terminate_all(processes, self._config.grace, is_urgent)
         until = time.monotonic() + self._config.grace
 

@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rolemaker.endpoint import Endpoint
+from rolemaker._util.text import is_count
 from rolemaker.errors import ConfigError
-from rolemaker.layout import Layout, LayoutSpec
-from rolemaker.plan import Role, role_name
 from rolemaker.rendezvous import RendezvousParameters
 from rolemaker.rendezvous.parameters import parse_url
 from rolemaker.rendezvous.registry import is_backend
+from rolemaker.roles.endpoint import Endpoint
+from rolemaker.roles.layout import Layout, LayoutSpec
+from rolemaker.roles.plan import Role, role_name
 from rolemaker.settings import RENDEZVOUS_TIMEOUT, seconds, time_limit
-from rolemaker.text import is_count
 
 MOST_PER_NODE = 4096
 _MASTER_PORT = 29500  # as in torch

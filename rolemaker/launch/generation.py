@@ -7,9 +7,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rolemaker import network
 from rolemaker.cluster import detection, own
-from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.launch.children import Children, Failure
 from rolemaker.launch.config import (
@@ -20,12 +18,14 @@ from rolemaker.launch.config import (
     master_of,
     rendezvous_of,
 )
-from rolemaker.launch.placement import Offer, Placement, terms_of
+from rolemaker.launch.placement import NodeInfo, Placement, terms_of
 from rolemaker.mpi import bootstrap
-from rolemaker.mpi.coordinator import Coordinator
+from rolemaker.mpi.pmi_server import PmiServer
 from rolemaker.mpi.ticket import Ticket
+from rolemaker.net import network
 from rolemaker.rendezvous import RendezvousHandler, RendezvousInfo
 from rolemaker.rendezvous.parameters import join_timeout, network_endpoint
+from rolemaker.roles.endpoint import Endpoint
 from rolemaker.settings import LAUNCHER, Settings
 from rolemaker.store.records import decode, encode
 
@@ -58,7 +58,7 @@ class Generation:
         self._config, self._handler = config, handler
         self._params = rendezvous_of(config)
         self._hosts: list[str] = []
-        self._coordinator: Coordinator | None = None
+        self._coordinator: PmiServer | None = None
         self._placement: Placement
         self._done_at = 0.0
 
@@ -75,7 +75,7 @@ class Generation:
             if self._params.max_nodes == 1 and (stated := master_of(config).port):
                 torch_port = paddle_port = stated
             masters, roles = [torch_port, paddle_port], local_roles(config)
-            offer = Offer(
+            offer = NodeInfo(
                 socket.gethostname(),
                 address,
                 ports,
@@ -85,7 +85,9 @@ class Generation:
                 restarts_used,
             )
             info.store.set(f"offers/{info.rank}", encode(offer._asdict()))
-            offers = [Offer.parse(self._await(f"offers/{node}")) for node in range(info.world_size)]
+            offers = [
+                NodeInfo.parse(self._await(f"offers/{node}")) for node in range(info.world_size)
+            ]
             self._hosts = [each.host for each in offers]
             placement = self._placement = Placement(config, offers, info.rank)
             if info.rank == 0:
@@ -134,7 +136,7 @@ class Generation:
 
     def _start_coordinator(self, listeners: list[socket.socket], secret: str) -> None:
         host_timeout = Settings.read().host_timeout
-        self._coordinator = Coordinator(listeners, secret, self._placement.size, host_timeout)
+        self._coordinator = PmiServer(listeners, secret, self._placement.size, host_timeout)
         self._coordinator.start()
 
     def watch(self, interruption: Callable[[], Verdict | None]) -> Verdict:

@@ -31,7 +31,7 @@ def _search_path() -> list[str]:
 
 
 def clear_up(mark: str, grace: str, folder: str) -> None:
-    from rolemaker import descendants
+    from rolemaker._util import descendants
 
     descendants.end(lambda: descendants.find([mark]), float(grace))
     shutil.rmtree(folder, ignore_errors=True)

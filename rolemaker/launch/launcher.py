@@ -8,7 +8,8 @@ import socket
 import tempfile
 import threading
 
-from rolemaker import descendants
+from rolemaker._util import descendants
+from rolemaker._util.wording import without_secrets
 from rolemaker.cluster import detection
 from rolemaker.errors import LaunchError, RendezvousError
 from rolemaker.launch import open_mpi
@@ -25,7 +26,6 @@ from rolemaker.launch.placement import inherited
 from rolemaker.mpi import lineage
 from rolemaker.rendezvous import RendezvousHandler, get_rendezvous_handler
 from rolemaker.rendezvous.parameters import join_timeout
-from rolemaker.wording import without_secrets
 
 _QUIET_WAIT = 10.0
 

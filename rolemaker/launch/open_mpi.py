@@ -12,9 +12,9 @@ from rolemaker.launch.config import (
     rendezvous_of,
 )
 from rolemaker.launch.placement import runs_of
-from rolemaker.layout import Layout, Place
 from rolemaker.mpi import launcher
-from rolemaker.plan import Plan
+from rolemaker.roles.layout import Layout, Place
+from rolemaker.roles.plan import Plan
 
 
 def command(config: LaunchConfig) -> list[str] | None:

@@ -5,21 +5,21 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rolemaker import cpus
+from rolemaker._util import cpus
+from rolemaker._util.wording import table
 from rolemaker.cluster.detection import without_identity
-from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
 from rolemaker.launch.config import (
     LaunchConfig,
     local_roles,
     local_size,
 )
-from rolemaker.layout import Layout, Place
-from rolemaker.plan import Plan, Role
-from rolemaker.roster import Roster
+from rolemaker.roles.endpoint import Endpoint
+from rolemaker.roles.layout import Layout, Place
+from rolemaker.roles.plan import Plan, Role
+from rolemaker.roles.roster import Roster
 from rolemaker.settings import variable
 from rolemaker.store.records import decode
-from rolemaker.wording import table
 
 _THREAD_COUNTS = (
     "OMP_NUM_THREADS",
@@ -31,7 +31,7 @@ _ACCELERATORS = ("/dev/nvidiactl", "/dev/kfd", "/dev/xpuctrl")
 _PADDLE_ROLES = {Role.WORKER: "TRAINER", Role.SERVER: "PSERVER", Role.XPU: "XPU"}
 
 
-class Offer(NamedTuple):
+class NodeInfo(NamedTuple):
     """What one node brings to a generation."""
 
     host: str
@@ -43,7 +43,7 @@ class Offer(NamedTuple):
     restarts_used: int = 0  # as far as this node knows; a newcomer learns it from the others
 
     @classmethod
-    def parse(cls, data: bytes) -> "Offer":
+    def parse(cls, data: bytes) -> "NodeInfo":
         kinds = (str, str, list, list, list | None, str, int)
         offer = decode(data, **dict(zip(cls._fields, kinds, strict=True)))
         return cls(*(offer[name] for name in cls._fields))
@@ -58,7 +58,7 @@ def terms_of(config: LaunchConfig) -> str:
 class Placement:
     """All processes of one generation. Ranks follow the nodes' order."""
 
-    def __init__(self, config: LaunchConfig, offers: Sequence[Offer], node: int) -> None:
+    def __init__(self, config: LaunchConfig, offers: Sequence[NodeInfo], node: int) -> None:
         if len({offer.terms for offer in offers}) > 1:
             rows = table((f"node {at} ({o.host})", o.terms) for at, o in enumerate(offers))
             raise ConfigError(f"The nodes disagree:\n{rows}\nGive all of them the same.")

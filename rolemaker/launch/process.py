@@ -12,11 +12,11 @@ from typing import IO, Any
 
 import psutil
 
-from rolemaker import descendants
+from rolemaker._util import descendants
+from rolemaker._util.text import is_count
 from rolemaker.cluster.backup import LISTS, PATH_VARIABLE
 from rolemaker.errors import ConfigError, LaunchError
 from rolemaker.settings import seconds, variable
-from rolemaker.text import is_count
 
 Stream = int | IO[Any] | None
 

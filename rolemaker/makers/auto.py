@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from rolemaker.bootstrap import connect
 from rolemaker.cluster import detection
-from rolemaker.layout import LayoutSpec
-from rolemaker.makers import env, joining
+from rolemaker.makers import env
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.makers.mpi import MPIRoleMaker
+from rolemaker.roles.layout import LayoutSpec
 from rolemaker.settings import LAYOUT, variable
 
 
@@ -32,7 +33,7 @@ def init(
         "warn_after": warn_after,
         "rendezvous": rendezvous,
     }
-    info = joining.launch_info()
+    info = connect.launch_info()
     maker: RoleMakerBase
     if info and detection.source_of(info).brings_mpi_world:
         maker = MPIRoleMaker(variable(LAYOUT) or layout, **options)

@@ -5,17 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from rolemaker._util.wording import plural
+from rolemaker.bootstrap import connect, handshake
 from rolemaker.cluster import LaunchInfo
 from rolemaker.cluster.variables import c10d_url
 from rolemaker.collectives.group import Group
-from rolemaker.control.link import Link
-from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError, RoleMakerError
-from rolemaker.makers import joining, startup
 from rolemaker.makers.paddle_forms import PaddleForms
-from rolemaker.plan import Plan, Role, role_name
+from rolemaker.roles.endpoint import Endpoint
+from rolemaker.roles.plan import Plan, Role, role_name
+from rolemaker.runtime.context import Context
 from rolemaker.settings import Settings, restart_count
-from rolemaker.wording import plural
 
 _Self = TypeVar("_Self", bound="RoleMakerBase")
 GroupSpec = Group | str | int | Sequence[str | int]
@@ -43,7 +43,7 @@ class RoleMakerBase(PaddleForms, ABC):
     ) -> None:
         self._settings = Settings.read(timeout, join_timeout, transport, warn_after, rendezvous)
         self._assignment: tuple[Plan, int] | None = None
-        self._link: Link | None = None
+        self._context: Context | None = None
         self._groups: dict[str, Group] = {}
         self._is_connected = False
         self._is_closed = False
@@ -68,8 +68,8 @@ class RoleMakerBase(PaddleForms, ABC):
             self._check_not_closed()
             try:
                 info = self._launch_info(plan, rank)
-                link = self._link = self._link or joining.link_for(self._settings, info)
-                link.roster.plan = plan = startup.settle(link, plan, rank, info.endpoint)
+                context = self._context = self._context or connect.context_for(self._settings, info)
+                context.roster.plan = plan = handshake.settle(context, plan, rank, info.endpoint)
                 self._assignment, self._is_connected = (plan, rank), True
                 for group in (self.world, self.group(self.role), self.node):
                     group._join("connect").make_comm()
@@ -80,8 +80,8 @@ class RoleMakerBase(PaddleForms, ABC):
     def close(self) -> None:
         """Leave the job and free the groups. Waits for nobody, and leaves MPI running."""
         self._is_closed = True
-        if self._link:
-            self._link.leave("closed the role maker")
+        if self._context:
+            self._context.leave("closed the role maker")
         for group in self._groups.values():
             group._release(with_splits=True)
 
@@ -107,10 +107,10 @@ class RoleMakerBase(PaddleForms, ABC):
         meeting = None if first is None else c10d_url(plan.endpoints[first])
         return LaunchInfo(plan.size, rank, plan=plan, rendezvous=meeting, hosts_store=rank == first)
 
-    def _connected_link(self) -> Link:
+    def _connected_context(self) -> Context:
         self.connect()
-        assert self._link
-        return self._link
+        assert self._context
+        return self._context
 
     def _check_not_closed(self) -> None:
         if self._is_closed:
@@ -214,7 +214,7 @@ class RoleMakerBase(PaddleForms, ABC):
     def get_local_ip(self) -> str:
         """The host part of this process's endpoint."""
         endpoint = self.plan.endpoints[self.rank]
-        return Endpoint.parse(endpoint).host if endpoint else joining.address_for(self.plan)
+        return Endpoint.parse(endpoint).host if endpoint else connect.address_for(self.plan)
 
     def to_string(self) -> str:
         """This process's role and index, and the job's endpoints, on one line."""
@@ -254,7 +254,7 @@ class RoleMakerBase(PaddleForms, ABC):
         """The processes of all roles on this host."""
         if group := self._groups.get("node"):
             return group
-        places = self._connected_link().places
+        places = self._connected_context().places
         members = [at for at, place in enumerate(places) if place.host == places[self.rank].host]
         return self._new_group("node", "node", members)
 
@@ -285,7 +285,7 @@ class RoleMakerBase(PaddleForms, ABC):
             members,
             self.plan,
             self.rank,
-            self._connected_link,
+            self._connected_context,
             lambda: self._is_connected,
         )
         return self._groups.setdefault(key, group)

@@ -4,14 +4,14 @@ import dataclasses
 import os
 from typing import Any
 
+from rolemaker.bootstrap import connect, handshake
 from rolemaker.cluster import LaunchInfo, detection, labels, slurm
-from rolemaker.control import reports
 from rolemaker.errors import ConfigError
-from rolemaker.layout import Layout, LayoutSpec, Place
-from rolemaker.makers import joining, startup
+from rolemaker.health import reports
 from rolemaker.makers.base import RoleMakerBase
-from rolemaker.mpi import runtime
-from rolemaker.plan import Plan, Role
+from rolemaker.mpi import lifecycle
+from rolemaker.roles.layout import Layout, LayoutSpec, Place
+from rolemaker.roles.plan import Plan, Role
 from rolemaker.settings import LAYOUT, variable
 
 _ALONE = LaunchInfo(1, 0, plan=Plan([Role.WORKER]), is_outsider=True, source="none")
@@ -37,11 +37,11 @@ class EnvRoleMaker(RoleMakerBase):
 
     def assign(self) -> tuple[Plan, int]:
         layout = variable(LAYOUT) or self._layout
-        info = joining.launch_info(self._source) or _ALONE
+        info = connect.launch_info(self._source) or _ALONE
         info = self._info = labels.without_mere_label(info, layout)
         if info is _ALONE:
             Layout.parse(layout)  # a slip should show while debugging alone too
-            if not runtime.belongs_to_parent() and (hint := slurm.hint(os.environ)):
+            if not lifecycle.belongs_to_parent() and (hint := slurm.hint(os.environ)):
                 reports.warn(hint)
         plan, rank = info.plan or self._plan_by_size(info, layout), info.rank
         if plan is None or rank is None:
@@ -58,16 +58,16 @@ class EnvRoleMaker(RoleMakerBase):
 
     def _plan_by_meeting(self, info: LaunchInfo, spec: LayoutSpec) -> tuple[Plan, int]:
         self._check_not_closed()
-        link = self._link = self._link or joining.link_for(self._settings, info)
+        context = self._context = self._context or connect.context_for(self._settings, info)
         self._connects_when_generated = True
         try:
             if info.plan:
-                return info.plan, link.rank
+                return info.plan, context.rank
             if info.role or info.label:
-                roles = startup.gather_roles(link, info.role)
+                roles = handshake.gather_roles(context, info.role)
                 if not info.label or labels.are_roles(roles, spec):
-                    return startup.plan_from_roles(link, roles), link.rank
-            return startup.plan_from_layout(link, spec), link.rank
+                    return handshake.plan_from_roles(context, roles), context.rank
+            return handshake.plan_from_layout(context, spec), context.rank
         except BaseException:
             self.close()
             raise

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rolemaker.control import ending
-from rolemaker.control.link import Link
+from rolemaker.bootstrap import connect, handshake
 from rolemaker.errors import ConfigError
-from rolemaker.layout import Layout, LayoutSpec
-from rolemaker.makers import joining, startup
 from rolemaker.makers.base import RoleMakerBase
-from rolemaker.mpi import runtime
-from rolemaker.plan import Plan, Role
+from rolemaker.mpi import lifecycle
+from rolemaker.roles.layout import Layout, LayoutSpec
+from rolemaker.roles.plan import Plan, Role
+from rolemaker.runtime import finalize
+from rolemaker.runtime.context import Context
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -32,23 +32,23 @@ class MPIRoleMaker(RoleMakerBase):
 
     def assign(self) -> tuple[Plan, int]:
         self._check_not_closed()
-        link = self._link = self._link or self._link_over_comm()
+        context = self._context = self._context or self._context_over_comm()
         try:
-            if link.size == 1 and self._given_comm is None and not joining.has_mpi_world():
+            if context.size == 1 and self._given_comm is None and not connect.has_mpi_world():
                 Layout.parse(self._layout)  # a slip should show while debugging alone too
                 return Plan([Role.WORKER]), 0
-            return startup.plan_from_layout(link, self._layout), link.rank
+            return handshake.plan_from_layout(context, self._layout), context.rank
         except BaseException:
             self.close()
             raise
 
-    def _link_over_comm(self) -> Link:
+    def _context_over_comm(self) -> Context:
         comm = self._given_comm
-        if comm is None and runtime.belongs_to_parent():
-            return Link(self._settings)
-        if comm is None and not joining.has_mpi_world():
-            joining.refuse_other_launchers()
-        world = runtime.start(self._settings.join_timeout)
+        if comm is None and lifecycle.belongs_to_parent():
+            return Context(self._settings)
+        if comm is None and not connect.has_mpi_world():
+            connect.refuse_other_launchers()
+        world = lifecycle.start(self._settings.join_timeout)
         from mpi4py import MPI
 
         if comm is None:
@@ -56,8 +56,8 @@ class MPIRoleMaker(RoleMakerBase):
         elif not isinstance(comm, MPI.Comm) or not comm or comm.is_inter:
             raise ConfigError(f"comm is {comm!r}. Pass an mpi4py intracommunicator, or None.")
         if comm == world:
-            joining.check_world(world)
-        return ending.open_link(self._settings, comm, comm.rank)
+            connect.check_world(world)
+        return finalize.open_context(self._settings, comm, comm.rank)
 
 
 class MPISymmetricRoleMaker(MPIRoleMaker):

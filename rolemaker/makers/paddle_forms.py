@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from rolemaker._util.text import split_list
 from rolemaker.collectives.group import Group
-from rolemaker.endpoint import Endpoint
-from rolemaker.plan import Role
+from rolemaker.roles.endpoint import Endpoint
+from rolemaker.roles.plan import Role
 from rolemaker.settings import variable
-from rolemaker.text import split_list
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

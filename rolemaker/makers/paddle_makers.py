@@ -6,11 +6,11 @@ from typing import Any
 
 from rolemaker.cluster.variables import c10d_url
 from rolemaker.collectives.group import Group
-from rolemaker.control.link import Link
-from rolemaker.endpoint import Endpoint
 from rolemaker.errors import ConfigError
 from rolemaker.makers.env import EnvRoleMaker
-from rolemaker.plan import Plan
+from rolemaker.roles.endpoint import Endpoint
+from rolemaker.roles.plan import Plan
+from rolemaker.runtime.context import Context
 from rolemaker.settings import variable
 
 
@@ -70,7 +70,7 @@ class GeneralRoleMaker(PaddleCloudRoleMaker):
                 f"PADDLE_IS_BARRIER_ALL_ROLE is {is_barrier_all!r}. Set it to 0 or 1."
             )
         if is_barrier_all == "0":
-            self._link, self._is_connected = Link(self._settings), True
+            self._context, self._is_connected = Context(self._settings), True
         self._is_mocked = is_barrier_all == "0"
 
     @property
@@ -80,7 +80,7 @@ class GeneralRoleMaker(PaddleCloudRoleMaker):
     def _new_group(self, name: str, key: str, members: Sequence[int]) -> Group:
         if not self._is_mocked or self.rank not in members:
             return super()._new_group(name, key, members)
-        alone = Group(name, key, [0], Plan([self.role]), 0, self._connected_link)
+        alone = Group(name, key, [0], Plan([self.role]), 0, self._connected_context)
         return self._groups.setdefault(key, alone)
 
 

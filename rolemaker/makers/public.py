@@ -16,5 +16,5 @@ from rolemaker.makers.user_defined import (
     UserDefinedCollectiveRoleMaker as UserDefinedCollectiveRoleMaker,
 )
 from rolemaker.makers.user_defined import UserDefinedRoleMaker as UserDefinedRoleMaker
-from rolemaker.plan import Plan as Plan
-from rolemaker.plan import Role as Role
+from rolemaker.roles.plan import Plan as Plan
+from rolemaker.roles.plan import Role as Role

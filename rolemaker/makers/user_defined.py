@@ -5,7 +5,7 @@ from typing import Any
 
 from rolemaker.errors import ConfigError
 from rolemaker.makers.base import RoleMakerBase
-from rolemaker.plan import Plan, Role, role_name
+from rolemaker.roles.plan import Plan, Role, role_name
 
 
 class UserDefinedRoleMaker(RoleMakerBase):

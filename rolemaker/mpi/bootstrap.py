@@ -5,17 +5,18 @@ import socket
 import sys
 from collections.abc import Callable
 
-from rolemaker import network, settings
-from rolemaker.endpoint import Endpoint
+from rolemaker import settings
 from rolemaker.errors import ConfigError
-from rolemaker.mpi import environment, library, lineage, runtime
+from rolemaker.mpi import environment, library, lifecycle, lineage
 from rolemaker.mpi.ticket import Ticket
+from rolemaker.net import network
+from rolemaker.roles.endpoint import Endpoint
 from rolemaker.store.base import Store
 
 TICKET_KEY = "coordinator"
 _COORDINATOR = (
     "import sys; sys.path.append(sys.argv[1]); "
-    "from rolemaker.mpi import coordinator; coordinator.main(*sys.argv[2:])"
+    "from rolemaker.mpi import pmi_server; pmi_server.main(*sys.argv[2:])"
 )
 
 Starter = Callable[[list[socket.socket], str], object]  # takes the listeners and the secret
@@ -43,12 +44,12 @@ def pmi_variables(descriptor: int, rank: int, size: int) -> dict[str, str]:
 
 def check_possible() -> None:
     """Raise, before anyone is kept waiting, if this process cannot join a new world."""
-    runtime.refuse_child()
-    if runtime.is_running():
+    lifecycle.refuse_child()
+    if lifecycle.is_running():
         raise ConfigError(
-            f"MPI is already running here, as a world of {runtime.running_size()}, so this process "
-            "cannot join the others. Import mpi4py.MPI only after rolemaker has connected, or "
-            "first set mpi4py.rc.initialize = False."
+            f"MPI is already running here, as a world of {lifecycle.running_size()}, so this "
+            "process cannot join the others. Import mpi4py.MPI only after rolemaker has connected, "
+            "or first set mpi4py.rc.initialize = False."
         )
     library.load()
     if library.is_open_mpi():
@@ -93,12 +94,12 @@ def start_mpi(ticket: Ticket, rank: int, size: int, join_timeout: float) -> None
     """Start MPI, showing it our coordinator in place of any outer launcher."""
     ours = pmi_variables(ticket.connect_pmi(rank).detach(), rank, size)
     with environment.replaced_by(environment.without_mpi_launcher() | ours):
-        world = runtime.start(join_timeout)
+        world = lifecycle.start(join_timeout)
     if world.size != size:
         raise ConfigError(
             f"{library.name()} ignored the job's coordinator, and started a world of {world.size} "
             f"in place of {size}. Start the job with that library's own launcher, or run "
             "'pip install mpich'."
         )
-    runtime.mark_as_formed()
+    lifecycle.mark_as_formed()
     lineage.mark_as_rank()

@@ -3,9 +3,10 @@
 import socket
 from typing import NamedTuple
 
-from rolemaker import auth, network, settings
-from rolemaker.endpoint import Endpoint
+from rolemaker import settings
 from rolemaker.errors import RendezvousError
+from rolemaker.net import auth, network
+from rolemaker.roles.endpoint import Endpoint
 from rolemaker.store.records import decode, encode
 
 
@@ -58,6 +59,6 @@ class Ticket(NamedTuple):
         """A connection to hand to MPI as ``PMI_FD``."""
         return self._connect("pmi", rank)
 
-    def connect_lifeline(self, rank: int) -> socket.socket:
+    def connect_death_watch(self, rank: int) -> socket.socket:
         """A connection on which to hear how the others end."""
-        return self._connect("lifeline", rank)
+        return self._connect("death watch", rank)

@@ -1,7 +1,7 @@
-"""The coordinator's side of the lifelines: it tells each process how the others end.
+"""The coordinator's side of the death watch: it tells each process how the others end.
 
-Each message is a line of JSON. A process says ``["end", fate]`` and hangs up; silence means that it
-died. It hears ``["ended", rank, fate]``.
+Each message is a line of JSON. A process says ``["end", reason]`` and hangs up; silence means that
+it died. It hears ``["ended", rank, reason]``.
 
 A coordinator lives beside one rank, its owner, and may go with that rank's container or node. So
 when the owner leaves a job of several hosts, another rank is asked to ``["take over"]``. That rank
@@ -15,10 +15,10 @@ import contextlib
 import json
 from collections.abc import Callable
 
-from rolemaker import network
-from rolemaker.endpoint import Endpoint
 from rolemaker.mpi import LEFT
 from rolemaker.mpi.ticket import Ticket, line, say_last
+from rolemaker.net import network
+from rolemaker.roles.endpoint import Endpoint
 
 _TIME_TO_END_TOGETHER = 0.2  # most jobs do, and need no new coordinator
 
@@ -31,7 +31,7 @@ class Watchers:
         self._secret = secret
         self._host_timeout, self._owner = host_timeout, owner
         self._writers: dict[int, asyncio.StreamWriter] = {}
-        self._fates: dict[int, str] = {}
+        self._reasons: dict[int, str] = {}
         self._successor: tuple[int, str] | None = None
         self._declined: set[int] = set()
         self._is_handing_over = False
@@ -48,16 +48,16 @@ class Watchers:
         self.hosts[rank], self._writers[rank] = host, writer
         self._awaited.discard(rank)
         self._changed.set()
-        writer.write(b"".join(line("ended", *pair) for pair in self._fates.items()))
+        writer.write(b"".join(line("ended", *pair) for pair in self._reasons.items()))
         network.keep_alive(writer.get_extra_info("socket"), self._host_timeout)
-        fate: str | None = "died"
+        reason: str | None = "died"
         try:
             while received := await reader.readline():
                 match json.loads(received):
-                    case ["end", str(fate)]:
+                    case ["end", str(reason)]:
                         break
                     case ["moved"]:
-                        fate = None
+                        reason = None
                         break
                     case ["took over", str(endpoint)]:
                         self._successor = rank, endpoint
@@ -66,11 +66,11 @@ class Watchers:
                 self._changed.set()
         except OSError as error:
             if not isinstance(error, ConnectionResetError):
-                fate = f"is cut off from the network (silent for {self._host_timeout:g} s)"
+                reason = f"is cut off from the network (silent for {self._host_timeout:g} s)"
         finally:
             del self._writers[rank]
-            self._record(rank, fate)
-        if rank == self._owner and fate == LEFT:
+            self._record(rank, reason)
+        if rank == self._owner and reason == LEFT:
             self._is_handing_over = True
             try:
                 await self._hand_over(host)
@@ -84,11 +84,11 @@ class Watchers:
         self._awaited.clear()
         self._changed.set()
 
-    def _record(self, rank: int, fate: str | None) -> None:
+    def _record(self, rank: int, reason: str | None) -> None:
         self._changed.set()
-        if fate is not None:
-            self._fates[rank] = fate
-            self._tell_all("ended", rank, fate)
+        if reason is not None:
+            self._reasons[rank] = reason
+            self._tell_all("ended", rank, reason)
 
     def _tell_all(self, *message: object) -> None:
         for writer in self._writers.values():
@@ -111,9 +111,9 @@ class Watchers:
             self._tell_all("move", *self._successor)
             await self._until(lambda: not self._writers)
             ticket = Ticket(Endpoint.parse(self._successor[1]), self._secret)
-            for rank, fate in self._fates.items():  # speak for those that have ended
-                with ticket.connect_lifeline(rank) as connection:
-                    say_last(connection, "end", fate)
+            for rank, reason in self._reasons.items():  # speak for those that have ended
+                with ticket.connect_death_watch(rank) as connection:
+                    say_last(connection, "end", reason)
 
     async def _ask_to_take_over(self, rank: int) -> None:
         self._writers[rank].write(line("take over"))

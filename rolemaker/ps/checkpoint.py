@@ -10,10 +10,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from rolemaker.collectives.payload import Array
+from rolemaker.collectives.buffers import Array
 from rolemaker.errors import ConfigError
 from rolemaker.ps.shards import DenseShard, Shard
-from rolemaker.ps.tables import Form
+from rolemaker.ps.tables import TableSpec
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -31,7 +31,7 @@ class Manifest(NamedTuple):
     def of(
         cls,
         step: int,
-        forms: Mapping[str, Form],
+        forms: Mapping[str, TableSpec],
         updates: Mapping[str, int],
         parts: Sequence[Mapping[str, Any]],
     ) -> "Manifest":
@@ -159,7 +159,7 @@ class _HashingWriter:
 def load(folder: Path, manifest: Manifest, shards: Mapping[str, Shard]) -> None:
     """Fill the shards, whatever number of servers saved them."""
     saved = {
-        name: Form(*map(table.get, Form._fields))._replace(shape=tuple(table["shape"]))
+        name: TableSpec(*map(table.get, TableSpec._fields))._replace(shape=tuple(table["shape"]))
         for name, table in manifest.tables.items()
     }
     for name in sorted(saved.keys() | shards.keys()):

@@ -9,9 +9,10 @@ from pathlib import Path
 from types import EllipsisType
 from typing import Any, cast
 
-from rolemaker.control.peers import failure_of
-from rolemaker.control.state import Wait
+from rolemaker._util.wording import table
 from rolemaker.errors import ConfigError, RoleMakerError
+from rolemaker.health.exit_reason import failure_of
+from rolemaker.health.state import Work
 from rolemaker.makers.base import GroupSpec, RoleMakerBase
 from rolemaker.ps import checkpoint_folder
 from rolemaker.ps.checkpoint import Manifest
@@ -21,7 +22,6 @@ from rolemaker.ps.engine import Engine, Op
 from rolemaker.ps.session import Session
 from rolemaker.ps.splitting import Names, Splitter, named_pushes, pulls_after, split_pulls
 from rolemaker.ps.tables import Dense, Sparse
-from rolemaker.wording import table
 
 _MOST_BLIND_PULLS = 20  # more than a step that accumulates gradients is likely to make
 
@@ -290,7 +290,7 @@ class Client:
             parts = {server: [Part(op)] for server in range(self._connection.count)}
             self._connection.send(self._new_wait(call, 0), parts, is_urgent=True)
 
-    def _new_wait(self, call: str, timeout: float | None) -> Wait:
+    def _new_wait(self, call: str, timeout: float | None) -> Work:
         if self._is_closed:
             raise RoleMakerError(f"ps.{call} is refused: the client is closed. Connect again.")
         return self._connection.new_wait(call, timeout)

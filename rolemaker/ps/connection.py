@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rolemaker.collectives import tuning
-from rolemaker.collectives.payload import Array, as_bytes
-from rolemaker.control.state import Wait
+from rolemaker.collectives.buffers import Array, as_bytes
 from rolemaker.errors import RoleMakerError, StallError
+from rolemaker.health.state import Work
 from rolemaker.ps.engine import Engine, Op
 from rolemaker.ps.session import NAP, Session
 
@@ -55,22 +55,22 @@ class Remote:
         self.tags: Sequence[int] = ()
         self.tag = session.tag
         self._session = session
-        self._mailbox = session.link.mailbox
+        self._mailbox = session.context.mailbox
         self._flights: deque[Flight] = deque()
         self._failure: BaseException | None = None
 
-    def new_wait(self, call: str, timeout: float | None) -> Wait:
+    def new_wait(self, call: str, timeout: float | None) -> Work:
         """One deadline for all the waits of a call."""
         self._session.rounds.check_usable(call, needs_everyone=False)
         if self._failure:
             raise RoleMakerError(f"ps.{call} is refused, since a push failed: {self._failure}")
-        wait = Wait(self._session.channel, f"ps.{call}", self._session.rounds.time_limit(timeout))
-        wait.silence_limit = self._session.link.settings.host_timeout
+        wait = Work(self._session.channel, f"ps.{call}", self._session.rounds.time_limit(timeout))
+        wait.silence_limit = self._session.context.settings.host_timeout
         return wait
 
     def send(
         self,
-        wait: Wait,
+        wait: Work,
         parts: dict[int, list[Part]],
         may_borrow: bool = False,
         is_urgent: bool = False,
@@ -82,7 +82,7 @@ class Remote:
         # A push that is given up is still applied, so it must not read an array that may change.
         may_borrow = may_borrow and wait.timeout == math.inf
         with mailbox.lock:
-            left = session.link.peers.departures
+            left = session.context.peers.departures
             for server, its in parts.items():
                 rank, transfers = session.servers[server], list[Any]()
                 flight.transfers[server] = transfers
@@ -112,7 +112,7 @@ class Remote:
                 raise
         return flight
 
-    def _see_off(self, wait: Wait, flight: Flight) -> None:
+    def _see_off(self, wait: Work, flight: Flight) -> None:
         """Sleep until each server is ready for the large arrays, then drive them across."""
         for server, transfers in list(flight.unsent.items()):
             if server not in flight.receipts:
@@ -121,7 +121,7 @@ class Remote:
             self._await(wait, server, None, transfers)
             del flight.unsent[server]
 
-    def land(self, wait: Wait, flight: Flight) -> None:
+    def land(self, wait: Work, flight: Flight) -> None:
         """Wait for a request and all before it. After a timeout this may be tried again."""
         while flight in self._flights:
             first = self._flights[0]
@@ -135,7 +135,7 @@ class Remote:
 
     def has_landed(self, flight: Flight) -> bool:
         self._mailbox.pump()
-        overdue = self._session.link.peers.overdue
+        overdue = self._session.context.peers.overdue
         before = set(overdue)
         try:
             self.land(self.new_wait("test", 0), flight)
@@ -144,18 +144,18 @@ class Remote:
             return False
         return True
 
-    def _await(self, wait: Wait, server: int, address: Any, transfers: Sequence[Any]) -> Any:
+    def _await(self, wait: Work, server: int, address: Any, transfers: Sequence[Any]) -> Any:
         """A server's letter at ``address``, if any, and then the transfers."""
-        link, began, content = self._session.link, time.monotonic(), None
+        context, began, content = self._session.context, time.monotonic(), None
         wait.peers, wait.address = (self._session.servers[server],), address
         wait.advice = (
             "Each server must be in ps.serve, and answers once no slower worker holds it up."
         )
         try:
             if address:
-                content = link.next_letter(wait, address, wait.peers, NAP)[1]
+                content = context.next_letter(wait, address, wait.peers, NAP)[1]
             wait.address = None
-            link.finish(wait, transfers)
+            context.finish(wait, transfers)
         finally:
             self.stats.waited += time.monotonic() - began
         return content
@@ -171,12 +171,12 @@ class Local:
         self.tags: Sequence[int] = ()
         self._engine, self._session = engine, session
 
-    def new_wait(self, call: str, timeout: float | None) -> Wait:
-        return Wait(self._session.channel, call, self._session.rounds.time_limit(timeout))
+    def new_wait(self, call: str, timeout: float | None) -> Work:
+        return Work(self._session.channel, call, self._session.rounds.time_limit(timeout))
 
     def send(
         self,
-        wait: Wait,
+        wait: Work,
         parts: dict[int, list[Part]],
         may_borrow: bool = False,
         is_urgent: bool = False,
@@ -184,7 +184,7 @@ class Local:
         results = []
         for op, arrays, room in parts.get(0, ()):
             results.append(
-                self._engine.perform(self._session.link.rank, op, [a.copy() for a in arrays])
+                self._engine.perform(self._session.context.rank, op, [a.copy() for a in arrays])
             )
             self.stats.bytes_sent[0] += sum(array.nbytes for array in arrays)
             if room is not None:
@@ -193,7 +193,7 @@ class Local:
         self.stats.requests[0] += 1
         return Flight(results={0: results})
 
-    def land(self, wait: Wait, flight: Flight) -> None:
+    def land(self, wait: Work, flight: Flight) -> None:
         """It has."""
 
     def has_landed(self, flight: Flight) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rolemaker.collectives.payload import Array
+from rolemaker.collectives.buffers import Array
 from rolemaker.errors import ConfigError
 from rolemaker.ps import checkpoint, checkpoint_folder
 from rolemaker.ps.optimizers import Update

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rolemaker.collectives.payload import Array
+from rolemaker.collectives.buffers import Array
 
 _U = np.uint64
 

@@ -5,7 +5,7 @@ import mmap
 
 import numpy as np
 
-from rolemaker.collectives.payload import Array
+from rolemaker.collectives.buffers import Array
 from rolemaker.ps import hashing
 
 _BATCH = 1 << 16  # bounds the temporary arrays of a rehash

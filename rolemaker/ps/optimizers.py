@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from rolemaker.collectives.payload import Array
+from rolemaker.collectives.buffers import Array
 from rolemaker.errors import ConfigError
 
 Rate = float | Callable[[int], float]

@@ -9,17 +9,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rolemaker.collectives.payload import Array, as_bytes
-from rolemaker.control import reports, waiting
-from rolemaker.control.mailbox import PIECE
-from rolemaker.control.peers import FAILURE_GRACE
-from rolemaker.control.state import Wait
+from rolemaker.collectives.buffers import Array, as_bytes
 from rolemaker.errors import ConfigError, PeerError
+from rolemaker.health import reports
+from rolemaker.health.membership import FAILURE_GRACE
+from rolemaker.health.state import Work
 from rolemaker.makers.base import GroupSpec, RoleMakerBase
 from rolemaker.ps.engine import Engine, Op, ServerStats
 from rolemaker.ps.session import NAP, Session
 from rolemaker.ps.shards import DenseShard
 from rolemaker.ps.tables import Dense, Sparse
+from rolemaker.transport import backoff
+from rolemaker.transport.messenger import PIECE
 
 _TIME_TO_READ = 0.05
 
@@ -71,11 +72,11 @@ class _Request:
 class _Server:
     def __init__(self, session: Session, engine: Engine) -> None:
         self._session, self._engine = session, engine
-        self._mailbox = session.link.mailbox
+        self._mailbox = session.context.mailbox
         self._queues: dict[int, deque[_Request]] = {}  # of the clients that have requests
         self._tags: dict[int, int] = {}
         self._left: set[int] = set()
-        self._may_warn = session.link.rank == session.servers[0]  # once, and on one server
+        self._may_warn = session.context.rank == session.servers[0]  # once, and on one server
         self._pulled_at: dict[int, float] = {}
         self._read_at: dict[str, float] = {}
         self._deferred: set[str] = set()  # tables with a push that waits for a pull
@@ -86,7 +87,7 @@ class _Server:
             if self._work():
                 continue
             self._engine.settle()
-            wait = Wait(session.channel, "ps.serve", timeout)
+            wait = Work(session.channel, "ps.serve", timeout)
             wait.advice = (
                 "Each must connect and step, connect with readonly=True, or be left out of group=."
             )
@@ -96,11 +97,11 @@ class _Server:
             ):
                 wait.address = session.requests
             with contextlib.suppress(PeerError):  # a client that leaves is simply done
-                session.link.watch.wait(
+                session.context.watch.wait(
                     wait,
                     self._has_news,
                     mailbox.bells.get(mailbox.rank),
-                    waiting.AWAKE_IN_TRANSFER if is_moving else waiting.AWAKE,
+                    backoff.AWAKE_IN_TRANSFER if is_moving else backoff.AWAKE,
                     None if mailbox.bells.keys() >= self._engine.open and not is_moving else NAP,
                 )
 
@@ -121,7 +122,7 @@ class _Server:
 
     def _newly_left(self) -> set[int]:
         return (
-            self._session.link.peers.left(self._session.channel).keys() & self._engine.open
+            self._session.context.peers.left(self._session.channel).keys() & self._engine.open
         ) - self._left
 
     def _has_arrived(self, request: _Request) -> bool:
@@ -137,7 +138,7 @@ class _Server:
                 engine.stats.requests += 1
             for client in self._newly_left():
                 self._left.add(client)
-                departure = self._session.link.peers.left(self._session.channel)[client]
+                departure = self._session.context.peers.left(self._session.channel)[client]
                 close = Op("close", detail=departure.how if departure.is_failure else "")
                 self._queues.setdefault(client, deque()).append(_Request([close]))
         has_worked = False
@@ -176,25 +177,25 @@ class _Server:
 
     def _hold(self, client: int, request: _Request, op: Op) -> None:
         """Leave a request for later, unless it waits for a worker that has failed."""
-        engine, link = self._engine, self._session.link
+        engine, context = self._engine, self._session.context
         request.held_since = request.held_since or time.monotonic()
         if engine.failures and (failed := engine.holding_up(client, op) & engine.failures.keys()):
             time.sleep(FAILURE_GRACE)  # for that worker to show its traceback and end the job
-            rows = link.roster.table({rank: engine.failures[rank] for rank in failed})
+            rows = context.roster.table({rank: engine.failures[rank] for rank in failed})
             raise PeerError(
-                f"ps.serve cannot go on, since {link.roster.name(client)} waits for\n{rows}\n"
+                f"ps.serve cannot go on, since {context.roster.name(client)} waits for\n{rows}\n"
                 "To train on without a worker, have it catch the exception and call close().",
                 failed,
             )
         held_for = time.monotonic() - request.held_since
-        if self._may_warn and held_for > link.settings.warn_after:
+        if self._may_warn and held_for > context.settings.warn_after:
             # The watch reports a worker that is idle, but one that pulls looks busy to it.
-            since = request.held_since + link.settings.warn_after
+            since = request.held_since + context.settings.warn_after
             busy = [r for r in engine.holding_up(client, op) if self._pulled_at.get(r, 0) > since]
             if busy:
                 self._may_warn = False
                 reports.warn(
-                    f"{link.roster.name(*busy)} went on pulling, but held up the others for "
+                    f"{context.roster.name(*busy)} went on pulling, but held up the others for "
                     f"{held_for:.0f} s. Call step() there, or connect with readonly=True."
                 )
 
@@ -243,7 +244,7 @@ class _Server:
             self._read_at[table] = time.monotonic()
 
     def _is_listening(self, client: int) -> bool:
-        return client not in self._session.link.peers.departures
+        return client not in self._session.context.peers.departures
 
     def _post(self, client: int, address: Any, content: object) -> None:
         with self._mailbox.lock:

@@ -4,9 +4,9 @@ import weakref
 from typing import Any
 
 from rolemaker.collectives.group import Group
-from rolemaker.control.state import Wait
+from rolemaker.health.state import Work
 from rolemaker.makers.base import GroupSpec, RoleMakerBase
-from rolemaker.plan import Role
+from rolemaker.roles.plan import Role
 
 NAP = 0.007  # between looks for letters from other hosts, which ring no bell
 
@@ -19,7 +19,7 @@ class Session:
         chosen = job._chosen(group)
         self.rounds = chosen._join(call)
         self.rounds.check_usable(call, needs_everyone=False)
-        self.link, self.channel = self.rounds.link, self.rounds.channel
+        self.context, self.channel = self.rounds.context, self.rounds.channel
         self.servers = [rank for rank in chosen.members if job.plan.roles[rank] == Role.SERVER]
         self.clients = [rank for rank in chosen.members if job.plan.roles[rank] != Role.SERVER]
         self._group = chosen
@@ -28,12 +28,12 @@ class Session:
         """Each server's ``item``. The clients take no part, so this is no call on the group."""
         address, items = self._among_servers, []
         for server in self.servers:
-            self.link.mailbox.post(server, address, item)
-        wait = Wait(self.channel, "ps.serve", timeout)
+            self.context.mailbox.post(server, address, item)
+        wait = Work(self.channel, "ps.serve", timeout)
         wait.address, wait.advice = address, "Each server of the group must call ps.serve."
         for server in self.servers:
             wait.peers = (server,)
-            items.append(self.link.next_letter(wait, address, wait.peers, NAP)[1])
+            items.append(self.context.next_letter(wait, address, wait.peers, NAP)[1])
         return items
 
     def begin(self) -> None:
@@ -43,7 +43,9 @@ class Session:
             (self.channel.key, "ps", number, kind)
             for kind in ("request", "receipt", "reply", "servers")
         )
-        self.tag = self.link.mailbox.new_tag(lasting=True)  # for the arrays that this process sends
+        self.tag = self.context.mailbox.new_tag(
+            lasting=True
+        )  # for the arrays that this process sends
 
     def cancel(self) -> None:
         """Give the number back, so that a call with better arguments meets the same clients."""

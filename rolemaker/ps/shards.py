@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from rolemaker.collectives.payload import Array, share_bounds
-from rolemaker.control.mailbox import PIECE
+from rolemaker.collectives.buffers import Array, share_bounds
 from rolemaker.ps import hashing
 from rolemaker.ps.index import Growing, RowIndex
 from rolemaker.ps.optimizers import ELEMENTWISE, Update
 from rolemaker.ps.tables import Table
+from rolemaker.transport.messenger import PIECE
 
 Push = Sequence[Array]  # [values], or [ids, values]
 

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from rolemaker.collectives import payload
-from rolemaker.collectives.payload import Array, share_bounds
+from rolemaker.collectives import buffers
+from rolemaker.collectives.buffers import Array, share_bounds
 from rolemaker.errors import ConfigError
 from rolemaker.ps import hashing
 from rolemaker.ps.connection import Part
 from rolemaker.ps.engine import Op
-from rolemaker.ps.tables import Form
+from rolemaker.ps.tables import TableSpec
 
 Names = str | Sequence[str] | Mapping[str, Any]
 
 
 class Splitter:
-    def __init__(self, forms: Mapping[str, Form], servers: int) -> None:
+    def __init__(self, forms: Mapping[str, TableSpec], servers: int) -> None:
         self.forms, self._servers = forms, servers
 
     def push(self, name: str, values: Any, ids: Any) -> list[Part]:
@@ -50,8 +50,8 @@ class Splitter:
         shape, target = self._shape(form, ids), None
         if out is not None:
             try:
-                target = payload.writable(out)[0]
-            except payload.Unusable as error:
+                target = buffers.writable(out)[0]
+            except buffers.Unusable as error:
                 raise ConfigError(f"{error}.") from None
             if (target.shape, target.dtype) != (shape, form.dtype):
                 raise ConfigError(
@@ -82,7 +82,7 @@ class Splitter:
 
         return parts, result
 
-    def _checked(self, name: str, ids: Any) -> tuple[Form, Array | None]:
+    def _checked(self, name: str, ids: Any) -> tuple[TableSpec, Array | None]:
         form = self.forms.get(name) if isinstance(name, str) else None
         if form is None:
             raise ConfigError(f"There is no table {name!r}. Use one of: {', '.join(self.forms)}.")
@@ -99,7 +99,7 @@ class Splitter:
             )
         return form, ids.astype(np.int64, copy=False)
 
-    def _shape(self, form: Form, ids: Array | None) -> tuple[int, ...]:
+    def _shape(self, form: TableSpec, ids: Array | None) -> tuple[int, ...]:
         return form.shape if ids is None else (*ids.shape, *form.shape)
 
     def _shares(self, array: Array) -> list[Array]:
@@ -156,7 +156,7 @@ def split_pulls(
 
 def _as_array(value: Any) -> Array:
     try:
-        array, form = payload.view(value)
-    except (payload.Unusable, ValueError) as error:
+        array, form = buffers.view(value)
+    except (buffers.Unusable, ValueError) as error:
         raise ConfigError(f"An array was expected, not {error}.") from None
-    return value.detach().float().numpy() if form == payload.BFLOAT16 else array
+    return value.detach().float().numpy() if form == buffers.BFLOAT16 else array

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolemaker.collectives.payload import Array
-from rolemaker.digests import digest
+from rolemaker._util.digests import digest
+from rolemaker.collectives.buffers import Array
 from rolemaker.errors import ConfigError
 from rolemaker.ps import hashing
 from rolemaker.ps.optimizers import Adagrad, Adam, Add, Optimizer
@@ -38,7 +38,7 @@ class Normal:
         return self.mean + self.std * standard
 
 
-class Form(NamedTuple):
+class TableSpec(NamedTuple):
     """What clients and checkpoints know of a table."""
 
     is_sparse: bool
@@ -83,9 +83,9 @@ class Table:
             ) from None
 
     @property
-    def _form(self) -> Form:
+    def _form(self) -> TableSpec:
         name, slots = type(self.optimizer).__name__, self.optimizer.slots
-        return Form(isinstance(self, Sparse), self.shape, self.dtype.name, name, slots)
+        return TableSpec(isinstance(self, Sparse), self.shape, self.dtype.name, name, slots)
 
     def _initial(self, name: str, ids: Array) -> Array:
         """Rows of a sparse table, or elements of a dense one by their flat index."""

@@ -14,9 +14,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rolemaker import network
+from rolemaker._util.polling import looks
+from rolemaker._util.wording import listed
 from rolemaker.errors import ConfigError, RendezvousError
-from rolemaker.polling import looks
+from rolemaker.net import network
 from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix
 from rolemaker.rendezvous.parameters import (
     RendezvousParameters,
@@ -24,10 +25,9 @@ from rolemaker.rendezvous.parameters import (
     join_timeout,
     roster,
 )
-from rolemaker.roster import this_process
+from rolemaker.roles.roster import this_process
 from rolemaker.store.base import PrefixStore, Store
 from rolemaker.store.records import decode, encode
-from rolemaker.wording import listed
 
 _POLL = 0.03
 _MEMBER = {"id": str, "who": str, "host": str, "rank": int | None, "range": list, "run": int}

@@ -4,12 +4,13 @@ import errno
 import math
 import os
 
-from rolemaker import network, settings
-from rolemaker.endpoint import Endpoint
+from rolemaker import settings
+from rolemaker._util.polling import looks
 from rolemaker.errors import RendezvousError
-from rolemaker.polling import looks
+from rolemaker.net import network
 from rolemaker.rendezvous.parameters import RendezvousParameters, join_timeout, read_timeout
-from rolemaker.roster import this_process
+from rolemaker.roles.endpoint import Endpoint
+from rolemaker.roles.roster import this_process
 from rolemaker.store import c10d
 from rolemaker.store.base import Store
 from rolemaker.store.records import decode, encode

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from rolemaker.endpoint import Endpoint
+from rolemaker._util.text import FLAGS, clean, split_list
 from rolemaker.errors import ConfigError
-from rolemaker.plan import Plan
-from rolemaker.roster import Roster
+from rolemaker.roles.endpoint import Endpoint
+from rolemaker.roles.plan import Plan
+from rolemaker.roles.roster import Roster
 from rolemaker.settings import RENDEZVOUS_TIMEOUT, seconds
-from rolemaker.text import FLAGS, clean, split_list
 
 
 class RendezvousParameters:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rolemaker import plugins
+from rolemaker._util import plugins
 from rolemaker.errors import ConfigError
 from rolemaker.rendezvous import backends
 from rolemaker.rendezvous.handler import RendezvousHandler

@@ -9,9 +9,9 @@ import os
 import time
 from typing import Any
 
-from rolemaker import network
+from rolemaker._util.polling import looks
 from rolemaker.errors import RendezvousError
-from rolemaker.polling import looks
+from rolemaker.net import network
 from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix
 from rolemaker.rendezvous.parameters import (
     RendezvousParameters,
@@ -19,7 +19,7 @@ from rolemaker.rendezvous.parameters import (
     join_timeout,
     roster,
 )
-from rolemaker.roster import this_process
+from rolemaker.roles.roster import this_process
 from rolemaker.store.base import PrefixStore, Store
 from rolemaker.store.records import decode, encode
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from rolemaker.polling import looks
+from rolemaker._util.polling import looks
 
 
 class Store(ABC):

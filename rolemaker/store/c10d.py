@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from rolemaker import auth, network
-from rolemaker.endpoint import Endpoint
 from rolemaker.errors import RendezvousError
+from rolemaker.net import auth, network
+from rolemaker.roles.endpoint import Endpoint
 from rolemaker.store import c10d_wire as wire
 from rolemaker.store.base import Store
 

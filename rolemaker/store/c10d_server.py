@@ -4,8 +4,8 @@ import asyncio
 import socket
 from collections.abc import Sequence
 
-from rolemaker import serving
-from rolemaker.serving import Refused
+from rolemaker.net import serving
+from rolemaker.net.serving import Refused
 from rolemaker.store import c10d_wire as wire
 
 MOST_BYTES = 256 << 20  # stored, and being received

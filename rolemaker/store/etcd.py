@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from rolemaker import network
-from rolemaker.endpoint import Endpoint
+from rolemaker._util.polling import looks
 from rolemaker.errors import ConfigError, RendezvousError
-from rolemaker.polling import looks
+from rolemaker.net import network
+from rolemaker.roles.endpoint import Endpoint
 from rolemaker.store.base import Store
 
 _PORT = 2379

@@ -11,10 +11,10 @@ from threading import Lock
 from typing import Any
 from urllib.parse import quote
 
+from rolemaker._util.text import FLAGS
+from rolemaker._util.wording import without_secrets
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.store.base import Store
-from rolemaker.text import FLAGS
-from rolemaker.wording import without_secrets
 
 _CREDENTIALS = ("user", "username", "password", "key", "secret", "token")
 _WITH_BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss")

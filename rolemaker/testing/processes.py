@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rolemaker import descendants
+from rolemaker._util import descendants
 
 _TIME_TO_END = 2.0
 
@@ -38,7 +38,7 @@ class Started:
         return Outcome(self.process.returncode, stdout, stderr)
 
 
-class Crew:
+class ProcessSet:
     """Starts processes and, at the end of its ``with``, ends them and all that they started."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class Crew:
         """The processes that were started here, or by those, and still run."""
         return descendants.find([self._mark])
 
-    def __enter__(self) -> "Crew":
+    def __enter__(self) -> "ProcessSet":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -75,6 +75,6 @@ class Crew:
 
 
 def run_to_end(command: Sequence[str], env: Mapping[str, str], timeout: float) -> Outcome:
-    with Crew() as crew:
-        outcome = crew.start(command, env).outcome(timeout)
-    return outcome._replace(leftovers=crew.leftovers)
+    with ProcessSet() as processes:
+        outcome = processes.start(command, env).outcome(timeout)
+    return outcome._replace(leftovers=processes.leftovers)

@@ -11,7 +11,7 @@ import cloudpickle
 
 from rolemaker.errors import LaunchError
 from rolemaker.makers.auto import init
-from rolemaker.roster import Roster
+from rolemaker.roles.roster import Roster
 
 
 def main(folder: Path) -> None:

@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from rolemaker._util.wording import folded, plural
 from rolemaker.errors import ConfigError, LaunchError, PeerError, StallError
-from rolemaker.layout import LayoutSpec
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.mpi import launcher
+from rolemaker.roles.layout import LayoutSpec
 from rolemaker.settings import LAYOUT, seconds
-from rolemaker.testing.processes import Crew, Outcome
-from rolemaker.wording import folded, plural
+from rolemaker.testing.processes import Outcome, ProcessSet
 
 _Result = TypeVar("_Result")
 
@@ -69,8 +69,8 @@ def run(
         overridden = {} if layout is None else {LAYOUT: ""}
         variables = launcher.environment(os.environ) | overridden | dict(env or {})
         command = [launcher.find_mpirun(variables), "-n", str(n), *rank_program]
-        with Crew() as crew:
-            outcome = crew.start(command, variables).outcome(timeout)
+        with ProcessSet() as processes:
+            outcome = processes.start(command, variables).outcome(timeout)
             sys.stdout.write(outcome.stdout)
             sys.stderr.write(outcome.stderr)
             # Judge before the ranks are ended, which may wake a stopped one or fail its peers.

@@ -23,7 +23,7 @@ from support import (
     write_script,
 )
 
-from rolemaker.testing.processes import Crew
+from rolemaker.testing.processes import ProcessSet
 
 SUMS = ROOT / "tests/data/sums.py"
 
@@ -170,7 +170,7 @@ def test_a_killed_process_is_named_and_the_rest_end(mpich, tmp_path, victim, nam
         sys.executable,
         str(write_script(tmp_path, "import warnings\nwarnings.simplefilter('ignore')" + BUSY)),
     ]
-    with Crew() as crew:
+    with ProcessSet() as crew:
         started = [crew.start(command, environment(env)) for env in by_hand(3)]
         eventually(lambda: all(each.outcome(0).stdout for each in started))
         started.pop(victim).process.send_signal(signal.SIGKILL)
@@ -233,7 +233,7 @@ def test_rank_0_on_the_wrong_host_is_told_so(mpich, hosts):
     first, second = ([*hosts.on(host), sys.executable, SUMS] for host in (0, 1))
     alone = execute(second, env | {"ROLEMAKER_JOIN_TIMEOUT": 1})
     assert "is not on its host: give rank 0 to the member there" in alone.stderr
-    with Crew() as crew:
+    with ProcessSet() as crew:
         started = crew.start(list(map(str, first)), environment(env))
         eventually(
             lambda: (
@@ -248,7 +248,7 @@ def test_rank_0_on_the_wrong_host_is_told_so(mpich, hosts):
 
 def test_a_host_that_is_cut_off_is_noticed(mpich, hosts, tmp_path):
     script = write_script(tmp_path, "print(rolemaker.init().get_local_ip())\ntime.sleep(600)")
-    with Crew() as crew:
+    with ProcessSet() as crew:
         commands = spread(hosts, script, ROLEMAKER_HOST_TIMEOUT=2)
         started = [crew.start(command, environment(env)) for command, env in commands]
         eventually(lambda: all(each.outcome(0).stdout for each in started))
@@ -290,7 +290,7 @@ def test_ranks_that_multiprocessing_forked_end_in_good_order(mpich, tmp_path):
 def test_a_process_that_dies_after_joining(mpich, tmp_path, is_replaced):
     envs = [environment(env) for env in by_hand(3, str(tmp_path), ROLEMAKER_JOIN_TIMEOUT=15)]
     command = [sys.executable, str(SUMS)]
-    with Crew() as crew:
+    with ProcessSet() as crew:
         first, doomed = (crew.start(command, env) for env in envs[:2])
         eventually(lambda: len(list(tmp_path.glob("*/*/claims/*.value"))) == 2)
         doomed.process.kill()

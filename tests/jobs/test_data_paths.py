@@ -25,7 +25,7 @@ def test_fallbacks_give_the_same_result(broken, expected):
         if broken != "mmap":
             setattr(os, broken, refuse)
         elif job.rank == 2:  # one member alone cannot map it
-            rolemaker.control.shared_memory._map = refuse
+            rolemaker.transport.shared_memory._map = refuse
         groups = [job.world.split(0), rolemaker.init().world]
         totals = [group.all_reduce(np.ones(10**6)).sum() for group in groups]
         with open("/proc/self/maps") as maps:

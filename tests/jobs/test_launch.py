@@ -22,7 +22,7 @@ from support import (
 )
 
 from rolemaker.launch import CollectiveLauncher, LaunchConfig
-from rolemaker.testing.processes import Crew
+from rolemaker.testing.processes import ProcessSet
 
 SUMS = ROOT / "tests/data/sums.py"
 
@@ -237,7 +237,7 @@ time.sleep(600)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_descendant_outlives_a_signalled_launcher(mpich, tmp_path, number):
     command = [*LAUNCH, "-n", "2", "--grace", "0.5", str(write_script(tmp_path, FAMILY))]
-    with Crew() as crew:
+    with ProcessSet() as crew:
         launcher = crew.start(command, environment({"TMPDIR": tmp_path}))
         eventually(lambda: launcher.outcome(0).stdout.count("\n") == 2)
         launcher.process.send_signal(number)
@@ -264,7 +264,7 @@ def test_signals_are_forwarded_once_and_a_checkpoint_completes(mpich, tmp_path):
         time.sleep(0.1)
     """
     command = ["nohup", *LAUNCH, "-n", "2", "--grace", "30", str(write_script(tmp_path, source))]
-    with Crew() as crew:
+    with ProcessSet() as crew:
         launcher = crew.start(command, environment())
         eventually(lambda: launcher.outcome(0).stdout.count("ready") == 2)
         for number in (signal.SIGHUP, signal.SIGUSR1):

@@ -22,8 +22,8 @@ from support import (
     write_script,
 )
 
-from rolemaker import descendants
-from rolemaker.testing.processes import Crew
+from rolemaker._util import descendants
+from rolemaker.testing.processes import ProcessSet
 
 DATA = ROOT / "tests/data"
 ELASTIC = ROOT / "examples/elastic.py"
@@ -125,7 +125,7 @@ def test_the_answer_survives_losing_a_node_and_gaining_another(hosts, tmp_path, 
     undisturbed = succeeded(execute([sys.executable, ELASTIC, tmp_path / "alone.json", steps]))
     etcd = servers.etcd(tmp_path, host=(hosts.on(2), hosts.address(2)))
     with (
-        Crew() as crew,
+        ProcessSet() as crew,
         etcd if backend == "etcd" else contextlib.nullcontext(hosts.address(0)) as endpoint,
     ):
         meeting = ["--nnodes", "2:3", "--rdzv-backend", backend, "--rdzv-endpoint", endpoint]
@@ -171,7 +171,7 @@ def test_a_new_node_joins_a_running_job_at_no_cost_in_restarts(tmp_path):
     """
     meeting = ["--nnodes", "1:2", "--rdzv-endpoint", tmp_path, "--rdzv-conf", "last_call_timeout=0"]
     command = list(map(str, [*LAUNCH, *meeting, write_script(tmp_path, source)]))
-    with Crew() as crew:
+    with ProcessSet() as crew:
         first = crew.start(command, environment())
         eventually(lambda: first.outcome(0).stdout)
         assert succeeded(crew.start(command, environment()).outcome(60)) == "[rank 1] 2 1\n"
@@ -187,7 +187,7 @@ def test_a_late_node_learns_that_the_restarts_are_used_up(tmp_path):
     """
     meeting = ["--nnodes", "1:2", "--rdzv-endpoint", tmp_path, "--rdzv-conf", "last_call_timeout=0"]
     command = [*LAUNCH, *meeting, "--max-restarts", 1, write_script(tmp_path, source)]
-    with Crew() as crew:
+    with ProcessSet() as crew:
         first = crew.start(list(map(str, command)), environment())
         eventually(lambda: "attempt 1" in first.outcome(0).stdout)
         late = crew.start(list(map(str, command)), environment()).outcome(60)
@@ -205,7 +205,7 @@ def test_without_restarts_a_lost_node_fails_the_job(tmp_path):
         "keep_alive_interval=0.5",
     ]
     command = [*LAUNCH, *meeting, "--no-python", "sh", "-c", "echo up; sleep 600"]
-    with Crew() as crew:
+    with ProcessSet() as crew:
         kept, lost = (crew.start(command, environment()) for _ in range(2))
         eventually(lambda: kept.outcome(0).stdout and lost.outcome(0).stdout)
         lost.process.kill()
@@ -218,7 +218,7 @@ def test_a_job_outlives_a_restart_of_etcd(tmp_path):
     port, wait = free_port(), f"echo up; until [ -e {tmp_path}/go ]; do sleep 0.1; done"
     meeting = ["--nnodes", "2", "--rdzv-endpoint", f"etcd://127.0.0.1:{port}"]
     meeting += ["--rdzv-conf", "keep_alive_interval=0.5,keep_alive_max_attempt=6"]
-    with Crew() as crew:
+    with ProcessSet() as crew:
         with servers.etcd(tmp_path, port=port):
             command = [*LAUNCH, *meeting, "--no-python", "sh", "-c", wait]
             nodes = [crew.start(command, environment()) for _ in range(2)]
@@ -230,7 +230,7 @@ def test_a_job_outlives_a_restart_of_etcd(tmp_path):
 
 
 def test_an_outage_of_etcd_does_not_delay_a_stop(tmp_path):
-    with Crew() as crew:
+    with ProcessSet() as crew:
         with servers.etcd(tmp_path) as endpoint:
             meeting = ["--nnodes", "1:2", "--rdzv-endpoint", f"etcd://{endpoint}"]
             meeting += ["--rdzv-conf", "last_call_timeout=0,read_timeout=600"]

@@ -23,7 +23,7 @@ from support import (
     write_script,
 )
 
-from rolemaker.testing.processes import Crew
+from rolemaker.testing.processes import ProcessSet
 
 SUMS = ROOT / "tests/data/sums.py"
 TWO_WORKERS = "RESULT 2 workers: 3 over shm\n"
@@ -243,7 +243,7 @@ def test_containers_that_end_in_turn(mpich, tmp_path, script):
         sys.executable,
         str(path),
     ]
-    with Crew() as crew:
+    with ProcessSet() as crew:
         envs = by_hand(4, UCX_TLS="tcp,self")
         running = {rank: crew.start(command, environment(env)) for rank, env in enumerate(envs)}
         eventually(lambda: all(each.outcome(0).stdout for each in running.values()))
@@ -278,7 +278,7 @@ def caching_views(tmp_path):
     shared, *views = (tmp_path / name for name in ("shared", "a", "b"))
     for folder in (shared, *views):
         folder.mkdir()
-    with Crew() as crew:  # bindfs unmounts when it is told to end
+    with ProcessSet() as crew:  # bindfs unmounts when it is told to end
         for view in views:
             command = ["bindfs", "-f", "-o", "negative_timeout=30", str(shared), str(view)]
             crew.start(command, environment())
@@ -300,7 +300,7 @@ def test_a_job_that_is_suspended_goes_on(mpich, tmp_path):
     wait = f"echo up; until [ -e {tmp_path}/go ]; do sleep 0.1; done"
     meeting = ["--nnodes", "2", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
     meeting += ["--rdzv-conf", "keep_alive_interval=0.5,keep_alive_max_attempt=6"]
-    with Crew() as crew:
+    with ProcessSet() as crew:
         command = [*LAUNCH, *meeting, "--no-python", "sh", "-c", wait]
         nodes = [crew.start(command, environment()) for _ in range(2)]
         eventually(lambda: all(node.outcome(0).stdout for node in nodes))

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from rolemaker import cpus
-from rolemaker.cpus import Allowance
+from rolemaker._util import cpus
+from rolemaker._util.cpus import Allowance
 
 
 def fake_proc(folder, cgroup, mount, files):

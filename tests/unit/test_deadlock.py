@@ -1,6 +1,6 @@
-from rolemaker.control import deadlock
-from rolemaker.control.link import Link
-from rolemaker.control.state import Channel, Status, Wait, WaitStatus
+from rolemaker.health import deadlock
+from rolemaker.health.state import GroupState, Status, WaitStatus, Work
+from rolemaker.runtime.context import Context
 from rolemaker.settings import Settings
 
 
@@ -48,8 +48,8 @@ def test_both_looks_must_show_the_same_waits():
 
 
 def test_a_member_held_up_in_the_call_before_is_not_blamed():
-    link = Link(Settings.read())
-    wait = Wait(Channel("world", members=(0, 1, 2)), "barrier", 1.0, number=5)
+    context = Context(Settings.read())
+    wait = Work(GroupState("world", members=(0, 1, 2)), "barrier", 1.0, number=5)
     behind = status(waits_for(0, 1, 2, number=4), entered={"world": 4})
-    assert link.watch._missing(wait, {1: behind}) == {2}
-    assert link.watch._missing(wait, {1: behind, 2: behind}) == set()
+    assert context.watch._missing(wait, {1: behind}) == {2}
+    assert context.watch._missing(wait, {1: behind, 2: behind}) == set()

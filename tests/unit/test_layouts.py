@@ -1,9 +1,9 @@
 import pytest
 
 from rolemaker import ConfigError, Plan, Role
-from rolemaker.endpoint import Endpoint
-from rolemaker.layout import Layout, Place
-from rolemaker.roster import Roster
+from rolemaker.roles.endpoint import Endpoint
+from rolemaker.roles.layout import Layout, Place
+from rolemaker.roles.roster import Roster
 
 
 def initials(spec, hosts, programs=None):

@@ -19,19 +19,20 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from support import environment, eventually, free_port, need
 
-from rolemaker import ConfigError, RendezvousError, auth, network, serving
-from rolemaker.endpoint import Endpoint
-from rolemaker.mpi.coordinator import Coordinator, process_mapping
+from rolemaker import ConfigError, RendezvousError
+from rolemaker.mpi.pmi_server import PmiServer, process_mapping
 from rolemaker.mpi.ticket import Ticket
+from rolemaker.net import auth, network, serving
 from rolemaker.rendezvous import RendezvousParameters, get_rendezvous_handler
 from rolemaker.rendezvous.parameters import parse_url
 from rolemaker.rendezvous.registry import is_backend
+from rolemaker.roles.endpoint import Endpoint
 from rolemaker.store import c10d, c10d_server
 from rolemaker.store import c10d_wire as wire
 from rolemaker.store.base import PrefixStore
 from rolemaker.store.etcd import EtcdStore
 from rolemaker.store.files import FolderStore, RemoteStore
-from rolemaker.testing.processes import Crew
+from rolemaker.testing.processes import ProcessSet
 
 ANY_PORT = Endpoint("127.0.0.1", 0)
 TORCH_SERVER = """
@@ -50,7 +51,7 @@ time.sleep(600)
 def torch_server():
     need(importlib.util.find_spec("torch"), "torch")
     port = free_port()
-    with Crew() as crew:
+    with ProcessSet() as crew:
         server = crew.start([sys.executable, "-c", TORCH_SERVER, str(port)], environment())
         eventually(lambda: server.outcome(0).stdout)
         yield Endpoint("127.0.0.1", port)
@@ -210,7 +211,7 @@ def test_memory_and_connections_are_limited(embedded, monkeypatch):
 def coordinator():
     listeners = network.listen(ANY_PORT)
     ticket = Ticket(Endpoint(*listeners[0].getsockname()), "right")
-    server = Coordinator(listeners, ticket.secret, 1000, 30)
+    server = PmiServer(listeners, ticket.secret, 1000, 30)
     server.start()
     yield ticket
     server.stop()
@@ -229,7 +230,7 @@ def test_both_servers_ask_for_the_secret(coordinator):
 def test_an_early_rank_is_held_until_the_last_starts_mpi():
     listeners = network.listen(ANY_PORT)
     ticket = Ticket(Endpoint(*listeners[0].getsockname()), "right")
-    server = Coordinator(listeners, ticket.secret, 2, 30)
+    server = PmiServer(listeners, ticket.secret, 2, 30)
     server.start()
     with contextlib.ExitStack() as stack:
         stack.callback(server.stop)

@@ -1,1 +1,0 @@
-"""Waiting, messages between processes, who is where, and how a job ends."""

@@ -1,0 +1,56 @@
+"""Deciding, from two looks at the processes' status, which of them can never go on."""
+
+from collections.abc import Mapping
+
+from rolemaker.health.state import Status, WaitStatus
+
+
+def stuck(look: Mapping[int, Status]) -> set[int]:
+    """The largest set of processes in which every wait needs one of the set to move first."""
+    ranks = {rank for rank, status in look.items() if status.is_all_waiting}
+    while True:
+        verdicts: dict[object, bool] = {}  # the members of one collective share a verdict
+        freed = set()
+        for rank in ranks:
+            for wait in look[rank].waits:
+                case = (wait.subject, wait.may_end_alone, None if wait.number else rank)
+                if case not in verdicts:
+                    verdicts[case] = _can_end(rank, wait, ranks, look)
+                if verdicts[case]:
+                    freed.add(rank)
+        if not freed:
+            return ranks
+        ranks -= freed
+
+
+def stuck_in_both(first: Mapping[int, Status], second: Mapping[int, Status]) -> set[int]:
+    """Those that are certainly stuck, given that ``second`` was asked for after ``first`` came.
+
+    Answers arrive at different times, so one look may show a state that never was. Processes
+    that did not change between two looks were all in that state at the moment in between.
+    """
+    unchanged = {
+        rank: status
+        for rank, status in second.items()
+        if rank in first and _position(first[rank]) == _position(status)
+    }
+    return stuck(unchanged)
+
+
+def _position(status: Status) -> object:
+    waits = sorted(wait.started for wait in status.waits)
+    return waits, status.is_all_waiting, status.entered, status.sent, status.received
+
+
+def _can_end(rank: int, wait: WaitStatus, stuck: set[int], look: Mapping[int, Status]) -> bool:
+    if wait.may_end_alone:
+        return True
+    if wait.number:  # a collective needs every member to enter it
+        return all(
+            peer not in stuck or look[peer].has_entered(wait.key, wait.number)
+            for peer in wait.peers
+        )
+    return any(  # a receive needs one letter, which may be on its way
+        peer not in stuck or look[peer].sent.get(rank, 0) != look[rank].received.get(peer, 0)
+        for peer in wait.peers
+    )

@@ -1,0 +1,1 @@
+"""A process's context in a job, its calls in progress, and its end."""

@@ -1,0 +1,105 @@
+"""Ending the whole job at once, and having one rank say why."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from rolemaker.errors import RoleMakerError
+from rolemaker.health import frames
+from rolemaker.mpi import lifecycle
+from rolemaker.runtime.context import Context
+from rolemaker.transport import backoff
+
+if TYPE_CHECKING:
+    from rolemaker.mpi.death_watch import DeathWatch
+
+CLAIM_TIME = 0.25  # to hear of ranks that fail at the same moment
+FORWARD_TIME = 0.2  # for the launcher to forward what was printed before it kills everyone
+SILENT_TIME = 3.0  # for the rank that shows the error to end the job
+
+
+def on_uncaught(
+    error: BaseException,
+    show: Callable[[], object],
+    context: Context | None,
+    death_watch: "DeathWatch | None",
+) -> None:
+    """``show`` the error, unless another rank does, and abort."""
+    try:
+        flush()
+        if context:
+            _await_turn(context, error)
+            say(f"rolemaker: {context.roster.name(context.rank)} failed, so the job ends:")
+        if isinstance(error, RoleMakerError):
+            frames.cut_at_library(error.__traceback__)
+        show()
+    finally:
+        reason = f"failed with {type(error).__name__}: {error}".partition("\n")[0].rstrip(": ")
+        abort(130 if isinstance(error, KeyboardInterrupt) else 1, reason, death_watch)
+
+
+def on_death(who: str, reason: str, own_name: str) -> None:
+    """With no launcher to do it, each process ends itself when another has died."""
+    try:
+        say(f"rolemaker.PeerError: {who} {reason}, so {own_name} ends too.")
+        flush()
+        lifecycle.unlink_mpich_files()
+    finally:
+        os._exit(1)
+
+
+def _await_turn(context: Context, error: BaseException) -> None:
+    """Of the ranks that fail alike, return on one. The rest expect to be ended by it."""
+    peers = context.peers
+    # Errors of this library on several ranks are views of one event, and second to any other.
+    cause = _users_exception(error)
+    is_ours = cause is None
+    summary = "" if is_ours else f"{type(cause).__name__}: {cause!s:.200}"
+    context.mailbox.pump()
+    is_late = any(is_ours or other == summary for other in peers.failures.values())
+    if not is_late:
+        peers.tell(peers.others - peers.gone, "failure", summary)
+        _pump_for(context, CLAIM_TIME)
+    with context.mailbox.lock:
+        is_second = any(
+            rank < context.rank if other == summary else is_ours
+            for rank, other in peers.failures.items()
+        )
+    if is_late or is_second:
+        _pump_for(context, SILENT_TIME)
+
+
+def _users_exception(error: BaseException | None) -> BaseException | None:
+    """The error, or else the one that it hides, as when a barrier in ``finally`` fails."""
+    while error is not None and type(error).__module__.partition(".")[0] == "rolemaker":
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return error
+
+
+def _pump_for(context: Context, seconds: float) -> None:
+    until = time.monotonic() + seconds
+    backoff.wait_until(lambda: time.monotonic() > until, context.mailbox.pump)
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, ValueError, OSError):
+            stream.flush()
+
+
+def abort(status: int, reason: str, death_watch: "DeathWatch | None") -> None:
+    try:
+        flush()
+        if death_watch:
+            death_watch.end(reason, patience=1.0)
+            os._exit(status)  # the others end when they hear of it
+        time.sleep(FORWARD_TIME)
+    finally:
+        lifecycle.abort(status)

@@ -1,0 +1,199 @@
+"""How a process leaves its jobs: at exit, on an uncaught exception, or in a forked child."""
+
+import atexit
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from rolemaker.health import reports
+from rolemaker.mpi import LEFT, lifecycle
+from rolemaker.roles.roster import Roster
+from rolemaker.runtime import abort
+from rolemaker.runtime.context import Context
+from rolemaker.settings import COORDINATOR, Settings, variable
+from rolemaker.transport import backoff
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+    from rolemaker.mpi.death_watch import DeathWatch
+    from rolemaker.mpi.ticket import Ticket
+
+STALL_GRACE = 3.0  # for the absentees of a timed-out collective to leave by themselves
+
+_Hook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
+
+_contexts: list[Context] = []
+_is_installed = False
+_death_watch: "DeathWatch | None" = None  # only in a world that rolemaker formed
+
+
+def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
+    """Make a link that will be ended properly, and free those that everyone has closed."""
+    _install()
+    if _death_watch is None and (ticket := variable(COORDINATOR)):
+        _join_launcher(ticket, settings)
+    alike = [context for context in _contexts if context.spans(comm)]
+
+    def check_nobody_has_ended() -> None:
+        for old in alike:
+            old.mailbox.pump()
+            if exited := set(old.peers.exited):
+                raise reports.ended_before_joining(old.roster, exited)
+
+    for old in [context for context in _contexts if context.refusal]:
+        old.peers.retire()
+        if old.is_drained():
+            old.free()
+            _contexts.remove(old)
+    with contextlib.ExitStack() as stack:
+        for old in alike:
+            if not old.refusal:
+                stack.enter_context(old.peers.connecting_anew())
+        _contexts.append(Context(settings, comm, key, check_nobody_has_ended))
+    _contexts[-1].peers.may_exit_early = _death_watch is not None
+    return _contexts[-1]
+
+
+def _join_launcher(ticket: str, settings: Settings) -> None:
+    """Under ``rolemaker launch`` a process exits as soon as it ends, so its status is seen."""
+    from mpi4py import MPI
+
+    from rolemaker.mpi.ticket import Ticket
+
+    lifecycle.mark_as_formed()
+    world = MPI.COMM_WORLD
+    watch_for_deaths(Ticket.parse(ticket.encode()), world.rank, world.size, None, settings)
+
+
+def watch_for_deaths(
+    ticket: "Ticket", rank: int, size: int, roster: Roster | None, settings: Settings
+) -> None:
+    """Hear of the others' ends. With a ``roster`` no launcher watches, so a death ends this one."""
+    global _death_watch
+    from rolemaker.mpi.death_watch import DeathWatch
+
+    def on_end(other: int, reason: str) -> None:
+        contexts = [context for context in _contexts if other in context.world_ranks]
+        if reason == LEFT:
+            for context in contexts:
+                if context.peers.is_retired:  # its last letter is lost if it crossed ours
+                    context.peers.gone.add(context.world_ranks.index(other))
+        elif roster and contexts:
+            who, own = (
+                contexts[-1].roster.name(contexts[-1].world_ranks.index(r)) for r in (other, rank)
+            )
+            abort.on_death(who, reason, own)
+        elif roster:
+            abort.on_death(roster.name(other), reason, roster.name(rank))
+
+    _death_watch = DeathWatch(ticket, rank, size, settings.host_timeout, on_end)
+
+
+def lone_comm(settings: Settings) -> "Intracomm":
+    """A communicator for a process that has so far done without MPI."""
+    lifecycle.start(settings.join_timeout)
+    _install()
+    from mpi4py import MPI
+
+    return MPI.COMM_SELF.Dup()
+
+
+def _install() -> None:
+    global _is_installed
+    if _is_installed:
+        return
+    _is_installed = True
+    from mpi4py import MPI
+
+    atexit.register(_at_exit)
+    if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
+        util.Finalize(None, _at_exit, exitpriority=-100)  # its forked children skip atexit
+    os.register_at_fork(after_in_child=_disown)
+    # MPI runs this first if the program calls Finalize itself.
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _leave_all()), None)
+    if MPI.COMM_WORLD.size > 1:
+        sys.excepthook = _ending_the_job(sys.excepthook)
+        with contextlib.suppress(AttributeError, ValueError, OSError):
+            # An abort would lose whatever other ranks still hold in their buffers.
+            sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+
+
+def _disown() -> None:
+    global _death_watch
+    _death_watch = None
+    for context in _contexts:
+        context.refusal = "this is a forked child of a rank. Make the call in the parent"
+    _contexts.clear()
+    lifecycle.disown()
+
+
+def _at_exit() -> None:
+    if lifecycle.is_running():
+        _leave_all()
+        lifecycle.finalize()
+    if _death_watch:
+        _death_watch.end(LEFT)
+
+
+def _leave_all() -> None:
+    """Announce the exit, then sleep until all have left: Finalize would spin or hang."""
+    abort.flush()
+    for context in _contexts:
+        context.leave("ended")
+        context.peers.retire(is_exiting=True)
+    began = time.monotonic()
+
+    def check() -> None:
+        for context in _contexts:
+            _check_stragglers(context, time.monotonic() - began)
+
+    try:
+        backoff.wait_until(
+            lambda: all([context.is_drained() for context in _contexts]),  # noqa: C419 (each must be driven)
+            check,
+            _contexts[-1].mailbox.bells.get(_contexts[-1].rank) if _contexts else None,
+        )
+    except KeyboardInterrupt:
+        abort.abort(130, "was interrupted", _death_watch)
+    while _contexts:
+        _contexts.pop().free()
+
+
+def _check_stragglers(context: Context, waited: float) -> None:
+    """Others may work on for hours. Only those that a wait has given up on are a concern."""
+    peers = context.peers
+    staying = peers.others - peers.departures.keys()
+    if (absent := peers.absentees & staying) and waited > STALL_GRACE:
+        if min(peers.gone, default=context.size) < context.rank:
+            time.sleep(abort.SILENT_TIME)  # the lowest rank that has ended speaks
+        abort.say(
+            "rolemaker: ending the job. A collective failed for want of "
+            f"{context.roster.name(*absent)}, still running {STALL_GRACE:g} s after this rank "
+            "ended."
+        )
+        abort.abort(1, f"gave up on {context.roster.name(*absent)}", _death_watch)
+    if (overdue := peers.overdue & staying) and waited > context.settings.warn_after:
+        peers.overdue.clear()
+        reports.warn(
+            f"{context.roster.name(context.rank)} has ended, and the job has since waited "
+            f"{waited:.0f} s for {context.roster.name(*overdue)}, who missed a message's "
+            "deadline."
+        )
+
+
+def _ending_the_job(show: _Hook) -> _Hook:
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if lifecycle.is_running():
+            context = next(
+                (context for context in reversed(_contexts) if not context.peers.is_retired), None
+            )
+            abort.on_uncaught(error, lambda: show(kind, error, trace), context, _death_watch)
+        else:
+            show(kind, error, trace)
+
+    return hook

@@ -1,0 +1,1 @@
+"""Moving bytes between processes, and waiting for them."""
