@@ -82,6 +82,7 @@ class Settings(NamedTuple):
     host_timeout: float
     transport: str
     rendezvous: str | None
+    is_timeout_chosen: bool  # even if as infinite
 
     @classmethod
     def read(
@@ -108,6 +109,7 @@ class Settings(NamedTuple):
             host_timeout=time_limit("host_timeout", None, 30.0),
             transport=transport,
             rendezvous=rendezvous or variable(RENDEZVOUS),
+            is_timeout_chosen=timeout is not None or bool(variable("ROLEMAKER_TIMEOUT")),
         )
 
 

@@ -13,7 +13,7 @@ from rolemaker import __version__
 from rolemaker._util.wording import counted, listed
 from rolemaker.bench.cases import COPY, GLOO, OURS, RAW, make_case
 from rolemaker.bench.timing import interleaved
-from rolemaker.collectives.group import Group
+from rolemaker.collectives.group import Group, context_of
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.mpi import library
 from rolemaker.net import network
@@ -25,7 +25,7 @@ Row = dict[str, Any]
 def describe(job: RoleMakerBase, group: Group) -> dict[str, Any]:
     """A collective over ``group``."""
     group.comm.Barrier()  # alone, this is what starts MPI
-    context = job._connected_context()
+    context = context_of(group)
     host = (context.places[job.rank].host, context.roster.hosts[job.rank], context.cores)
     hosts = Counter(group.all_gather(host))
     return {

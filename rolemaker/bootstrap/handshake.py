@@ -7,7 +7,6 @@ from typing import Any
 from rolemaker._util.digests import digest
 from rolemaker._util.wording import listed
 from rolemaker.collectives.communicator import Communicator
-from rolemaker.collectives.mesh import Mesh
 from rolemaker.errors import ConfigError
 from rolemaker.net import network
 from rolemaker.roles.endpoint import Endpoint
@@ -17,12 +16,11 @@ from rolemaker.runtime.context import Context
 
 
 def _gather(context: Context, step: str, item: object) -> list[Any]:
-    """All-gather over a link that has no groups yet."""
-    channel = context.peers.channel("start")
-    channel.name, channel.members = "job", tuple(range(context.size))
-    rounds = Communicator(context, channel)
-    with rounds.call("connect", context.settings.join_timeout, is_opening=True) as wait:
-        gathered = Mesh(context, channel.key, channel.members).all_gather(wait, (step, item))
+    """All-gather over a context that has no groups yet."""
+    group = context.membership.group("start")
+    group.name, group.members = "job", tuple(range(context.size))
+    limit = context.settings.join_timeout
+    gathered = Communicator(context, group).gather_unopened("connect", limit, (step, item))
     steps, items = zip(*gathered, strict=True)
     if len(set(steps)) > 1:
         rows = context.roster.table({rank: f"expects {step}" for rank, step in enumerate(steps)})

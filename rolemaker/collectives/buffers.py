@@ -1,20 +1,30 @@
 """Turning what users pass into arrays and bytes, and back."""
 
+import math
 import pickle
 import sys
 from typing import Any
 
 import numpy as np
 
-from rolemaker.errors import ConfigError
-from rolemaker.transport.messenger import Bytes
-
-Array = np.ndarray[Any, Any]
+from rolemaker._util import interrupts
+from rolemaker._util.digests import digest
+from rolemaker.backends.base import Array as Array
+from rolemaker.backends.base import as_bytes as as_bytes
+from rolemaker.backends.base import share_bounds as share_bounds
+from rolemaker.errors import ConfigError, MismatchError
+from rolemaker.transport.wire import Bytes
 
 # The forms that a value can be given back in.
 ARRAY, TENSOR, BFLOAT16, OBJECT = "array", "tensor", "bfloat16", "object"
 
 Spec = tuple[str, Any, tuple[int, ...]]  # form, dtype, shape
+
+# A pickle that travels with its spec. One spec for any length lets calls share a prepared op.
+SMALL_OBJECT: Spec = (OBJECT, "|u1", (0,))
+
+_BYTE = np.dtype(np.uint8)
+_PLAIN = frozenset((type(None), bool, int, float, str, bytes, tuple, list, dict))
 
 
 class Unusable(Exception):
@@ -26,11 +36,19 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_plain_array(value: Any) -> bool:
+    """Whether it travels as its bytes, and is not pickled."""
+    if type(value) is np.ndarray or type(value) is np.memmap:
+        return not value.dtype.hasobject and value.itemsize > 0
+    return type(value) not in _PLAIN and is_tensor(value)
+
+
 def view(value: Any) -> tuple[Array, str]:
     """An array on the memory of an array or tensor, and its form. bfloat16 shows as int16."""
+    if type(value) is np.ndarray:
+        return value, ARRAY
     if not is_tensor(value):
-        if type(value) is not np.ndarray:
-            _refuse_lossy(value)
+        _refuse_lossy(value)
         return np.asarray(value), ARRAY
     if value.device.type != "cpu":
         raise Unusable(f"a tensor on {value.device}; move it with .cpu()")
@@ -67,6 +85,8 @@ def restore(array: Array, form: str) -> Any:
 
 def writable(out: Any) -> tuple[Array, str]:
     """The ``view`` of an ``out=`` argument."""
+    if type(out) is np.ndarray and out.flags.writeable:
+        return out, ARRAY
     if not (isinstance(out, np.ndarray) or is_tensor(out)):
         raise Unusable(f"out is a {type(out).__name__}; pass an array or a tensor")
     if is_tensor(out) and (out.is_conj() or out.is_neg()):
@@ -80,48 +100,59 @@ def writable(out: Any) -> tuple[Array, str]:
     return array, form
 
 
-def as_bytes(array: Array) -> Bytes:
-    """The bytes of an array in C order: its own memory where that is contiguous."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-def spec_of(array: Array, form: str) -> Spec:
-    dtype = array.dtype
-    return form, dtype if dtype.kind == "V" else dtype.str, array.shape  # text pickles faster
-
-
-def pack(value: Any) -> tuple[Spec, Bytes]:
-    """Describe a value and give its bytes. Plain arrays and tensors are not pickled."""
-    if type(value) in (np.ndarray, np.memmap) or is_tensor(value):
+def pack(value: Any, most_small: int = 0) -> tuple[Spec, Any]:
+    """Describe a value, and give its bytes in a contiguous array or, if pickled, as ``bytes``."""
+    if is_plain_array(value):
         array, form = view(value)
-        if not array.dtype.hasobject and array.itemsize:
-            return spec_of(array, form), as_bytes(array)
-    return pack_pickled(pickled(value))
-
-
-def pickled(value: Any) -> bytes:
+        return (form, array.dtype, array.shape), array.ravel().view(_BYTE)
     try:
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception as error:
+        if not interrupts.is_repeatable(error, pickle.dumps, value, pickle.HIGHEST_PROTOCOL):
+            raise
         raise Unusable(f"a {type(value).__name__} that cannot be pickled ({error})") from None
+    return SMALL_OBJECT if len(data) <= most_small else (OBJECT, "|u1", (len(data),)), data
 
 
-def pack_pickled(data: bytes) -> tuple[Spec, Bytes]:
-    return (OBJECT, "|u1", (len(data),)), np.frombuffer(data, np.uint8)
+def flat(data: Any) -> Bytes:
+    """What ``pack`` gave, as an array."""
+    return np.frombuffer(data, _BYTE) if isinstance(data, bytes) else data
+
+
+def portable(spec: Spec) -> Spec:
+    """For sending: text pickles smaller than a dtype."""
+    dtype = np.dtype(spec[1])
+    return spec[0], dtype if dtype.kind == "V" else dtype.str, spec[2]
+
+
+def nbytes(spec: Spec) -> int:
+    return int(np.dtype(spec[1]).itemsize) * math.prod(spec[2])
+
+
+def layout(spec: Spec) -> int:
+    """Equal, and not 0, where the bytes of one fit the other: arrays and tensors are alike."""
+    return 1 + digest((spec[0] in (BFLOAT16, OBJECT) and spec[0], *portable(spec)[1:]))
 
 
 def allocate(spec: Spec) -> Array:
     return np.empty(spec[2], spec[1])
 
 
-def unpack(spec: Spec, data: Array | bytes) -> Any:
+def unpack(spec: Spec, data: Any) -> Any:
     """The value of ``spec``, from its bytes or from a filled ``allocate(spec)``."""
     form, dtype, shape = spec
     if form == OBJECT:
-        return pickle.loads(data)  # type: ignore[arg-type]
-    if isinstance(data, bytes):
-        data = np.ndarray(shape, dtype, bytearray(data))
-    return restore(data, form)
+        return pickle.loads(data)
+    if type(data) is not np.ndarray:
+        data = np.ndarray(shape, dtype, data if type(data) is bytearray else bytearray(data))
+    return data if form == ARRAY else restore(data, form)
+
+
+def unreadable(label: str, sender: str, cause: Exception) -> MismatchError:
+    return MismatchError(
+        f"{label}: the value from {sender} cannot be rebuilt here ({cause!r}). "
+        "Send only objects whose classes every process can import."
+    )
 
 
 def describe(spec: Spec) -> str:
@@ -129,13 +160,6 @@ def describe(spec: Spec) -> str:
     if form == OBJECT:
         return "a Python object"
     return f"{BFLOAT16 if form == BFLOAT16 else np.dtype(dtype)} {shape}"
-
-
-def share_bounds(length: int, parts: int, index: int) -> tuple[int, int]:
-    """Where share ``index`` starts and stops, as ``np.array_split`` cuts."""
-    each, extra = divmod(length, parts)
-    start = index * each + min(index, extra)
-    return start, start + each + (index < extra)
 
 
 def check_rank(name: str, rank: Any, size: int) -> int:

@@ -1,19 +1,19 @@
-"""The frame of every collective: entering it, agreeing on it, and leaving it."""
+"""The one way into a collective."""
 
 import copy
+import functools
 import pickle
-import struct
 import threading
 import time
-import zlib
-from collections.abc import Sequence
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
-from rolemaker.collectives import tuning
-from rolemaker.collectives.buffers import Array, Unusable
+from rolemaker._util import interrupts
+from rolemaker.backends import selection, tuning
+from rolemaker.backends.base import Array, Backend, Member, Move, Read
+from rolemaker.collectives.buffers import Unusable, flat
 from rolemaker.collectives.signatures import (
     Retry,
     Signature,
@@ -22,12 +22,12 @@ from rolemaker.collectives.signatures import (
     retry_for,
     signature,
 )
-from rolemaker.collectives.transport import Route, Transport
 from rolemaker.errors import ConfigError, MismatchError, PeerError, RoleMakerError, StallError
-from rolemaker.health import reports
+from rolemaker.health import frames, reports
 from rolemaker.health.membership import FAILURE_GRACE
-from rolemaker.health.state import GroupState, Work
+from rolemaker.health.work import GroupState, Work
 from rolemaker.mpi import lifecycle
+from rolemaker.runtime import finalize
 from rolemaker.runtime.context import Context
 from rolemaker.settings import seconds
 from rolemaker.transport import backoff
@@ -35,180 +35,241 @@ from rolemaker.transport import backoff
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-_FOLLOWS = 1  # as the last byte of a record
+Bound = tuple[Callable[..., Any], tuple[Any, ...]]  # a prepared op's ``run``, and its arguments
+Bind = Callable[..., Bound]
+"""Takes the communicator, a hint from a ``Retry`` or None, and the caller's arguments. It does not
+communicate, so it may raise."""
+
+_Op = TypeVar("_Op")
+
+
+class _Prepare(Protocol):
+    def __call__(self, make: Callable[..., _Op], /, *key: Any) -> _Op:
+        """``make(communicator, *key)``, from the cache if it has been made before."""
 
 
 # Raised only when no round is under way, so the group is as usable as before.
 _HARMLESS = (MismatchError, ConfigError, Retry, FloatingPointError, Warning)
+_DISAGREE = signature("disagree")
+_PICKLE_END = pickle.STOP[0]
 
 
 class Communicator:
-    """One member's collectives on one group: ``with rounds.call(name, timeout) as wait``."""
+    """One member's collectives on one group."""
 
-    transport: Transport
+    backend: Backend
 
-    def __init__(self, context: Context, channel: GroupState) -> None:
-        self.context = context
-        self.channel = channel
-        self.size, self.rank = len(channel.members), channel.members.index(context.rank)
+    def __init__(self, context: Context, group: GroupState) -> None:
+        self.context, self.group = context, group
+        self.size, self.rank = len(group.members), group.members.index(context.rank)
         self.is_open = False
-        self.comm: Intracomm | None = None
-        self.remembered: dict[object, Any] = {}  # what was worked out for earlier calls
-        self._scratch: Array | None = None
+        self._cache = functools.lru_cache(tuning.PREPARED_OPS, typed=True)(
+            lambda make, *key: make(self, *key)
+        )
+        self.prepare: _Prepare = self._cache
+        self._member = Member(context, group, self.work)
+        self._users_comm: Intracomm | None = None
         self._in_use = threading.Lock()
-        self._wait: Work
+        self._call = ("", 0.0, 0.0)  # the latest one's name, time limit and start
+        self._work: Work | None = None
 
-    def time_limit(self, timeout: float | None) -> float:
-        return self.context.settings.timeout if timeout is None else seconds(timeout)
+    def call(self, name: str, timeout: float | None, bind: Bind, *arguments: Any) -> Any:
+        """Make a collective call. If this member cannot, it still takes part, so that all raise."""
+        if self._in_use.locked():
+            raise self._busy(name)
+        with self._in_use:
+            group, hint = self.group, None
+            try:
+                limit = self.context.settings.timeout if timeout is None else seconds(timeout)
+            except ConfigError as error:
+                limit, bind, arguments = self.context.settings.timeout, _raise, (error,)
+            self._call = name, limit, time.monotonic()
+            is_sound = group.finished == group.entered and not group.revocation
+            if not (is_sound and self.is_open) or self.context.refusal:
+                self._open()
+            while True:
+                try:
+                    run, operands = bind(self, hint, *arguments)
+                except Exception as error:
+                    if not interrupts.is_repeatable(error, bind, self, hint, *arguments):
+                        raise
+                    run, operands = self._reject, (error,)
+                try:
+                    return self._run(run, operands)
+                except Retry as retry:
+                    hint = retry.args[0]
+
+    def _run(self, run: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+        """Number a call and run it. If it stops halfway, no member can use the group again."""
+        group = self.group
+        try:
+            self._work, group.entered = None, group.entered + 1
+            result = run(*operands)
+            group.finished = group.entered
+        except _HARMLESS:
+            group.finished = group.entered
+            raise
+        except BaseException as error:
+            self._revoke(error)
+            raise
+        return result
+
+    def work(self) -> Work:
+        """The call under way. Only one that has to wait needs this."""
+        if self._work is None:
+            name, limit, started = self._call
+            self._work = Work(self.group, name, limit, self.group.entered, started)
+        return self._work
+
+    def finish_communicating(self) -> None:
+        """The rest of this call is local, so an exception there concerns no other member."""
+        self.group.finished = self.group.entered
+
+    def _revoke(self, cause: BaseException) -> None:
+        context, group = self.context, self.group
+        if group.finished == group.entered:
+            return
+        if isinstance(cause, StallError | PeerError):
+            context.membership.revoke(group, group.entered, copy.copy(cause), 0.0)
+        else:
+            error = reports.interrupted(context.roster, self.work(), context.rank, cause)
+            context.membership.revoke(group, group.entered, error, FAILURE_GRACE)
+
+    def _busy(self, name: str) -> RoleMakerError:
+        if frames.count_calls_of(Communicator.call) > 1:
+            return interrupts.refusal(f"{self.group.name}.{name}")
+        return RoleMakerError(
+            f"{self.group.name}.{name} was called while another thread is in a collective on that "
+            "group. Give each thread its own group, with split()."
+        )
+
+    # Opening and closing
 
     def check_usable(self, call: str, needs_everyone: bool = True) -> None:
-        head = f"{self.channel.name}.{call} is refused"
-        if self.context.refusal or self.channel.is_closed:
-            reason = self.context.refusal or "the group is closed. Make the call before close()"
-            raise RoleMakerError(f"{head}: {reason}.")
-        breakdown = self.channel.breakdown
-        if breakdown and (needs_everyone or isinstance(breakdown.error, StallError)):
-            backoff.sleep_until(breakdown.takes_effect)
-            error = copy.copy(breakdown.error)
-            error.args = (f"{head}, since the group has failed: {error}",)
+        group, refusal = self.group, self.context.refusal
+        if refusal or group.is_closed:
+            reason = refusal or "the group is closed. Make the call before close()"
+            raise RoleMakerError(f"{group.name}.{call} is refused: {reason}.")
+        revocation = group.revocation
+        if revocation and (needs_everyone or isinstance(revocation.error, StallError)):
+            backoff.sleep_until(revocation.takes_effect)
+            error = copy.copy(revocation.error)
+            error.args = (f"{group.name}.{call} is refused, since the group has failed: {error}",)
             raise error
 
     def open(self, call: str, timeout: float | None) -> None:
-        """Set up the data paths and the user's communicator, unless done. A collective."""
-        self.check_usable(call)
-        if not self.is_open:
-            with self.call(call, timeout, is_opening=True) as wait:
-                self.transport = Transport(self.context, self.channel, wait)
-                self.is_open = True
-                self.make_comm()
+        """Set up the backend and the user's communicator, unless done. A collective."""
+        with self._in_use:
+            self._call = call, self.context.time_limit(timeout), time.monotonic()
+            self._open()
 
-    def make_comm(self) -> None:
-        """MPI spins here with no deadline, so the members must just have passed a round."""
-        if self.comm is None:
-            tag = zlib.crc32(self.channel.key.encode()) & 0x7FFF
-            self.comm = self.context.new_comm(self.channel.members, tag)
+    def _open(self) -> None:
+        if not self.group.revocation:  # a second interrupt may have cut the last revoking short
+            self._revoke(KeyboardInterrupt())
+        self.check_usable(self._call[0])
+        if not self.is_open:
+            self._run(self._set_up, ())
+
+    def _set_up(self) -> None:
+        backend = selection.open_backend(self._member)
+        try:
+            self.make_users_comm()
+        except ConfigError:
+            backend.close()
+            raise
+        self.backend, self.is_open = backend, True
+
+    def gather_unopened(self, call: str, timeout: float, item: object) -> list[Any]:
+        """An all-gather for connecting, which needs no backend."""
+        self._call = call, timeout, time.monotonic()
+        self.check_usable(call)
+        return list(self._run(selection.object_gatherer(self._member), (item,)))
+
+    def make_users_comm(self) -> None:
+        """The members must just have passed a round."""
+        if self._users_comm is None:
+            self._users_comm = selection.new_comm(self._member, self.group.members, "")
+
+    def users_comm(self) -> "Intracomm":
+        self.check_usable("comm", needs_everyone=False)
+        if self._users_comm is None:
+            self.open("comm", None)
+        if self._users_comm is None:
+            self._users_comm = finalize.lone_comm(self.context.settings)
+        self.context.drives_users_mpi = True
+        return self._users_comm
+
+    def leave(self) -> None:
+        """Tell the other members that this one is done with the group."""
+        if not self.context.refusal:
+            self.context.messenger.close_group(self.group.id)
+            self.context.membership.leave(self.group, "closed the group")
 
     def close(self) -> None:
-        """Free the shared memory and the communicator. Waits for nobody."""
-        self.channel.is_closed = True
-        if self.comm and lifecycle.is_running():
-            self.comm.Free()
+        """Free the shared memory and the communicators. Waits for nobody."""
+        self.group.is_closed = True
+        if self._users_comm and lifecycle.is_running():
+            self._users_comm.Free()
         if self.is_open:
             self.is_open = False
-            self.transport.close()
-            self.remembered.clear()
-            self._wait.arrived = None  # which would keep the shared memory mapped
-            del self.transport
+            if lifecycle.is_running():
+                self.backend.close()
+            self._cache.cache_clear()
+            del self.backend
 
-    def scratch(self, size: int, dtype: np.dtype) -> Array:
-        """A view of one private bucket, which holds nothing from one call to the next."""
-        if self._scratch is None:
-            self._scratch = np.empty(tuning.BUCKET_BYTES, np.uint8)
-        return self._scratch[: size * dtype.itemsize].view(dtype)
+    # For prepared ops
 
-    def remember(self, key: object, value: Any) -> None:
-        if len(self.remembered) >= tuning.REMEMBERED_CALLS:
-            self.remembered.clear()
-        self.remembered[key] = value
-
-    def call(self, call: str, timeout: float | None, is_opening: bool = False) -> "Communicator":
-        context, channel = self.context, self.channel
-        try:
-            limit = context.settings.timeout if timeout is None else seconds(timeout)
-        except ConfigError as error:  # raised here alone, it would put this member a call behind
-            self.reject(call, None, error)
-        started = time.monotonic()
-        if not (self.is_open or is_opening) or context.refusal or channel.breakdown:
-            self.open(call, limit)
-        if not self._in_use.acquire(False):
-            raise RoleMakerError(
-                f"{channel.name}.{call} was called while another thread is in a collective on that "
-                "group. Give each thread its own group, with split()."
-            )
-        channel.entered = number = channel.entered + 1
-        self._wait = Work(channel, call, limit, number, started)
-        return self
-
-    def __enter__(self) -> Work:
-        return self._wait
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
-        try:
-            if error is None or isinstance(error, _HARMLESS):
-                self.channel.finished = self._wait.number
-            elif isinstance(error, StallError | PeerError):
-                self.context.peers.abandon(self._wait, copy.copy(error))
-            else:
-                report = reports.interrupted(
-                    self.context.roster, self._wait, self.context.rank, error
-                )
-                self.context.peers.abandon(self._wait, report, FAILURE_GRACE)
-        finally:
-            self._in_use.release()
-
-    def agree(self, wait: Work, signature: Signature) -> None:
-        """The arrival round, with no payload."""
-        transport = self.transport
-        if not (
-            transport.host.sign(wait, signature.digest)
-            if transport.is_on_one_host
-            else transport.arrive(wait, signature.digest, b"")
-        ):
-            self.disagree(wait, signature)
-
-    def gather_pickles(
-        self, wait: Work, signature: Signature, data: bytes, flag: bytes = b"\0"
-    ) -> list[bytes]:
-        """Agree, and get every member's pickle, however long. Its ``flag`` trails a short one."""
-        is_inline = len(data) < self.transport.slot_bytes
-        note = data + flag if is_inline else struct.pack("<qB", len(data), _FOLLOWS)
-        records = self.transport.arrive(wait, signature.digest, note)
-        if records is None:
-            self.disagree(wait, signature)
-        routes = []
-        for source, record in enumerate(records):
-            if record[-1] == _FOLLOWS:
-                length = int.from_bytes(record[:-1], "little")
-                room = data if source == self.rank else bytearray(length)
-                records[source] = room  # type: ignore[assignment]
-                routes.append(Route(source, None, length, np.frombuffer(room, np.uint8)))
-        if routes:
-            self.transport.move(wait, routes)
-        return records
-
-    def gather_objects(self, wait: Work, signature: Signature, item: object) -> list[Any]:
+    def gather_objects(self, agreed: Signature, item: object) -> list[Any]:
+        """Check in, and get every member's item, however large."""
         data = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
-        return list(map(pickle.loads, self.gather_pickles(wait, signature, data)))
+        fits = len(data) <= self.backend.record_bytes
+        records = self.backend.check_in(agreed.fingerprint, data if fits else b"%d" % len(data))
+        if records is None:
+            self.disagree(agreed)
+        lengths = [0 if record[-1] == _PICKLE_END else int(record) for record in records]
+        if any(lengths):
+            rooms: dict[int, Array] = {
+                source: np.empty(length, np.uint8)
+                for source, length in enumerate(lengths)
+                if length
+            }
+            rooms.pop(self.rank, None)
+            reads = [Read(source, 0, room) for source, room in rooms.items()]
+            sends = [] if fits else [(self.rank, flat(data))]
+            self.backend.all_gather(Move(lengths, max(lengths), sends, reads))
+            records = [rooms.get(source, record) for source, record in enumerate(records)]  # type: ignore[misc]
+            records[self.rank] = data
+        return list(map(pickle.loads, records))
 
-    def reject(self, call: str, timeout: float | None, cause: Exception) -> NoReturn:
-        """Take part in a call with unusable arguments, so that every member raises."""
+    def _reject(self, cause: Exception) -> NoReturn:
         is_ours = isinstance(cause, Unusable | ConfigError)
         reason = str(cause) if is_ours else f"a payload that raised {cause!r}"
         fault = ConfigError if isinstance(cause, ConfigError) else MismatchError
-        own = signature("rejected")._replace(call=call, parts=(reason,), fault=fault)
+        own = signature("rejected")._replace(call=self._call[0], parts=(reason,), fault=fault)
         try:
-            with self.call(call, timeout) as wait:
-                self.transport.arrive(wait, own.digest, b"")
-                self.disagree(wait, own)
+            self.backend.barrier(own.fingerprint)
+            self.disagree(own)
         except RoleMakerError as error:
             raise error from (None if is_ours else cause)
 
-    def disagree(self, wait: Work, own: Signature) -> NoReturn:
-        """Every member saw the digests differ, so every member is here."""
-        everyone: list[Signature] = self.gather_objects(wait, signature("disagree"), own)
+    def disagree(self, own: Signature) -> NoReturn:
+        """Every member saw the fingerprints differ, so every member is here."""
+        everyone: list[Signature] = self.gather_objects(_DISAGREE, own)
         if retry := retry_for(everyone):
-            self.channel.retries += 1
+            self.group.retries += 1
             raise retry
         if own.fault is ConfigError and all(each == own for each in everyone):
             raise ConfigError(own.parts[0])
-        raise self.mismatch(wait, differences(everyone), *problem_and_fix(everyone))
+        raise self.mismatch(differences(everyone), *problem_and_fix(everyone))
 
-    def mismatch(self, wait: Work, facts: Sequence[str], problem: str, fix: str) -> MismatchError:
+    def mismatch(self, facts: Sequence[str], problem: str, fix: str) -> MismatchError:
         """The error for ``facts``, one for each member."""
-        rows = self.context.roster.table(dict(zip(self.channel.members, facts, strict=True)))
-        return MismatchError(f"{self.channel.name}: {problem} {wait.position}\n{rows}\n{fix}")
+        rows = self.context.roster.table(dict(zip(self.group.members, facts, strict=True)))
+        return MismatchError(f"{self.group.name}: {problem} {self.work().position}\n{rows}\n{fix}")
+
+    def name_of(self, member: int) -> str:
+        return self.context.roster.name(self.group.members[member])
+
+
+def _raise(communicator: Communicator, hint: object, error: Exception) -> NoReturn:
+    raise error

@@ -5,20 +5,32 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from rolemaker.collectives import buffers, fusion, movement, reductions, subsets, transport
+from rolemaker.backends import selection
+from rolemaker.collectives import (
+    all_gather,
+    all_reduce,
+    all_reduce_many,
+    all_to_all,
+    barrier,
+    broadcast,
+    gather,
+    reduce,
+    reduce_scatter,
+    scatter,
+    shard,
+    split,
+)
+from rolemaker.collectives.buffers import check_rank
 from rolemaker.collectives.communicator import Communicator
-from rolemaker.collectives.messages import Messages, SendRequest
-from rolemaker.collectives.signatures import signature
+from rolemaker.collectives.point_to_point import PointToPoint
+from rolemaker.collectives.send_recv import Messages, SendRequest
 from rolemaker.errors import ConfigError, NotMemberError, RoleMakerError
 from rolemaker.roles.plan import Plan, role_name
 from rolemaker.roles.roster import Roster
-from rolemaker.runtime import finalize
 from rolemaker.runtime.context import Context
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
-
-_BARRIER = signature("barrier")
 
 
 class Group:
@@ -43,8 +55,8 @@ class Group:
         self._plan, self._world_rank = plan, world_rank
         self._rank = self._members.index(world_rank) if world_rank in self._members else None
         self._connect, self._is_connected = connect, is_connected
-        self._rounds: Communicator | None = None
-        self._messages: Messages
+        self._comm: Communicator | None = None
+        self._messages: Messages | None = None
         self._splits: list[Group] = []
         self._is_closed = False
         self._joining = threading.Lock()
@@ -80,11 +92,9 @@ class Group:
     def transport(self) -> str:
         """The path that collectives take: "shm", "mpi", "shm+mpi", or "local" for one member."""
         context = self._connect()
-        if self._rounds and self._rounds.is_open:
-            return self._rounds.transport.name
-        return transport.path_name(
-            transport.by_host(context, self._members, context.has_shared_memory)
-        )
+        if self._comm and self._comm.is_open:
+            return self._comm.backend.name
+        return selection.expected_name(context, self._members)
 
     @property
     def comm(self) -> "Intracomm":
@@ -92,14 +102,7 @@ class Group:
 
         On a group of several roles that has made no collective yet, all members must read it.
         """
-        rounds = self._rounds or self._join("comm")
-        rounds.check_usable("comm", needs_everyone=False)
-        if rounds.comm is None:
-            rounds.open("comm", None)
-        if rounds.comm is None:
-            rounds.comm = finalize.lone_comm(rounds.context.settings)
-        rounds.context.watch.drives_users_mpi = True
-        return rounds.comm
+        return self._join("comm").users_comm()
 
     def rank_of(self, role: str | int, index: int = 0) -> int:
         """The rank in this group of, say, ``("server", 1)``."""
@@ -113,9 +116,7 @@ class Group:
 
     def barrier(self, timeout: float | None = None) -> None:
         """Return once every member has called."""
-        rounds = self._rounds or self._join("barrier")
-        with rounds.call("barrier", timeout) as wait:
-            rounds.agree(wait, _BARRIER)
+        (self._comm or self._join("barrier")).call("barrier", timeout, barrier.bind)
 
     def all_reduce(
         self,
@@ -130,8 +131,8 @@ class Group:
         ``op`` is sum, prod, min, max, mean, any or all. ``weight`` makes a mean weighted. ``out``
         receives the result and fixes its dtype; it may be ``x``.
         """
-        rounds = self._rounds or self._join("all_reduce")
-        return reductions.all_reduce(rounds, timeout, x, op, out, weight)
+        comm = self._comm or self._join("all_reduce")
+        return comm.call("all_reduce", timeout, all_reduce.bind, x, op, out, weight)
 
     def all_reduce_many(
         self,
@@ -142,68 +143,81 @@ class Group:
         timeout: float | None = None,
     ) -> Any:
         """``all_reduce`` each array of a list or dict, in few rounds. ``out`` may be ``xs``."""
-        rounds = self._rounds or self._join("all_reduce_many")
-        return fusion.reduce_many(rounds, timeout, xs, op, out, weight)
+        comm = self._comm or self._join("all_reduce_many")
+        return comm.call("all_reduce_many", timeout, all_reduce_many.bind, xs, op, out, weight)
 
     def reduce(
         self, x: Any, op: str = "sum", root: int = 0, out: Any = None, timeout: float | None = None
     ) -> Any:
         """As ``all_reduce``, but only ``root`` gets the result; the others get None."""
-        rounds = self._rounds or self._join("reduce")
-        return reductions.reduce(rounds, "reduce", timeout, x, op, out, root=root)
+        comm = self._comm or self._join("reduce")
+        return comm.call("reduce", timeout, reduce.bind, x, op, root, out)
 
     def reduce_scatter(
         self, x: Any, op: str = "sum", out: Any = None, timeout: float | None = None
     ) -> Any:
         """This member's rows of the ``all_reduce``, cut as by ``np.array_split``."""
-        rounds = self._rounds or self._join("reduce_scatter")
-        return reductions.reduce(rounds, "reduce_scatter", timeout, x, op, out)
+        comm = self._comm or self._join("reduce_scatter")
+        return comm.call("reduce_scatter", timeout, reduce_scatter.bind, x, op, out)
 
     def all_gather(self, x: Any, out: Any = None, timeout: float | None = None) -> Any:
         """A list of every member's array or picklable object.
 
         With ``out``, equal arrays are stacked or joined in it, and it is returned.
         """
-        return movement.all_gather(self._rounds or self._join("all_gather"), timeout, x, out)
+        comm = self._comm or self._join("all_gather")
+        return comm.call("all_gather", timeout, all_gather.bind, x, out)
 
     def broadcast(
         self, x: Any = None, root: int = 0, out: Any = None, timeout: float | None = None
     ) -> Any:
         """A copy of the root's ``x``. The others' ``x`` is ignored."""
-        return movement.broadcast(self._rounds or self._join("broadcast"), timeout, x, root, out)
+        comm = self._comm or self._join("broadcast")
+        return comm.call("broadcast", timeout, broadcast.bind, x, root, out)
 
-    def gather(self, x: Any, root: int = 0, timeout: float | None = None) -> list[Any] | None:
-        """A list of every member's ``x`` on ``root``, and None on the others."""
-        return movement.gather(self._rounds or self._join("gather"), timeout, x, root)
+    def gather(
+        self, x: Any, root: int = 0, timeout: float | None = None, *, out: Any = None
+    ) -> Any:
+        """As ``all_gather``, but only ``root`` gets the result; the others get None."""
+        comm = self._comm or self._join("gather")
+        return comm.call("gather", timeout, gather.bind, x, root, out)
 
-    def scatter(self, x: Any = None, root: int = 0, timeout: float | None = None) -> Any:
+    def scatter(
+        self, x: Any = None, root: int = 0, timeout: float | None = None, *, out: Any = None
+    ) -> Any:
         """This member's item of the root's list, or its rows of the root's array."""
-        return movement.scatter(self._rounds or self._join("scatter"), timeout, x, root)
+        comm = self._comm or self._join("scatter")
+        return comm.call("scatter", timeout, scatter.bind, x, root, out)
 
-    def all_to_all(self, x: Any, timeout: float | None = None) -> list[Any]:
-        """Every member scatters ``x``. Returns what each one sent to this member."""
-        return movement.all_to_all(self._rounds or self._join("all_to_all"), timeout, x)
+    def all_to_all(self, x: Any, timeout: float | None = None, *, out: Any = None) -> Any:
+        """Every member scatters ``x``. Returns a list of what each one sent to this member.
+
+        With ``out``, equal arrays are stacked or joined in it, and it is returned.
+        """
+        comm = self._comm or self._join("all_to_all")
+        return comm.call("all_to_all", timeout, all_to_all.bind, x, out)
 
     def send(self, x: Any, dest: int, tag: int | str = 0, timeout: float | None = None) -> None:
         """Send an array or picklable object. Past 64 KiB this waits for ``dest`` to receive."""
-        (self._rounds or self._join("send")).time_limit(timeout)
-        self._messages.send(x, dest, tag, is_waited=True).wait(timeout)
+        (self._messages or self._join_messages("send")).send(x, dest, tag, timeout)
 
     def isend(self, x: Any, dest: int, tag: int | str = 0) -> SendRequest:
         """Start sending a copy of ``x``, and return at once."""
-        self._join("isend")
-        return self._messages.send(x, dest, tag, is_waited=False)
+        return (self._messages or self._join_messages("isend")).isend(x, dest, tag)
 
-    def recv(self, source: int, tag: int | str = 0, timeout: float | None = None) -> Any:
-        """The next value that ``source`` sent with ``tag``. A timeout loses no message."""
-        self._join("recv")
-        source = buffers.check_rank("source", source, self.size)
-        return self._messages.receive(source, tag, timeout)[0]
+    def recv(
+        self, source: int, tag: int | str = 0, timeout: float | None = None, *, out: Any = None
+    ) -> Any:
+        """The next value that ``source`` sent with ``tag``. An exception loses no message."""
+        messages = self._messages or self._join_messages("recv")
+        source = check_rank("source", source, len(self._members))
+        return messages.receive(source, tag, timeout, out)[0]
 
-    def recv_any(self, tag: int | str = 0, timeout: float | None = None) -> tuple[Any, int]:
+    def recv_any(
+        self, tag: int | str = 0, timeout: float | None = None, *, out: Any = None
+    ) -> tuple[Any, int]:
         """``(value, source)`` from any member. PeerError once all the others have left."""
-        self._join("recv_any")
-        return self._messages.receive(None, tag, timeout)
+        return (self._messages or self._join_messages("recv_any")).receive(None, tag, timeout, out)
 
     def split(
         self,
@@ -216,23 +230,21 @@ class Group:
 
         Those that pass None get None. Close the group when it is no longer needed.
         """
-        rounds = self._rounds or self._join("split")
-        started = time.monotonic()
-        ranks = subsets.same_color(rounds, timeout, color, key)
+        comm, started = self._join("split"), time.monotonic()
+        ranks = comm.call("split", timeout, split.bind, color, key)
         if not ranks:
             return None
         group = Group(
             name or f"{self._name}[{color!r}]",
-            f"{self._key}/{rounds.channel.entered}.{ranks[0]}",
+            f"{self._key}/{comm.group.entered}.{ranks[0]}",
             [self._members[rank] for rank in ranks],
             self._plan,
             self._world_rank,
             self._connect,
         )
-        self._splits = [*(split for split in self._splits if split._is_needed), group]
-        group._join("split").open(
-            "split", max(0.0, started + rounds.time_limit(timeout) - time.monotonic())
-        )
+        self._splits = [*filter(Group._is_needed, self._splits), group]
+        time_left = started + comm.context.time_limit(timeout) - time.monotonic()
+        group._join("split").open("split", max(0.0, time_left))
         return group
 
     def shard(self, items: Any, remainder: Literal["spread", "drop", "pad"] = "spread") -> Any:
@@ -243,14 +255,12 @@ class Group:
         """
         if self._rank is None:
             raise self._not_member("shard")
-        return subsets.shard(items, remainder, self.size, self._rank)
+        return shard.shard(items, remainder, self.size, self._rank)
 
     def close(self) -> None:
         """Free the group's memory and communicator. Waits for nobody; later calls are refused."""
         if self.is_member and not self._is_closed and self._is_connected():
-            rounds = self._join("close")
-            if not rounds.context.refusal:
-                rounds.context.peers.leave(rounds.channel, "closed the group")
+            self._join("close").leave()
         self._release()
 
     def __enter__(self) -> "Group":
@@ -263,30 +273,32 @@ class Group:
         return f"<Group {self._name!r} of {self.size}>"
 
     def _join(self, call: str) -> Communicator:
-        if self._rounds is None:
+        if self._comm is None:
             if self._rank is None:
                 raise self._not_member(call)
             if self._is_closed:
                 raise RoleMakerError(f"{self._name}.{call} is refused: the group is closed.")
             context = self._connect()
             with self._joining:
-                if self._rounds is None:
-                    channel = context.peers.channel(self._key)
-                    channel.name, channel.members = self._name, self._members
-                    rounds = Communicator(context, channel)
-                    self._messages, self._rounds = Messages(rounds), rounds
-        return self._rounds
+                if self._comm is None:
+                    state = context.membership.group(self._key)
+                    state.name, state.members = self._name, self._members
+                    comm = Communicator(context, state)
+                    self._messages, self._comm = Messages(comm), comm
+        return self._comm
 
-    @property
+    def _join_messages(self, call: str) -> Messages:
+        self._join(call)
+        assert self._messages
+        return self._messages
+
     def _is_needed(self) -> bool:
-        return not self._is_closed or any(split._is_needed for split in self._splits)
+        return not self._is_closed or any(map(Group._is_needed, self._splits))
 
-    def _release(self, with_splits: bool = False) -> None:
+    def _release(self) -> None:
         self._is_closed = True
-        if self._rounds:
-            self._rounds.close()
-        for split in self._splits if with_splits else ():
-            split._release(with_splits)
+        if self._comm:
+            self._comm.close()
 
     def _not_member(self, call: str) -> NotMemberError:
         return NotMemberError(
@@ -294,3 +306,26 @@ class Group:
             "not in that group. Guard the call with "
             "'if group.is_member:', or use a group that holds this process, such as world."
         )
+
+
+# For the rest of the package. As methods, these would become public.
+
+
+def make_users_comm(group: Group) -> None:
+    """While connecting, so that ``group.comm`` need not be a collective."""
+    group._join("connect").make_users_comm()
+
+
+def context_of(group: Group) -> Context:
+    return group._connect()
+
+
+def point_to_point(group: Group, call: str) -> PointToPoint:
+    return group._join_messages(call).peers
+
+
+def release_with_splits(group: Group) -> None:
+    """Free it without telling anyone, since the whole role maker has left."""
+    group._release()
+    for each in group._splits:
+        release_with_splits(each)

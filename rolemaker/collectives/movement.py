@@ -1,150 +1,235 @@
-"""all_gather, broadcast, gather, scatter and all_to_all: values that move unchanged."""
+"""The prepared ops of all_gather, broadcast, gather, scatter and all_to_all."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rolemaker.collectives import buffers
-from rolemaker.collectives.buffers import Array, Spec, Unusable, check_rank
-from rolemaker.collectives.communicator import Communicator
-from rolemaker.collectives.copier import Copier
-from rolemaker.collectives.exchange import (
-    Piece,
-    byte_layout,
-    exchange,
-    exchange_into,
-    gather_pickled,
-)
-from rolemaker.collectives.signatures import Retry, Signature, signature
+from rolemaker._util import interrupts
+from rolemaker.backends.base import Array, Move, Read, as_bytes, share_bounds
+from rolemaker.collectives import announcements, buffers
+from rolemaker.collectives.announcements import EACH, EVERYONE, UNIT_BITS, Announcement, Piece, Plan
+from rolemaker.collectives.buffers import Spec, Unusable
+from rolemaker.collectives.communicator import Bound, Communicator
+from rolemaker.collectives.signatures import Signature, signature
 
-_ALL_GATHER = signature("all_gather")
-_PLAIN = frozenset((type(None), bool, int, float, str, bytes, tuple, list, dict))
+_ONE_VALUE = ("broadcast", "scatter")  # the others give a list
 
 
-def all_gather(rounds: Communicator, timeout: float | None, x: Any, out: Any) -> Any:
-    if out is not None and _copy_by_short_cut(rounds, timeout, x, None, out):
-        return out
-    is_plain = out is None and type(x) in _PLAIN
-    try:
-        pickled = buffers.pickled(x) if is_plain else b""
-        if not is_plain:
-            spec, data = buffers.pack(x if out is None else _array_or_tensor(x))
-            target = None if out is None else _stacked_out(out, spec, rounds.size)
-    except Exception as error:
-        rounds.reject("all_gather", timeout, error)
-    if is_plain:
-        return gather_pickled(rounds, timeout, _ALL_GATHER, pickled)
-    pieces = [(None, spec, data)]
-    if target is None:
-        return exchange(rounds, timeout, _ALL_GATHER, pieces)
-    exchange_into(rounds, timeout, _ALL_GATHER, pieces, spec, target, range(rounds.size))
-    return out
+def bind_one(comm: Communicator, call: str, root: int | None, dest: int, x: Any, out: Any) -> Bound:
+    """For a member that sends one value, to ``dest``."""
+    if out is not None and type(x) is not np.ndarray and not buffers.is_tensor(x):
+        x = buffers.view(x)[0]
+    spec, data = buffers.pack(x, comm.backend.record_bytes - announcements.ROOM_FOR_SMALL_OBJECT)
+    return _bind(comm, call, root, dest, (spec,), (data,), out)
 
 
-def broadcast(rounds: Communicator, timeout: float | None, x: Any, root: int, out: Any) -> Any:
-    if out is not None and type(root) is int and _copy_by_short_cut(rounds, timeout, x, root, out):
-        return out
-    try:
-        agreed = _rooted(rounds, "broadcast", root)
-        pieces: list[Piece] = []
-        if rounds.rank == root:
-            pieces = [(None, *buffers.pack(x if out is None else _array_or_tensor(x)))]
-        target, form = (None, "") if out is None else buffers.writable(out)
-    except Exception as error:
-        rounds.reject("broadcast", timeout, error)
-    if target is None:
-        return exchange(rounds, timeout, agreed, pieces)[0]
-    exchange_into(rounds, timeout, agreed, pieces, buffers.spec_of(target, form), target, [root])
-    return out
+def bind_each(comm: Communicator, call: str, root: int | None, x: Any, out: Any) -> Bound:
+    """For a member that sends each one an item of a list, or rows of an array."""
+    if isinstance(x, list | tuple):
+        if len(x) != comm.size:
+            raise Unusable(
+                f"a list of {len(x)} items; pass one for each of the {comm.size} members, or an "
+                "array to have it split"
+            )
+    elif not ((isinstance(x, np.ndarray) or buffers.is_tensor(x)) and x.ndim):
+        raise Unusable(f"a {type(x).__name__} with nothing to split; pass a list or an array")
+    elif buffers.is_plain_array(x):
+        spec, data = buffers.pack(x)
+        return _bind(comm, call, root, EACH, spec, (data,), out, is_rows=True)
+    else:
+        x = [x[slice(*share_bounds(len(x), comm.size, at))] for at in range(comm.size)]
+    specs, data = zip(*map(buffers.pack, x), strict=True)
+    return _bind(comm, call, root, EACH, specs, data, out)
 
 
-def _copy_by_short_cut(
-    rounds: Communicator, timeout: float | None, x: Any, root: int | None, out: Any
-) -> bool:
-    """Use a Copier if this member can. False if it, or any other, needs the general path."""
-    like = x if root is None or root == rounds.rank else out
-    if not (type(out) is type(like) is np.ndarray and out.flags.carray and rounds.is_open):
-        return False
-    if like is not out and np.may_share_memory(like, out):
-        return False
-    key = (root, like.dtype, like.shape, out.dtype, out.shape)
-    copier = rounds.remembered.get(key)
-    if copier is None:
-        shapes = [like.shape] if root is not None else _gathered_shapes(like.shape, rounds.size)
-        is_fit = out.shape in shapes and out.dtype == like.dtype and like.dtype.kind in "biufc"
-        if not (is_fit and rounds.transport.is_on_one_host and 0 <= (root or 0) < rounds.size):
-            return False
-        general = _ALL_GATHER if root is None else _rooted(rounds, "broadcast", root)
-        agreed = signature(general.call, " ".join([*general.parts, f"{like.dtype} {like.shape}"]))
-        copier = Copier(rounds, agreed._replace(general=general.digest), like, root)
-        rounds.remember(key, copier)
-    try:
-        with rounds.call("all_gather" if root is None else "broadcast", timeout) as wait:
-            copier.run(wait, like, out)
-    except Retry:
-        return False
-    return True
+def bind_none(comm: Communicator, call: str, root: int, out: Any) -> Bound:
+    """For a member that only receives."""
+    return _bind(comm, call, root, EVERYONE, (), (), out)
 
 
-def _gathered_shapes(shape: tuple[int, ...], size: int) -> list[tuple[int, ...]]:
+def _bind(
+    comm: Communicator,
+    call: str,
+    root: int | None,
+    dest: int,
+    specs: Any,
+    data: Sequence[Any],
+    out: Any,
+    is_rows: bool = False,
+) -> Bound:
+    target = out_spec = None
+    if out is not None:
+        target, form = buffers.writable(out)
+        out_spec = (form, target.dtype, target.shape)
+    prepared = comm.prepare(Movement, call, root, dest, specs, is_rows, out_spec)
+    return prepared.run, (data, out, target)
+
+
+def signature_of(call: str, root: int | None) -> Signature:
+    return signature(call) if root is None else signature(call, f"root {root}")
+
+
+def _plan(comm: Communicator, *starts: bytes) -> Plan:
+    return Plan(comm.rank, starts)
+
+
+class Movement:
+    """Each member announces its values as it checks in. Small ones ride along; the rest follow."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        call: str,
+        root: int | None,
+        dest: int,
+        specs: Any,
+        is_rows: bool,
+        out_spec: Spec | None,
+    ) -> None:
+        """``specs`` has one for each value; if ``is_rows``, it is that of the array to split."""
+        if is_rows:
+            form, dtype, (rows, *rest) = specs
+            bounds = [share_bounds(rows, comm.size, at) for at in range(comm.size)]
+            specs = [(form, dtype, (stop - start, *rest)) for start, stop in bounds]
+        self._comm, self._call, self._specs, self._is_rows = comm, call, specs, is_rows
+        self._own = comm.rank if dest == EACH else 0  # which value is for this member
+        self._gives_one, self._is_for_all = call in _ONE_VALUE, call in ("all_gather", "broadcast")
+        self._wanted = out_spec
+        if out_spec and not self._gives_one:
+            self._wanted = _check_stacked(out_spec, specs[self._own], comm.size)
+        self._signature = signature_of(call, root)
+        record_bytes = comm.backend.record_bytes
+        self._announced = Announcement(comm.rank, dest, specs, self._wanted, record_bytes)
+
+    def run(self, data: Sequence[Any], out: Any, target: Array | None) -> Any:
+        comm, announced = self._comm, self._announced
+        record = b"".join((announced.start, *data)) if announced.has_bytes else announced.start
+        records = comm.backend.check_in(self._signature.fingerprint, record)
+        if records is None:
+            comm.disagree(self._signature)
+        plan = comm.prepare(_plan, *[each[: each[0] << UNIT_BITS] for each in records])
+        pieces = plan.read(self._exchange_cells(plan)) if plan.untabled else plan.pieces
+        if plan.may_not_fit:
+            self._check_outs(pieces)
+        contents: list[Any] = [records[piece[0]][piece[2]] for piece in pieces]
+        if not plan.is_all_in_records:
+            self._move(plan, pieces, data, contents, target)
+        elif target is not None:
+            target[...] = np.ndarray(target.shape, target.dtype, b"".join(contents))
+        if target is not None:
+            return out
+        comm.finish_communicating()
+        values = []
+        for (source, spec, _, _), content in zip(pieces, contents, strict=True):
+            try:
+                values.append(buffers.unpack(spec, content))
+            except Exception as error:
+                if not interrupts.is_repeatable(error, buffers.unpack, spec, content):
+                    raise
+                raise buffers.unreadable(comm.work().label, comm.name_of(source), error) from error
+        return values[0] if self._gives_one else values or None
+
+    def _move(
+        self,
+        plan: Plan,
+        pieces: Sequence[Piece],
+        data: Sequence[Any],
+        contents: list[Any],
+        target: Array | None,
+    ) -> None:
+        """Fill ``target``, or else replace the ``contents`` that were not in the records."""
+        comm, values = self._comm, list(map(buffers.flat, data))
+        if self._is_rows:
+            values = np.split(values[0], np.cumsum(self._announced.lengths[:-1], dtype=int))
+        whole = None
+        if target is None:
+            for at, piece in enumerate(pieces):
+                contents[at] = contents[at] if piece.is_in_record else buffers.allocate(piece.spec)
+            rooms = [None if type(each) is bytes else as_bytes(each) for each in contents]
+        else:
+            whole = as_bytes(
+                target if target.flags.c_contiguous else np.empty_like(target, order="C")
+            )
+            rooms = list(whole.reshape(len(pieces), whole.size // len(pieces)))
+            values = self._apart_from(whole, values, pieces, rooms)
+        reads = []
+        for piece, room, content in zip(pieces, rooms, contents, strict=True):
+            if room is None or not room.size:
+                continue
+            if piece.is_in_record:
+                room[:] = buffers.flat(content)
+            elif piece.source == comm.rank:
+                room[:] = values[self._own]
+            else:
+                reads.append(Read(piece.source, piece.cut.start, room))
+        if plan.longest and comm.size > 1:
+            sends = [(dest, values[at]) for at, dest in self._announced.sends]
+            is_lent = target is not None and target.flags.c_contiguous
+            if self._is_for_all:
+                is_packed = plan.all_have_out and not self._gives_one
+                sends = [(dest, rooms[comm.rank] if is_packed else data) for dest, data in sends]  # type: ignore[misc]
+                move = Move(plan.lengths, plan.longest, sends, reads, is_lent)
+                comm.backend.all_gather(move._replace(whole=whole) if is_packed else move)
+            else:
+                comm.backend.all_to_all(Move(plan.lengths, plan.longest, sends, reads, is_lent))
+        if target is not None and whole is not None and not target.flags.c_contiguous:
+            target[...] = np.ndarray(target.shape, target.dtype, whole)
+
+    def _apart_from(
+        self, whole: Array, values: Sequence[Array], pieces: Sequence[Piece], rooms: Sequence[Any]
+    ) -> list[Array]:
+        """Copy the values that others' would land on."""
+        apart = list(values)
+        for at, value in enumerate(values):
+            if np.may_share_memory(value, whole):
+                own = [r for p, r in zip(pieces, rooms, strict=True) if p.source == self._comm.rank]
+                if at != self._own or value.ctypes.data != own[0].ctypes.data:
+                    apart[at] = value.copy()
+        return apart
+
+    def _exchange_cells(self, plan: Plan) -> dict[int, bytes]:
+        comm, rank, cells = self._comm, self._comm.rank, self._announced.cells
+        widths = {source: plan.heads[source].width for source in plan.untabled}
+        rooms = {source: np.empty(width, np.uint8) for source, width in widths.items()}
+        sends = []
+        if rank in widths:
+            sends = [(to, buffers.flat(cells[to % len(cells)])) for to in range(comm.size)]
+            rooms[rank] = sends.pop(rank)[1]
+        reads = [
+            Read(source, width * (rank - (rank > source)), rooms[source])
+            for source, width in widths.items()
+            if source != rank
+        ]
+        if comm.size > 1:
+            lengths = [widths.get(source, 0) * (comm.size - 1) for source in range(comm.size)]
+            comm.backend.all_to_all(Move(lengths, max(widths.values()), sends, reads))
+        return {source: room.tobytes() for source, room in rooms.items()}
+
+    def _check_outs(self, pieces: Sequence[Piece]) -> None:
+        """Each member sees only what is sent to it, so they must compare notes."""
+        comm, wanted = self._comm, self._wanted
+        fits = not wanted or {buffers.layout(p.spec) for p in pieces} == {buffers.layout(wanted)}
+        parts = list(dict.fromkeys(f"sends {buffers.describe(spec)}" for spec in self._specs))
+        parts += [f"has out for {buffers.describe(wanted)}"] if wanted else []
+        notes = comm.gather_objects(self._signature, (fits, ", ".join(parts) or "fine"))
+        if not all(fits for fits, _ in notes):
+            fix = "With out=, every array must have the dtype and shape that out has room for."
+            raise comm.mismatch(
+                [fact for _, fact in notes], f"members disagree in {self._call}", fix
+            )
+
+
+def gathered_shapes(shape: tuple[int, ...], size: int) -> list[tuple[int, ...]]:
     """Stacked, or joined along the first axis."""
     return [(size, *shape), *([(size * shape[0], *shape[1:])] if shape else [])]
 
 
-def gather(rounds: Communicator, timeout: float | None, x: Any, root: int) -> list[Any] | None:
-    try:
-        agreed, pieces = _rooted(rounds, "gather", root), [(int(root), *buffers.pack(x))]
-    except Exception as error:
-        rounds.reject("gather", timeout, error)
-    return exchange(rounds, timeout, agreed, pieces) or None
-
-
-def scatter(rounds: Communicator, timeout: float | None, x: Any, root: int) -> Any:
-    try:
-        agreed = _rooted(rounds, "scatter", root)
-        pieces = _one_for_each(x, rounds.size) if rounds.rank == root else []
-    except Exception as error:
-        rounds.reject("scatter", timeout, error)
-    return exchange(rounds, timeout, agreed, pieces)[0]
-
-
-def all_to_all(rounds: Communicator, timeout: float | None, x: Any) -> list[Any]:
-    try:
-        pieces = _one_for_each(x, rounds.size)
-    except Exception as error:
-        rounds.reject("all_to_all", timeout, error)
-    return exchange(rounds, timeout, signature("all_to_all"), pieces)
-
-
-def _rooted(rounds: Communicator, call: str, root: int) -> Signature:
-    return signature(call, f"root {check_rank('root', root, rounds.size)}")
-
-
-def _array_or_tensor(x: Any) -> Any:
-    return x if buffers.is_tensor(x) else buffers.view(x)[0]
-
-
-def _stacked_out(out: Any, spec: Spec, size: int) -> Array:
-    target, form = buffers.writable(out)
-    fits = target.shape in _gathered_shapes(spec[2], size)
-    if not fits or byte_layout(buffers.spec_of(target, form))[:2] != byte_layout(spec)[:2]:
+def _check_stacked(out_spec: Spec, spec: Spec, size: int) -> Spec:
+    is_alike = buffers.layout((*out_spec[:2], ())) == buffers.layout((*spec[:2], ()))
+    if not (is_alike and out_spec[2] in gathered_shapes(spec[2], size)):
         raise Unusable(
-            f"out is {buffers.describe(buffers.spec_of(target, form))}; it must hold {size} of "
+            f"out is {buffers.describe(out_spec)}; it must hold {size} of "
             f"{buffers.describe(spec)}, stacked or joined along the first axis"
         )
-    return target
-
-
-def _one_for_each(x: Any, size: int) -> list[Piece]:
-    if isinstance(x, list | tuple):
-        if len(x) != size:
-            raise Unusable(
-                f"a list of {len(x)} items; pass one for each of the {size} members, or an array "
-                "to have it split"
-            )
-        values = x
-    elif (isinstance(x, np.ndarray) or buffers.is_tensor(x)) and x.ndim:
-        values = [x[slice(*buffers.share_bounds(len(x), size, at))] for at in range(size)]
-    else:
-        raise Unusable(f"a {type(x).__name__} with nothing to split; pass a list or an array")
-    return [(dest, *buffers.pack(value)) for dest, value in enumerate(values)]
+    return spec

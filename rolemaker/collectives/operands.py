@@ -1,15 +1,14 @@
 """What a reduction computes: its op, its dtypes, and the form of its result."""
 
-import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from rolemaker.backends.base import Rule
 from rolemaker.collectives import buffers
-from rolemaker.collectives.buffers import BFLOAT16, TENSOR, Array, Unusable
+from rolemaker.collectives.buffers import BFLOAT16, TENSOR, Array, Spec, Unusable
 from rolemaker.errors import ConfigError
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -23,15 +22,6 @@ _UFUNCS: dict[str, np.ufunc] = {
     "any": np.logical_or,
     "all": np.logical_and,
 }
-_ON_INTS: dict[str, Callable[[Sequence[int]], Any]] = {
-    "sum": sum,
-    "prod": math.prod,
-    "min": min,
-    "max": max,
-    "mean": sum,
-    "any": any,
-    "all": all,
-}
 
 
 def op_name(op: object) -> str:
@@ -41,17 +31,6 @@ def op_name(op: object) -> str:
     return name
 
 
-class Rule(NamedTuple):
-    """How arrays of one dtype are reduced."""
-
-    op: str
-    combine: np.ufunc
-    work: np.dtype
-    result: np.dtype
-    text: str
-
-
-@functools.lru_cache(maxsize=512)
 def rule_for(op: str, dtype: np.dtype, out: np.dtype | None) -> Rule:
     """NumPy's choice of dtypes, except that float16 is added up in float32."""
     op = op_name(op)
@@ -75,57 +54,44 @@ def rule_for(op: str, dtype: np.dtype, out: np.dtype | None) -> Rule:
 
 
 class Operand:
-    """One array of a reduction, and where its result goes."""
+    """How arrays of one spec are reduced, and how the result is given back."""
 
-    __slots__ = ("array", "form", "out", "rule", "target")
-
-    def __init__(self, x: Any, op: str, out: Any, out_sets_dtype: bool = True) -> None:
-        self.array: Array
-        self.array, self.form = (x, buffers.ARRAY) if type(x) is np.ndarray else _as_array(x)
-        self.out = out
-        self.target: Array | None = None  # the memory of ``out``, if NumPy can write it
-        out_dtype = None
-        if out is not None:
-            target, form = buffers.writable(out)
-            self.target = None if form == BFLOAT16 else target
-            out_dtype = np.dtype(np.float32) if form == BFLOAT16 else target.dtype
-        self.rule = rule_for(
-            op if isinstance(op, str) else op_name(op), self.array.dtype, out_dtype
-        )
+    def __init__(
+        self, spec: Spec, op: str, out_spec: Spec | None, out_sets_dtype: bool = True
+    ) -> None:
+        self.form, self.dtype, self.shape = spec
+        self._out_spec = out_spec
+        self.fills_out = out_spec is not None and out_spec[0] != BFLOAT16  # NumPy can write it
+        out_dtype = out_spec and (out_spec[1] if self.fills_out else np.dtype(np.float32))
+        self.rule = rule_for(op, self.dtype, out_dtype)
         if not out_sets_dtype:
-            self.rule = rule_for(op, self.array.dtype, None)
+            self.rule = rule_for(op, self.dtype, None)
+        name = BFLOAT16 if self.form == BFLOAT16 else self.dtype.name
+        self.text = f"{name} {self.shape} {self.rule.text}"
 
     def check_out(self, shape: tuple[int, ...]) -> None:
-        if self.out is not None and self.out.shape != shape:
-            raise Unusable(f"out has shape {tuple(self.out.shape)}; the result has {shape}")
+        if self._out_spec and self._out_spec[2] != shape:
+            raise Unusable(f"out has shape {self._out_spec[2]}; the result has {shape}")
 
-    @property
-    def text(self) -> str:
-        return _text(self.array.dtype, self.form == BFLOAT16, self.array.shape, self.rule.text)
-
-    def finish(self, result: Array) -> Any:
-        """Give ``result`` back in the form that the caller chose."""
-        if self.target is not None:
-            if result is not self.target:
-                self.target[...] = result
-            return self.out
-        if self.out is not None:
-            self.out.detach().copy_(buffers.restore(result, TENSOR))
-            return self.out
+    def finish(self, result: Array, out: Any, target: Any) -> Any:
+        """Give ``result`` back in the form that the caller chose. ``target`` views ``out``."""
+        if self.fills_out:
+            if result is not target:
+                target[...] = result
+            return out
+        if self._out_spec:
+            out.detach().copy_(buffers.restore(result, TENSOR))
+            return out
         if self.form == BFLOAT16:
             tensor = buffers.restore(result, TENSOR)
             return tensor.to(sys.modules["torch"].bfloat16) if result.dtype.kind == "f" else tensor
-        if self.form == TENSOR and result.dtype == np.uint64 != self.array.dtype:
+        if self.form == TENSOR and result.dtype == np.uint64 != self.dtype:
             result = result.view(np.int64)  # as torch widens; it can hardly compute with uint64
         return buffers.restore(result, self.form)
 
 
-@functools.lru_cache(maxsize=1024)
-def _text(dtype: np.dtype, is_bfloat16: bool, shape: tuple[int, ...], rule: str) -> str:
-    return f"{BFLOAT16 if is_bfloat16 else dtype.name} {shape} {rule}"
-
-
-def _as_array(x: Any) -> tuple[Array, str]:
+def as_array(x: Any) -> tuple[Array, str]:
+    """Its values, and its form. bfloat16 is widened."""
     try:
         array, form = buffers.view(x)
     except ValueError:  # a ragged list
@@ -152,19 +118,3 @@ def weighted(x: Any, weight: float, dtype: np.dtype | None = None) -> Any:
     return (x if weight else type(x)(0)) * (
         np.float32(weight) if isinstance(x, np.float16) else weight
     )
-
-
-def combine_numbers(op: str, values: Sequence[Any], divisor: float) -> Any:
-    """Python's ints stay exact at any size. One NumPy scalar makes the result a NumPy scalar."""
-    if all(isinstance(value, int) for value in values):
-        result = _ON_INTS[op](values)
-        return result / divisor if op == "mean" else result
-    stack = np.array(values)
-    if stack.dtype.kind in "fO" and all(isinstance(value, int | np.integer) for value in values):
-        return combine_numbers(op, list(map(int, values)), divisor)  # NumPy would round them
-    if stack.dtype.hasobject:  # a huge int among other numbers
-        stack = np.array([value + 0.0 for value in values])
-    rule = rule_for(op, stack.dtype, None)
-    result = rule.combine.reduce(stack, dtype=rule.work)
-    result = rule.result.type(result / divisor if op == "mean" else result)
-    return result if any(isinstance(value, np.generic) for value in values) else result.item()

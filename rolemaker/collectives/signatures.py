@@ -1,6 +1,5 @@
 """What the members of a call must agree on, and what to make of it when they do not."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,30 +9,32 @@ from rolemaker._util.digests import digest
 
 
 class Signature(NamedTuple):
-    """What the members of a call must agree on. Only the digest travels, unless they differ."""
+    """What the members of a call must agree on. Only its fingerprint travels, if they do."""
 
-    digest: int
+    fingerprint: int
     call: str
     parts: tuple[str, ...]
     fault: type[Exception] | None = None  # this member cannot take part
     untyped: Any = None  # for a list of numbers: (all but the dtype, the dtype that it guessed)
-    general: int | None = None  # for a short cut: the digest of the same call without it
+    general: int | None = None  # for a call with ``out``: the fingerprint of that call without
 
 
-@functools.lru_cache(maxsize=1024)
 def signature(call: str, *parts: str) -> Signature:
     return Signature(digest((call, parts)), call, parts)
 
 
 class Retry(Exception):
-    """The members differ only in what they guessed, so all try again: lists of numbers with the
-    dtype in ``args[0]``, and calls that only some made with ``out`` by the general path."""
+    """The members differ only in what they guessed, so all try again with the hint in ``args[0]``:
+    the common dtype of their lists of numbers, or ``ANNOUNCE``."""
+
+
+ANNOUNCE = "announce"  # only some have ``out``, so each must say what it sends
 
 
 def retry_for(everyone: Sequence[Signature]) -> Retry | None:
     """How to try again, if the members differ only in what they guessed."""
-    if len({each.general or each.digest for each in everyone}) == 1 and not everyone[0].fault:
-        return Retry()
+    if len({each.general or each.fingerprint for each in everyone}) == 1 and not everyone[0].fault:
+        return Retry(ANNOUNCE)
     if all(each.untyped for each in everyone):
         shapes, dtypes = zip(*(each.untyped for each in everyone), strict=True)
         common = np.result_type(*dtypes)

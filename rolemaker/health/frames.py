@@ -3,6 +3,8 @@
 import os
 import sys
 import threading
+import traceback
+from collections.abc import Callable
 from types import FrameType, TracebackType
 
 OWN_THREAD_PREFIX = "rolemaker-"
@@ -54,3 +56,9 @@ def cut_at_library(trace: TracebackType | None) -> None:
         trace = trace.tb_next
     if last and last.tb_next:
         last.tb_next.tb_next = None
+
+
+def count_calls_of(function: Callable[..., object]) -> int:
+    """How often this thread is inside ``function``. More than once means a signal handler."""
+    stack = traceback.walk_stack(sys._getframe())
+    return sum(frame.f_code is function.__code__ for frame, _ in stack)

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping
 
 from rolemaker.errors import PeerError, StallError
-from rolemaker.health.state import Departure, Status, WaitStatus, Work
+from rolemaker.health.status import Snapshot, Status, WaitStatus, absentees
+from rolemaker.health.work import Departure, Work
 from rolemaker.roles.roster import Roster
 
 _MORE_TIME = "If they are only slow, raise timeout= (or ROLEMAKER_TIMEOUT)."
@@ -16,25 +17,25 @@ def warn(message: str) -> None:
 
 
 def timed_out(
-    roster: Roster, wait: Work, missing: Collection[int], look: Mapping[int, Status]
+    roster: Roster, work: Work, missing: Collection[int], snapshot: Snapshot
 ) -> StallError:
-    head = f"{_call(wait)} timed out after {wait.timeout:g} s"
+    head = f"{_call(work)} timed out after {work.timeout:g} s"
     if not missing:
         return StallError(
             f"{head}. Every member came, but the data did not get through in time. "
             "Raise timeout=, or check the network. This group cannot be used again."
         )
     return StallError(
-        f"{head}, waiting for\n{_last_seen(roster, missing, look)}\n"
+        f"{head}, waiting for\n{_last_seen(roster, missing, snapshot)}\n"
         f"Every member must make this call. {_MORE_TIME} This group cannot be used again.",
         missing,
     )
 
 
-def message_timed_out(roster: Roster, wait: Work, missing: Collection[int]) -> StallError:
+def message_timed_out(roster: Roster, work: Work, missing: Collection[int]) -> StallError:
     return StallError(
-        f"{wait.label} timed out after {wait.timeout:g} s, waiting for {roster.name(*missing)}. "
-        f"{wait.advice} {_MORE_TIME}",
+        f"{work.label} timed out after {work.timeout:g} s, waiting for {roster.name(*missing)}. "
+        f"{work.advice} {_MORE_TIME}",
         missing,
     )
 
@@ -54,73 +55,83 @@ def ended_before_joining(roster: Roster, ranks: Collection[int]) -> PeerError:
     )
 
 
-def silent(roster: Roster, wait: Work) -> StallError:
+def silent(roster: Roster, work: Work, ranks: Collection[int]) -> StallError:
     return StallError(
-        f"{wait.label} gave up on {roster.name(*wait.peers)}, which has answered nothing for "
-        f"{wait.silence_limit:g} s. It is stopped or cut off; if it is only in long C code that "
+        f"{work.label} gave up on {roster.name(*ranks)}, which has answered nothing for "
+        f"{work.silence_limit:g} s. It is stopped or cut off; if it is only in long C code that "
         "holds the GIL, raise ROLEMAKER_HOST_TIMEOUT.",
-        wait.peers,
+        ranks,
     )
 
 
-def departed(roster: Roster, wait: Work, departures: Mapping[int, Departure]) -> PeerError:
+def departed(roster: Roster, work: Work, departures: Mapping[int, Departure]) -> PeerError:
     facts = {rank: departure.how for rank, departure in departures.items()}
-    fix = "Every member must make this call before it leaves." if wait.number else wait.advice
-    return PeerError(f"{_call(wait)} cannot finish:\n{roster.table(facts)}\n{fix}", departures)
+    fix = "Every member must make this call before it leaves." if work.number else work.advice
+    return PeerError(f"{_call(work)} cannot finish:\n{roster.table(facts)}\n{fix}", departures)
 
 
-def interrupted(roster: Roster, wait: Work, rank: int, cause: BaseException) -> PeerError:
+def interrupted(roster: Roster, work: Work, rank: int, cause: BaseException) -> PeerError:
     return PeerError(
-        f"{_call(wait)} cannot finish: {roster.name(rank)} was interrupted in it by "
+        f"{_call(work)} cannot finish: {roster.name(rank)} was interrupted in it by "
         f"{type(cause).__name__}. This group cannot be used again; go on with another group.",
         [rank],
     )
 
 
-def deadlock(roster: Roster, stuck: Collection[int], look: Mapping[int, Status]) -> str:
-    described: dict[object, str] = {}
-
-    def describe(wait: WaitStatus) -> str:
-        case = (wait.subject, wait.label, wait.line)
-        if case not in described:
-            absent = roster.roles(absentees(wait, look))
-            described[case] = f"in {wait.label} at {wait.line}, for {absent}"
-        return described[case]
-
-    facts = {rank: "waits " + "; ".join(map(describe, look[rank].waits)) for rank in stuck}
+def deadlock(roster: Roster, stuck: Collection[int], snapshot: Snapshot) -> str:
     return (
-        f"deadlock: these processes wait for each other\n{roster.table(facts)}\n"
+        f"deadlock: these processes wait for each other\n{_waits(roster, stuck, snapshot)}\n"
         "Enter groups in the same order on every process. For a receive, let the other side send "
         "first, and with the same tag."
     )
 
 
+def probable_deadlock(roster: Roster, stuck: Collection[int], snapshot: Snapshot) -> str:
+    unsure = [rank for rank in stuck if not snapshot[rank].is_all_waiting]
+    return (
+        "probable deadlock: these processes wait for each other\n"
+        f"{_waits(roster, stuck, snapshot)}\n"
+        f"They go on waiting, since another thread of {roster.name(*unsure)} may still act. "
+        "If none will, enter groups in the same order on every process, and give each receive a "
+        "send."
+    )
+
+
+def _waits(roster: Roster, ranks: Collection[int], snapshot: Snapshot) -> str:
+    """A row for each kind of wait, and for those that could have ended one but have left."""
+    absent: dict[object, str] = {}
+
+    def describe(rank: int, wait: WaitStatus) -> str:
+        case = (wait.subject, None if wait.number else rank)
+        if case not in absent:
+            others = [peer for peer in absentees(wait, snapshot) if peer != rank]
+            absent[case] = roster.roles(others or [rank])
+        return f"in {wait.label} at {wait.line}, for {absent[case]}"
+
+    facts: dict[int, str] = {}
+    for rank in ranks:
+        waits = snapshot[rank].waits
+        facts |= {peer: f"has gone: {how}" for wait in waits for peer, how in wait.departed}
+    for rank in ranks:
+        facts[rank] = "waits " + "; ".join(describe(rank, wait) for wait in snapshot[rank].waits)
+    return roster.table(facts)
+
+
 def long_wait(
-    roster: Roster, wait: WaitStatus, missing: Collection[int], look: Mapping[int, Status]
+    roster: Roster, wait: WaitStatus, missing: Collection[int], snapshot: Snapshot
 ) -> str:
     return (
         f"{wait.label} at {wait.line} has waited {wait.waited:.0f} s for\n"
-        f"{_last_seen(roster, missing, look)}\n"
+        f"{_last_seen(roster, missing, snapshot)}\n"
         "It goes on waiting. Set timeout= to give up, or ROLEMAKER_WARN_AFTER to hear this later."
     )
 
 
-def absentees(wait: WaitStatus, look: Mapping[int, Status]) -> list[int]:
-    """Whom ``wait`` is waiting for, as far as ``look`` shows."""
-    if not wait.number:
-        return wait.peers
-    return [
-        peer
-        for peer in wait.peers
-        if peer not in look or not look[peer].has_entered(wait.key, wait.number)
-    ]
+def _call(work: Work) -> str:
+    return f"{work.label} {work.position}" if work.number else work.label
 
 
-def _call(wait: Work) -> str:
-    return f"{wait.label} {wait.position}" if wait.number else wait.label
-
-
-def _last_seen(roster: Roster, ranks: Collection[int], look: Mapping[int, Status]) -> str:
+def _last_seen(roster: Roster, ranks: Collection[int], snapshot: Snapshot) -> str:
     def describe(status: Status | None) -> str:
         if status is None:
             return "no answer: stopped, cut off, or in C code that holds the GIL"
@@ -128,4 +139,4 @@ def _last_seen(roster: Roster, ranks: Collection[int], look: Mapping[int, Status
             return "waiting " + "; ".join(f"in {w.label} at {w.line}" for w in status.waits)
         return f"last seen at {status.line}" if status.line else "running"
 
-    return roster.table({rank: describe(look.get(rank)) for rank in ranks})
+    return roster.table({rank: describe(snapshot.get(rank)) for rank in ranks})

@@ -9,7 +9,7 @@ from rolemaker._util.wording import plural
 from rolemaker.bootstrap import connect, handshake
 from rolemaker.cluster import LaunchInfo
 from rolemaker.cluster.variables import c10d_url
-from rolemaker.collectives.group import Group
+from rolemaker.collectives.group import Group, make_users_comm, release_with_splits
 from rolemaker.errors import ConfigError, RoleMakerError
 from rolemaker.makers.paddle_forms import PaddleForms
 from rolemaker.roles.endpoint import Endpoint
@@ -72,7 +72,7 @@ class RoleMakerBase(PaddleForms, ABC):
                 context.roster.plan = plan = handshake.settle(context, plan, rank, info.endpoint)
                 self._assignment, self._is_connected = (plan, rank), True
                 for group in (self.world, self.group(self.role), self.node):
-                    group._join("connect").make_comm()
+                    make_users_comm(group)
             except BaseException:
                 self.close()
                 raise
@@ -83,7 +83,7 @@ class RoleMakerBase(PaddleForms, ABC):
         if self._context:
             self._context.leave("closed the role maker")
         for group in self._groups.values():
-            group._release(with_splits=True)
+            release_with_splits(group)
 
     def __enter__(self: _Self) -> _Self:
         self.connect()
@@ -290,24 +290,25 @@ class RoleMakerBase(PaddleForms, ABC):
         )
         return self._groups.setdefault(key, group)
 
-    def _chosen(self, group: GroupSpec) -> Group:
-        if isinstance(group, Group):
-            return group
-        return self.group(group) if isinstance(group, str | int) else self.group(*group)
-
     def barrier(self, group: GroupSpec = "all", timeout: float | None = None) -> None:
         """``Group.barrier`` over a role, a list of roles, or "all"."""
-        self._chosen(group).barrier(timeout)
+        chosen_group(self, group).barrier(timeout)
 
     def all_reduce(
         self, x: Any, op: str = "sum", group: GroupSpec = "all", timeout: float | None = None
     ) -> Any:
         """``Group.all_reduce`` over a role, a list of roles, or "all"."""
-        return self._chosen(group).all_reduce(x, op, timeout=timeout)
+        return chosen_group(self, group).all_reduce(x, op, timeout=timeout)
 
     def all_gather(self, x: Any, group: GroupSpec = "all", timeout: float | None = None) -> Any:
         """``Group.all_gather`` over a role, a list of roles, or "all"."""
-        return self._chosen(group).all_gather(x, timeout=timeout)
+        return chosen_group(self, group).all_gather(x, timeout=timeout)
+
+
+def chosen_group(job: RoleMakerBase, group: GroupSpec) -> Group:
+    if isinstance(group, Group):
+        return group
+    return job.group(group) if isinstance(group, str | int) else job.group(*group)
 
 
 def _checked(maker: str, assignment: Any) -> tuple[Plan, int]:

@@ -13,7 +13,7 @@ import numpy as np
 from rolemaker.collectives.buffers import Array
 from rolemaker.errors import ConfigError
 from rolemaker.ps.shards import DenseShard, Shard
-from rolemaker.ps.tables import TableSpec
+from rolemaker.ps.tables import TableSpec, spec_of
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -163,7 +163,7 @@ def load(folder: Path, manifest: Manifest, shards: Mapping[str, Shard]) -> None:
         for name, table in manifest.tables.items()
     }
     for name in sorted(saved.keys() | shards.keys()):
-        wanted = shards[name].table._form if name in shards else None
+        wanted = spec_of(shards[name].table) if name in shards else None
         if saved.get(name) != wanted:
             raise ConfigError(
                 f"In {folder}, the table {name!r} is {saved.get(name) or 'absent'}; here it is "

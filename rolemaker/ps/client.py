@@ -1,27 +1,27 @@
 """The workers' side."""
 
 import contextlib
-import math
+import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, cast
 
+from rolemaker._util import interrupts
 from rolemaker._util.wording import table
+from rolemaker.collectives.point_to_point import PointToPoint, Work, failure_of
 from rolemaker.errors import ConfigError, RoleMakerError
-from rolemaker.health.exit_reason import failure_of
-from rolemaker.health.state import Work
 from rolemaker.makers.base import GroupSpec, RoleMakerBase
 from rolemaker.ps import checkpoint_folder
 from rolemaker.ps.checkpoint import Manifest
 from rolemaker.ps.connection import ClientStats as ClientStats
-from rolemaker.ps.connection import Flight, Local, Part, Remote
+from rolemaker.ps.connection import Local, Part, Remote, Request
 from rolemaker.ps.engine import Engine, Op
 from rolemaker.ps.session import Session
 from rolemaker.ps.splitting import Names, Splitter, named_pushes, pulls_after, split_pulls
-from rolemaker.ps.tables import Dense, Sparse
+from rolemaker.ps.tables import Dense, Sparse, Table, spec_of
 
 _MOST_BLIND_PULLS = 20  # more than a step that accumulates gradients is likely to make
 
@@ -49,9 +49,8 @@ def connect(
     given |= {} if combine is None else {"combine": combine}
     if session.servers:
         session.begin()
-        client = Client(Remote(session), readonly, timeout)
-        client._require(tables, given if restore is None else given | {"restore": True})
-        return client
+        given |= {} if restore is None else {"restore": True}
+        return Client(Remote(session), readonly, timeout, tables, given)
     if tables is None or len(session.clients) > 1:
         raise ConfigError(
             f"There is no server among {job.plan.summary()}. Use a layout such as "
@@ -84,50 +83,61 @@ class Pending:
     """A request on its way, as the calls that start with ``i`` return it."""
 
     def __init__(
-        self, connection: Remote | Local, flight: Flight, result: Callable[[], Any]
+        self, connection: Remote | Local, request: Request, result: Callable[[], Any]
     ) -> None:
-        self._connection, self._flight, self._result = connection, flight, result
+        self._connection, self._request, self._result = connection, request, result
 
     def test(self) -> bool:
         """Whether ``wait`` would return at once."""
-        return self._connection.has_landed(self._flight)
+        return self._connection.test(self._request)
 
     def wait(self, timeout: float | None = None) -> Any:
         """What the blocking call would have returned. After a timeout it may be called again."""
-        self._connection.land(self._connection.new_wait("wait", timeout), self._flight)
+        self._connection.wait(self._connection.work("wait", timeout), self._request)
         return self._result()
 
 
 class Client:
-    """One process's connection to the tables, for one thread at a time. A context manager.
+    """One process's connection to the tables, which threads may share. A context manager.
 
     Several tables travel in one round trip: ``pull(["w", "b"])`` gives a list,
     ``pull({"w": None, "emb": ids})`` a dict, and ``push`` takes ``{"w": g, "emb": (rows, ids)}``.
     """
 
-    def __init__(self, connection: Remote | Local, readonly: bool, timeout: float | None) -> None:
+    def __init__(
+        self,
+        connection: Remote | Local,
+        readonly: bool,
+        timeout: float | None,
+        tables: Mapping[str, Dense | Sparse] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """``tables`` and ``options`` must agree with the servers'."""
+        # Every server must get this client's requests in one order, whichever threads make them.
+        self._issuing = interrupts.Section()
         self._connection, self._is_readonly, self._is_closed = connection, readonly, False
-        hello = Op("hello", detail={"readonly": readonly, "tag": connection.tag})
+        hello = Op("hello", detail={"readonly": readonly})
         answers = self._ask("connect", timeout, hello)
-        connection.tags = [answer.pop("tag", 0) for answer in answers]
         folders = [answer.pop("folder") for answer in answers]  # may differ, if the data is equal
         if disagreement := _disagreement(answers, folders):
             self.close()
             raise ConfigError(disagreement)
         self._splitter = Splitter(answers[0]["forms"], connection.count)
-        self._steps: int = answers[0]["step"]
+        connection.steps = answers[0]["step"]
         self._options = answers[0]["options"]
         self._has_held_push = False
         self._blind_pulls = 0  # in a row, after a push that only a step would apply
+        self._require(tables, options or {})
 
     def _require(
         self, tables: Mapping[str, Dense | Sparse] | None, given: Mapping[str, Any]
     ) -> None:
         """A script that was tried alone must not quietly train in another way on servers."""
         odd = [name for name, value in given.items() if value != self._options[name]]
-        forms = {name: getattr(each, "_form", None) for name, each in (tables or {}).items()}
         odd += [
-            f"the table {name!r}" for name in forms if forms[name] != self._splitter.forms.get(name)
+            f"the table {name!r}"
+            for name, each in (tables or {}).items()
+            if not isinstance(each, Table) or spec_of(each) != self._splitter.forms.get(name)
         ]
         if odd:
             self.close()
@@ -138,7 +148,7 @@ class Client:
     @property
     def steps(self) -> int:
         """How many steps this worker has ended, counting those of a restored checkpoint."""
-        return self._steps
+        return self._connection.steps
 
     @property
     def stats(self) -> ClientStats:
@@ -213,7 +223,7 @@ class Client:
 
     def sync(self, timeout: float | None = None) -> None:
         """Wait until every worker has called this or left, and all their pushes are applied."""
-        self._steps = self._ask("sync", timeout, Op("sync"), Op("synced"))[0]
+        self._connection.steps = self._ask("sync", timeout, Op("sync"), Op("synced"))[0]
         self._has_held_push, self._blind_pulls = False, 0
 
     def is_training(self, timeout: float | None = None) -> bool:
@@ -223,7 +233,7 @@ class Client:
                 "is_training was called by a client that counts as a worker, so the others would "
                 "wait for its steps. Connect it with readonly=True."
             )
-        self._steps, is_training = self._ask("is_training", timeout, Op("progress"))[0]
+        self._connection.steps, is_training = self._ask("is_training", timeout, Op("progress"))[0]
         return bool(is_training)
 
     def save(self, path: str | os.PathLike[str], timeout: float | None = None) -> None:
@@ -233,16 +243,24 @@ class Client:
         saves at once, the last to finish stays.
         """
         folder = Path(path).expanduser().absolute()
+
+        def write(draft: checkpoint_folder.Draft) -> None:
+            op = Op("write", detail={"folder": folder, "token": draft.token})
+            written = self._ask_in_turn("save", timeout, op)
+            for answer in written:
+                if isinstance(answer, OSError):
+                    raise answer
+            step, updates = written[0]["step"], written[0]["updates"]
+            parts = [answer["part"] for answer in written]
+            draft.commit(Manifest.of(step, self._splitter.forms, updates, parts))
+
         try:
-            with checkpoint_folder.saving(folder) as draft, self._frozen("save", timeout):
-                write = Op("write", detail={"folder": folder, "token": draft.token})
-                written = self._ask("save", timeout, write)
-                for answer in written:
-                    if isinstance(answer, OSError):
-                        raise answer
-                step, updates = written[0]["step"], written[0]["updates"]
-                parts = [answer["part"] for answer in written]
-                draft.commit(Manifest.of(step, self._splitter.forms, updates, parts))
+            with (
+                self._issuing.lock,
+                self._issuing.entry("ps.save"),
+                checkpoint_folder.saving(folder) as draft,
+            ):
+                self._while_frozen("save", timeout, functools.partial(write, draft))
         except OSError as error:
             if isinstance(error, RoleMakerError):
                 raise
@@ -251,28 +269,32 @@ class Client:
                 "Give a folder with room, that every server can write to."
             ) from None
 
-    @contextlib.contextmanager
-    def _frozen(self, call: str, timeout: float | None) -> Iterator[None]:
+    def _while_frozen(self, call: str, timeout: float | None, act: Callable[[], None]) -> None:
         """Hold all servers still, each with the effect of the same pushes."""
+        ask, others = (
+            functools.partial(self._ask_in_turn, call, timeout),
+            range(1, self._connection.count),
+        )
         try:
             # The first server is taken first, as a lock against other clients that do this.
-            marks = self._ask(call, timeout, Op("freeze"), servers=[0])
-            marks += self._ask(
-                call, timeout, Op("freeze"), servers=range(1, self._connection.count)
-            )
+            marks = ask(Op("freeze"), servers=[0]) + ask(Op("freeze"), servers=others)
             cut = {client: max(mark[client] for mark in marks) for client in marks[0]}
-            self._ask(call, timeout, Op("catch_up", detail=cut), Op("caught_up"))
-            yield
-        finally:
-            self._send_to_all(call, Op("thaw"))
+            ask(Op("catch_up", detail=cut), Op("caught_up"))
+            act()
+            self._tell_all(call, Op("thaw"))
+        except BaseException:
+            interrupts.shielded(lambda: self._tell_all(call, Op("thaw")))
+            raise
 
     def close(self, timeout: float | None = None) -> None:
         """Tell the servers that this client is done, and wait until they have all its pushes."""
-        if not self._is_closed:
-            try:
-                self._ask("close", timeout, Op("close"))
-            finally:
-                self._is_closed = True
+        with self._issuing.lock, self._issuing.entry("ps.close"):
+            if not self._is_closed:
+                try:
+                    self._ask_in_turn("close", timeout, Op("close"))
+                finally:
+                    self._is_closed = True
+                self._connection.close()
 
     def __enter__(self) -> "Client":
         return self
@@ -281,29 +303,37 @@ class Client:
         if error is None:
             self.close()
         elif not self._is_closed:  # the servers may be the trouble, so do not wait for them
-            self._send_to_all("close", Op("close", detail=failure_of(error)))
+            self._tell_all("close", Op("close", detail=failure_of(error)))
             self._is_closed = True
 
-    def _send_to_all(self, call: str, op: Op) -> None:
+    def _tell_all(self, call: str, op: Op) -> None:
         """Waits for nothing."""
         with contextlib.suppress(RoleMakerError):
-            parts = {server: [Part(op)] for server in range(self._connection.count)}
-            self._connection.send(self._new_wait(call, 0), parts, is_urgent=True)
+            self._work(call, 0)
+            self._connection.start(
+                Request(dict.fromkeys(range(self._connection.count), (Part(op),)))
+            )
 
-    def _new_wait(self, call: str, timeout: float | None) -> Work:
+    def _work(self, call: str, timeout: float | None) -> Work:
         if self._is_closed:
             raise RoleMakerError(f"ps.{call} is refused: the client is closed. Connect again.")
-        return self._connection.new_wait(call, timeout)
+        return self._connection.work(call, timeout)
 
-    def _ask(
+    def _ask(self, call: str, timeout: float | None, *ops: Op) -> list[Any]:
+        """Each server's answer to the last of ``ops``."""
+        with self._issuing.lock, self._issuing.entry(f"ps.{call}"):
+            return self._ask_in_turn(call, timeout, *ops)
+
+    def _ask_in_turn(
         self, call: str, timeout: float | None, *ops: Op, servers: Sequence[int] | None = None
     ) -> list[Any]:
-        """Each server's answer to the last of ``ops``."""
-        wait = self._new_wait(call, timeout)
-        servers = range(self._connection.count) if servers is None else servers
-        flight = self._connection.send(wait, {server: list(map(Part, ops)) for server in servers})
-        self._connection.land(wait, flight)
-        return [flight.results[server][-1] for server in servers]
+        connection, work = self._connection, self._work(call, timeout)
+        servers = range(connection.count) if servers is None else servers
+        request = Request(dict.fromkeys(servers, tuple(map(Part, ops))))
+        connection.make_room(work, False)
+        connection.start(request)
+        connection.wait(work, request)
+        return [request.results[server][-1] for server in servers]
 
     def _request(
         self,
@@ -314,27 +344,39 @@ class Client:
         pulls: tuple[Names, Any, Any] | None,
         is_blocking: bool = False,
     ) -> Any:
-        wait, splitter = self._new_wait(call, timeout), self._splitter
+        connection, work, splitter = self._connection, self._work(call, timeout), self._splitter
         if pushes is not None and self._is_readonly:
             raise ConfigError(f"A read-only client called {call}. Connect with readonly=False.")
         by_op = [splitter.push(name, *arrays) for name, arrays in (pushes or {}).items()]
-        by_op += [[Part(Op("step"))] * self._connection.count] * ends_step
+        by_op += [[Part(Op("step"))] * connection.count] * ends_step
+        is_untimed = is_blocking and PointToPoint.may_lend(work)
         result: Callable[[], Any] = type(None)
         if pulls:
-            # A pull that is given up goes on, and must not write to the caller's array.
-            parts, result = split_pulls(splitter, *pulls, is_blocking and wait.timeout == math.inf)
+            parts, result = split_pulls(splitter, *pulls, may_fill_out=is_untimed)
             by_op += parts
-        by_server = dict(enumerate(map(list, zip(*by_op, strict=True))))
-        # A reader counts in no step, so each server might otherwise show it a different one.
-        needs_stillness = self._is_readonly and self._connection.count > 1
-        with self._frozen(call, timeout) if needs_stillness else contextlib.nullcontext():
-            flight = self._connection.send(wait, by_server, may_borrow=is_blocking)
-        self._steps += ends_step
+        # A timed push does not wait for a server to be ready for it, so it needs a copy.
+        is_borrowed = is_untimed or (is_blocking and bool(pulls))
+        request = Request(dict(enumerate(zip(*by_op, strict=True))), ends_step, is_borrowed)
+        try:
+            connection.make_room(work, pushes is not None)
+            with self._issuing.lock, self._issuing.entry(work.call):
+                if self._is_readonly and connection.count > 1:
+                    # It counts in no step, so each server might otherwise show it a different one.
+                    self._while_frozen(call, timeout, lambda: connection.start(request))
+                else:
+                    connection.start(request)
+            if not is_blocking:
+                self._check_steps(bool(pushes), ends_step, bool(pulls))
+                return Pending(connection, request, result)
+            if pulls:
+                connection.wait(work, request)
+            if is_borrowed:
+                connection.wait_until_sent(work, request)
+        except BaseException:
+            has_lent_out = is_untimed and pulls is not None and pulls[2] is not None
+            connection.abandon(work, request, has_lent_out)
+            raise
         self._check_steps(bool(pushes), ends_step, bool(pulls))
-        if not is_blocking:
-            return Pending(self._connection, flight, result)
-        if pulls:
-            self._connection.land(wait, flight)
         return result()
 
     def _check_steps(self, has_pushed: bool, ends_step: bool, has_pulled: bool) -> None:

@@ -1,22 +1,31 @@
-"""A client's requests on their way to the servers, or to an engine in its own process."""
+"""A client's requests on their way to the servers, or to an engine in its own process.
 
-import math
+A request is one message to each server: its id and its ops, with their arrays. The replies carry
+that id. Each says which parts of which pulls it holds, and the last has the ops' results.
+"""
+
+import functools
+import itertools
+import pickle
 import time
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolemaker.collectives import tuning
+from rolemaker._util import interrupts
 from rolemaker.collectives.buffers import Array, as_bytes
-from rolemaker.errors import RoleMakerError, StallError
-from rolemaker.health.state import Work
+from rolemaker.collectives.point_to_point import Work
 from rolemaker.ps.engine import Engine, Op
-from rolemaker.ps.session import NAP, Session
+from rolemaker.ps.session import LONGEST_SLEEP, Session
+from rolemaker.transport.message import Message, Outgoing
 
 WINDOW = 16  # unanswered requests, past which a client waits: it cannot flood a slow server
+
+_ADVICE = "Each server must be in ps.serve, and answers once no slower worker holds it up."
+_NOT_SENT = "Nothing of this call was sent, so it may be made again."
+_SENT = "This call was sent, and will still take effect: do not push its values again."
 
 
 class Part(NamedTuple):
@@ -38,163 +47,172 @@ class ClientStats:
     bytes_received: list[int] = field(default_factory=list)
 
 
-@dataclass(eq=False)
-class Flight:
-    """One request to several servers."""
+class Request:
+    """Ops for several servers. ``is_borrowed``: the caller waits while its arrays are read."""
 
-    transfers: dict[int, list[Any]] = field(default_factory=dict)  # by server, until it has landed
-    unsent: dict[int, list[Any]] = field(default_factory=dict)  # of those, the large sends
-    receipts: set[int] = field(default_factory=set)
-    results: dict[int, list[Any]] = field(default_factory=dict)
+    def __init__(
+        self,
+        parts: Mapping[int, Sequence[Part]],
+        ends_step: bool = False,
+        is_borrowed: bool = False,
+    ) -> None:
+        self.parts, self.ends_step, self.is_borrowed = parts, ends_step, is_borrowed
+        self.id = -1  # until it is certain to be sent
+        self.sends: dict[int, Outgoing] = {}
+        self.replies: dict[tuple[int, int], Message] = {}  # those with a payload
+        self.results: dict[int, list[Any]] = {}  # by server
+        self.is_wanted = True
+
+    def has_all_replies(self) -> bool:
+        return all(each.payload and each.payload.is_done for each in list(self.replies.values()))
+
+    def is_done(self) -> bool:
+        return len(self.results) == len(self.parts) and self.has_all_replies()
 
 
 class Remote:
     def __init__(self, session: Session) -> None:
         self.count = len(session.servers)
+        self.steps = 0
         self.stats = ClientStats(0.0, *([0] * self.count for _ in range(3)))
-        self.tags: Sequence[int] = ()
-        self.tag = session.tag
-        self._session = session
-        self._mailbox = session.context.mailbox
-        self._flights: deque[Flight] = deque()
-        self._failure: BaseException | None = None
+        self._session, self._peers = session, session.peers
+        self._messenger = session.peers.messenger
+        self._indexes = {rank: server for server, rank in enumerate(session.servers)}
+        self._ids = itertools.count()
+        self._unanswered: dict[int, Request] = {}
+        self._messenger.subscribe(session.replies, self._handle_reply)
 
-    def new_wait(self, call: str, timeout: float | None) -> Work:
+    def work(self, call: str, timeout: float | None) -> Work:
         """One deadline for all the waits of a call."""
-        self._session.rounds.check_usable(call, needs_everyone=False)
-        if self._failure:
-            raise RoleMakerError(f"ps.{call} is refused, since a push failed: {self._failure}")
-        wait = Work(self._session.channel, f"ps.{call}", self._session.rounds.time_limit(timeout))
-        wait.silence_limit = self._session.context.settings.host_timeout
-        return wait
+        self._peers.check_usable(call)
+        work = self._peers.work(f"ps.{call}", timeout, is_watchful=True)
+        work.advice = _ADVICE
+        return work
 
-    def send(
-        self,
-        wait: Work,
-        parts: dict[int, list[Part]],
-        may_borrow: bool = False,
-        is_urgent: bool = False,
-    ) -> Flight:
-        """Start a request. If ``may_borrow``, large arrays are sent uncopied, and waited for."""
-        if len(self._flights) >= WINDOW and not is_urgent:
-            self.land(wait, self._flights[0])
-        session, mailbox, flight = self._session, self._mailbox, Flight()
-        # A push that is given up is still applied, so it must not read an array that may change.
-        may_borrow = may_borrow and wait.timeout == math.inf
-        with mailbox.lock:
-            left = session.context.peers.departures
-            for server, its in parts.items():
-                rank, transfers = session.servers[server], list[Any]()
-                flight.transfers[server] = transfers
-                if rank in left:
-                    continue  # landing will name it
-                arrays = [as_bytes(array) for part in its for array in part.arrays]
-                size = sum(array.size for array in arrays)
-                is_large = size > tuning.LETTER_BYTES
-                for array in arrays:
-                    body = array if is_large and may_borrow else array.copy()
-                    transfers += mailbox.send_body(body, rank, self.tag)
-                if is_large:
-                    flight.unsent[server] = list(transfers)
-                for room in (part.room for part in its if part.room is not None):
-                    transfers += mailbox.receive_body(as_bytes(room), rank, self.tags[server])
-                    self.stats.bytes_received[server] += room.nbytes
-                mailbox.post(rank, session.requests, ([part.op for part in its], is_large))
-                self.stats.requests[server] += 1
-                self.stats.bytes_sent[server] += size
-        self._flights.append(flight)
-        if may_borrow and flight.unsent:
-            try:
-                for each in self._flights:
-                    self._see_off(wait, each)
-            except BaseException as error:
-                self._failure = error
-                raise
-        return flight
+    def make_room(self, work: Work, is_push: bool) -> None:
+        """Wait until another request may be sent."""
+        work.advice = f"{_ADVICE} {_NOT_SENT}" if is_push else _ADVICE
+        while len(self._unanswered) >= WINDOW:
+            for oldest in list(self._unanswered.values())[:1]:
+                self.wait(work, oldest)
+        work.advice = f"{_ADVICE} {_SENT}" if is_push else _ADVICE
 
-    def _see_off(self, wait: Work, flight: Flight) -> None:
-        """Sleep until each server is ready for the large arrays, then drive them across."""
-        for server, transfers in list(flight.unsent.items()):
-            if server not in flight.receipts:
-                self._await(wait, server, self._session.receipts, ())
-                flight.receipts.add(server)
-            self._await(wait, server, None, transfers)
-            del flight.unsent[server]
-
-    def land(self, wait: Work, flight: Flight) -> None:
-        """Wait for a request and all before it. After a timeout this may be tried again."""
-        while flight in self._flights:
-            first = self._flights[0]
-            self._see_off(wait, first)
-            for server, transfers in list(first.transfers.items()):
-                if server not in first.results:
-                    first.results[server] = self._await(wait, server, self._session.replies, ())
-                self._await(wait, server, None, transfers)
-                del first.transfers[server]
-            self._flights.popleft()
-
-    def has_landed(self, flight: Flight) -> bool:
-        self._mailbox.pump()
-        overdue = self._session.context.peers.overdue
-        before = set(overdue)
+    def start(self, request: Request) -> None:
+        """Send it to all of its servers or, if interrupted early enough, to none."""
+        number, stats = next(self._ids), self.stats
+        for server, parts in request.parts.items():
+            header = pickle.dumps((number, [tuple(part.op) for part in parts]))
+            arrays = [as_bytes(array) for part in parts for array in part.arrays]
+            rank, address = self._session.servers[server], self._session.requests
+            message = request.sends[server] = Outgoing(
+                rank, address, header, arrays, request.is_borrowed
+            )
+            if not request.is_borrowed:
+                message.copy_payload()
+            stats.requests[server] += 1
+            stats.bytes_sent[server] += sum(map(len, arrays))
+            stats.bytes_received[server] += sum(p.room.nbytes for p in parts if p.room is not None)
+        steps = self.steps + request.ends_step
         try:
-            self.land(self.new_wait("test", 0), flight)
-        except StallError:
-            overdue &= before  # a look is no missed deadline
-            return False
-        return True
+            self._unanswered[number], request.id, self.steps = request, number, steps
+            self._send(request)
+        except BaseException:
+            if request.id == number:
+                interrupts.shielded(lambda: self._send(request))
+            raise
 
-    def _await(self, wait: Work, server: int, address: Any, transfers: Sequence[Any]) -> Any:
-        """A server's letter at ``address``, if any, and then the transfers."""
-        context, began, content = self._session.context, time.monotonic(), None
-        wait.peers, wait.address = (self._session.servers[server],), address
-        wait.advice = (
-            "Each server must be in ps.serve, and answers once no slower worker holds it up."
-        )
+    def _send(self, request: Request) -> None:
+        for message in request.sends.values():
+            self._messenger.start(message)
+
+    def _handle_reply(self, message: Message) -> None:
+        number, places, results = pickle.loads(message.header)
+        request, server = self._unanswered.get(number), self._indexes[message.source]
+        if request and request.is_wanted:
+            if message.payload:
+                request.replies[server, message.serial] = message
+            parts = request.parts[server]
+            rooms = [as_bytes(parts[at].room)[start:stop] for at, start, stop in places]
+            self._messenger.receive_into(message, rooms)
+        else:
+            self._messenger.drop(message)
+        if request and results is not None:
+            request.results[server] = results
+
+    def wait_until_sent(self, work: Work, request: Request) -> None:
+        began = time.monotonic()
         try:
-            if address:
-                content = context.next_letter(wait, address, wait.peers, NAP)[1]
-            wait.address = None
-            context.finish(wait, transfers)
+            for message in request.sends.values():
+                self._peers.await_sent(work, message)
         finally:
             self.stats.waited += time.monotonic() - began
-        return content
+
+    def wait(self, work: Work, request: Request) -> None:
+        """After a timeout this may be tried again."""
+        began, peers, results = time.monotonic(), self._peers, request.results
+        try:
+            for server, message in request.sends.items():
+                if server not in results:
+                    is_answered = functools.partial(results.__contains__, server)
+                    peers.wait(work, is_answered, (message.dest,), longest_sleep=LONGEST_SLEEP)
+            for reply in list(request.replies.values()):
+                peers.await_received(work, reply)
+            self._unanswered.pop(request.id, None)
+        finally:
+            self.stats.waited += time.monotonic() - began
+
+    def test(self, request: Request) -> bool:
+        self._messenger.progress()
+        left = set(self._peers.departures())  # first, since their replies came before
+        for server, message in request.sends.items():
+            if server not in request.results:
+                self._peers.follow([message.dest])
+                if message.dest in left:
+                    self._peers.raise_if_left(lambda: self.work("test", 0), message.dest)
+        return request.is_done()
+
+    def abandon(self, work: Work, request: Request, has_lent_out: bool) -> None:
+        """With an exception on its way out: the request goes on, without the caller's arrays."""
+        request.is_wanted = False
+        self._peers.give_back(request.sends.values())
+        if has_lent_out:
+            nbytes = sum(
+                p.room.nbytes for ps in request.parts.values() for p in ps if p.room is not None
+            )
+            self._peers.see_through(work, request.has_all_replies, nbytes)
+
+    def close(self) -> None:
+        self._messenger.unsubscribe(self._session.replies)
 
 
 class Local:
-    """The same calls on tables in this process."""
+    """The same calls on tables in this process. A request is done as soon as it is started."""
 
-    count, tag = 1, 0
+    count = 1
 
     def __init__(self, engine: Engine, session: Session) -> None:
+        self.steps = 0
         self.stats = ClientStats(0.0, [0], [0], [0])
-        self.tags: Sequence[int] = ()
-        self._engine, self._session = engine, session
+        self._engine, self._peers = engine, session.peers
 
-    def new_wait(self, call: str, timeout: float | None) -> Work:
-        return Work(self._session.channel, call, self._session.rounds.time_limit(timeout))
+    def work(self, call: str, timeout: float | None) -> Work:
+        return self._peers.work(call, timeout)
 
-    def send(
-        self,
-        wait: Work,
-        parts: dict[int, list[Part]],
-        may_borrow: bool = False,
-        is_urgent: bool = False,
-    ) -> Flight:
-        results = []
-        for op, arrays, room in parts.get(0, ()):
-            results.append(
-                self._engine.perform(self._session.context.rank, op, [a.copy() for a in arrays])
-            )
+    def start(self, request: Request) -> None:
+        results = request.results[0] = []
+        for op, arrays, room in request.parts.get(0, ()):
+            results.append(self._engine.perform(self._peers.rank, op, [a.copy() for a in arrays]))
             self.stats.bytes_sent[0] += sum(array.nbytes for array in arrays)
             if room is not None:
                 np.concatenate(list(results[-1]), out=room)
                 self.stats.bytes_received[0] += room.nbytes
         self.stats.requests[0] += 1
-        return Flight(results={0: results})
+        self.steps += request.ends_step
 
-    def land(self, wait: Work, flight: Flight) -> None:
-        """It has."""
-
-    def has_landed(self, flight: Flight) -> bool:
+    def test(self, request: Request) -> bool:
         return True
+
+    def _nothing_to_do(self, *_: object) -> None:
+        pass
+
+    make_room = wait_until_sent = wait = abandon = close = _nothing_to_do

@@ -12,7 +12,7 @@ from rolemaker.errors import ConfigError
 from rolemaker.ps import checkpoint, checkpoint_folder
 from rolemaker.ps.optimizers import Update
 from rolemaker.ps.shards import DenseShard, Push, Shard, SparseShard
-from rolemaker.ps.tables import Sparse, Table
+from rolemaker.ps.tables import Sparse, Table, spec_of
 
 _MOST_HELD = 8  # of one worker's pushes to a table in one step, before they are added up
 _SAVING = ("freeze", "catch_up", "caught_up", "write", "thaw")
@@ -128,7 +128,7 @@ class Engine:
         if not op.detail["readonly"]:
             self._clocks[client] = self._step
             self._workers += 1
-        forms = {name: shard.table._form for name, shard in self.shards.items()}
+        forms = {name: spec_of(shard.table) for name, shard in self.shards.items()}
         options = {
             "staleness": self._staleness,
             "combine": self._combine,
@@ -219,7 +219,7 @@ class Engine:
         self._cut = op.detail
 
     def _caught_up_op(self, *_: object) -> None:
-        """Being allowed is all that it takes."""
+        """Nothing to do: ``allows`` held this op until every client had caught up."""
 
     def _write_op(self, client: int, op: Op, _: object) -> Any:
         try:

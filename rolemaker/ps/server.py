@@ -1,26 +1,24 @@
 """A server's loop. It never waits for one client while another could be served."""
 
-import contextlib
 import functools
 import os
+import pickle
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rolemaker.collectives.buffers import Array, as_bytes
+from rolemaker.collectives.point_to_point import FAILURE_GRACE, warn
 from rolemaker.errors import ConfigError, PeerError
-from rolemaker.health import reports
-from rolemaker.health.membership import FAILURE_GRACE
-from rolemaker.health.state import Work
 from rolemaker.makers.base import GroupSpec, RoleMakerBase
 from rolemaker.ps.engine import Engine, Op, ServerStats
-from rolemaker.ps.session import NAP, Session
+from rolemaker.ps.session import LONGEST_SLEEP, Session
 from rolemaker.ps.shards import DenseShard
 from rolemaker.ps.tables import Dense, Sparse
-from rolemaker.transport import backoff
-from rolemaker.transport.messenger import PIECE
+from rolemaker.transport.message import EAGER_BYTES, Message, Outgoing
+from rolemaker.transport.wire import Bytes
 
 _TIME_TO_READ = 0.05
 
@@ -47,7 +45,7 @@ def serve(
     if not job.is_server():
         raise ConfigError(f"{job.role} {job.role_rank} called serve. Guard it with is_server().")
     place = (session.servers.index(job.rank), len(session.servers))
-    limit = session.rounds.time_limit(timeout)
+    limit = session.peers.time_limit(timeout)
     among_servers = functools.partial(session.gather_among_servers, timeout=limit)
     session.begin()
     try:
@@ -61,92 +59,93 @@ def serve(
 
 @dataclass
 class _Request:
+    id: int
     ops: Sequence[Op]
-    wants_receipt: bool = False
+    message: Message | None = None  # None for the close of a client that left without one
     arrays: list[list[Array]] | None = None  # by op, once they are being received
-    transfers: list[Any] = field(default_factory=list)
     results: list[Any] = field(default_factory=list)
+    pulled: list[tuple[int, int, Bytes]] = field(
+        default_factory=list
+    )  # op, offset and unsent bytes
     held_since: float = 0.0
+
+    @property
+    def is_arriving(self) -> bool:
+        payload = self.message and self.message.payload
+        return bool(payload and payload.is_started and not payload.is_done)
 
 
 class _Server:
     def __init__(self, session: Session, engine: Engine) -> None:
         self._session, self._engine = session, engine
-        self._mailbox = session.context.mailbox
+        self._peers, self._messenger = session.peers, session.peers.messenger
         self._queues: dict[int, deque[_Request]] = {}  # of the clients that have requests
-        self._tags: dict[int, int] = {}
         self._left: set[int] = set()
-        self._may_warn = session.context.rank == session.servers[0]  # once, and on one server
+        self._may_warn = session.peers.rank == session.servers[0]  # once, and on one server
         self._pulled_at: dict[int, float] = {}
         self._read_at: dict[str, float] = {}
         self._deferred: set[str] = set()  # tables with a push that waits for a pull
+        self._arriving: dict[int, _Request] = {}  # by client
 
     def run(self, timeout: float) -> None:
-        session, mailbox = self._session, self._mailbox
+        self._peers.follow(self._engine.open)
         while self._engine.open:
-            if self._work():
-                continue
-            self._engine.settle()
-            wait = Work(session.channel, "ps.serve", timeout)
-            wait.advice = (
-                "Each must connect and step, connect with readonly=True, or be left out of group=."
-            )
-            wait.peers, is_moving = self._awaited(), not mailbox.is_idle()
-            if not self._deferred and not any(
-                queue[0].transfers for queue in self._queues.values()
-            ):
-                wait.address = session.requests
-            with contextlib.suppress(PeerError):  # a client that leaves is simply done
-                session.context.watch.wait(
-                    wait,
-                    self._has_news,
-                    mailbox.bells.get(mailbox.rank),
-                    backoff.AWAKE_IN_TRANSFER if is_moving else backoff.AWAKE,
-                    None if mailbox.bells.keys() >= self._engine.open and not is_moving else NAP,
-                )
+            if not self._work():
+                self._engine.settle()
+                self._wait(timeout)
 
-    def _awaited(self) -> set[int]:
-        """The clients whose next move could let the server go on."""
-        moving = {client for client, queue in self._queues.items() if queue[0].transfers}
-        return moving or self._engine.open - self._queues.keys() or self._engine.open
+    def _wait(self, timeout: float) -> None:
+        engine, work = self._engine, self._peers.work("ps.serve", timeout)
+        work.advice = (
+            "Each must connect and step, connect with readonly=True, or be left out of group=."
+        )
+        # The clients whose next move could let the server go on.
+        awaited = set(self._arriving) or engine.open - self._queues.keys() or set(engine.open)
+        is_moving_data = bool(self._arriving or self._deferred)
+        try:
+            self._peers.wait(work, self._has_news, awaited, is_moving_data, None, LONGEST_SLEEP)
+        except PeerError as error:  # a client that leaves is done, and a dead one's push is lost
+            for client in self._arriving.keys() & error.missing:
+                self._queues[client].popleft()
 
     def _has_news(self) -> bool:
-        mailbox, session = self._mailbox, self._session
-        mailbox.pump()
         return (
-            mailbox.find(session.requests, self._engine.open) is not None
-            or any(self._has_arrived(q[0]) for q in self._queues.values() if q[0].transfers)
+            self._messenger.peek(self._session.requests, self._engine.open) is not None
+            or not all(request.is_arriving for request in self._arriving.values())
             or not all(map(self._is_being_read, self._deferred))
             or bool(self._newly_left())
         )
 
     def _newly_left(self) -> set[int]:
-        return (
-            self._session.context.peers.left(self._session.channel).keys() & self._engine.open
-        ) - self._left
-
-    def _has_arrived(self, request: _Request) -> bool:
-        return all(map(self._mailbox.is_done, request.transfers))
+        departures = self._peers.departures()
+        return (departures.keys() & self._engine.open) - self._left if departures else set()
 
     def _work(self) -> bool:
         """Take one turn with each client. False if nothing could be done."""
-        mailbox, engine = self._mailbox, self._engine
-        with mailbox.lock:  # so that a departure is seen only after all that came before it
-            mailbox.pump()
-            while letter := mailbox.take(self._session.requests, engine.open):
-                self._queues.setdefault(letter[0], deque()).append(_Request(*letter[1]))
-                engine.stats.requests += 1
-            for client in self._newly_left():
-                self._left.add(client)
-                departure = self._session.context.peers.left(self._session.channel)[client]
-                close = Op("close", detail=departure.how if departure.is_failure else "")
-                self._queues.setdefault(client, deque()).append(_Request([close]))
+        engine, taken = self._engine, list[Message]()
+        if self._queues:  # otherwise the wait that comes next does this
+            self._messenger.progress()
+        newly_left = self._newly_left()  # first, so that all they sent is taken below
+        while self._messenger.take(self._session.requests, engine.open, taken):
+            number, ops = pickle.loads(taken[-1].header)
+            request = _Request(number, list(map(Op._make, ops)), taken[-1])
+            self._queues.setdefault(taken[-1].source, deque()).append(request)
+            engine.stats.requests += 1
+        for client in newly_left:
+            self._left.add(client)
+            departure = self._peers.departures()[client]
+            close = Op("close", detail=departure.how if departure.is_failure else "")
+            self._queues.setdefault(client, deque()).append(_Request(-1, [close]))
         has_worked = False
-        self._deferred.clear()
+        self._deferred, self._arriving = set(), {}
         for client, queue in list(self._queues.items()):
-            has_worked |= self._advance(client, queue[0])
-            if len(queue[0].results) == len(queue[0].ops):
-                self._post(client, self._session.replies, queue.popleft().results)
+            request = queue[0]
+            has_worked |= self._advance(client, request)
+            is_done = len(request.results) == len(request.ops)
+            if is_done or request.pulled:
+                self._reply(client, request)
+            if is_done:
+                queue.popleft()
             if not queue or client not in engine.open:
                 del self._queues[client]
         return has_worked
@@ -160,42 +159,41 @@ class _Server:
             if request.held_since:
                 engine.stats.waited[client] += time.monotonic() - request.held_since
                 request.held_since = 0.0
-            if request.transfers and self._has_arrived(request):
-                request.transfers = []
             if op.kind == "push" and self._is_being_read(op.table):
                 self._deferred.add(op.table)
                 break
             if request.arrays is None:  # only now, so that waiting requests take no memory here
-                request.arrays = [self._receive(client, each, request) for each in request.ops]
-                if request.wants_receipt:
-                    self._post(client, self._session.receipts, None)
-            if not self._has_arrived(request):
+                request.arrays = self._receive(request)
+            if at == done and request.is_arriving:
+                self._arriving[client] = request
                 break
-            request.transfers = []
-            request.results.append(self._perform(client, op, request.arrays[at]))
+            result = engine.perform(client, op, request.arrays[at])
+            if op.kind == "pull":
+                self._send_pulled(client, request, at, result)
+            request.results.append(None if op.kind == "pull" else result)
         return len(request.results) > done
 
     def _hold(self, client: int, request: _Request, op: Op) -> None:
         """Leave a request for later, unless it waits for a worker that has failed."""
-        engine, context = self._engine, self._session.context
+        engine, peers = self._engine, self._peers
         request.held_since = request.held_since or time.monotonic()
         if engine.failures and (failed := engine.holding_up(client, op) & engine.failures.keys()):
             time.sleep(FAILURE_GRACE)  # for that worker to show its traceback and end the job
-            rows = context.roster.table({rank: engine.failures[rank] for rank in failed})
+            rows = peers.roster.table({rank: engine.failures[rank] for rank in failed})
             raise PeerError(
-                f"ps.serve cannot go on, since {context.roster.name(client)} waits for\n{rows}\n"
+                f"ps.serve cannot go on, since {peers.roster.name(client)} waits for\n{rows}\n"
                 "To train on without a worker, have it catch the exception and call close().",
                 failed,
             )
         held_for = time.monotonic() - request.held_since
-        if self._may_warn and held_for > context.settings.warn_after:
-            # The watch reports a worker that is idle, but one that pulls looks busy to it.
-            since = request.held_since + context.settings.warn_after
+        if self._may_warn and held_for > peers.warn_after:
+            # The stall detector reports a worker that is idle, but one that pulls looks busy to it.
+            since = request.held_since + peers.warn_after
             busy = [r for r in engine.holding_up(client, op) if self._pulled_at.get(r, 0) > since]
             if busy:
                 self._may_warn = False
-                reports.warn(
-                    f"{context.roster.name(*busy)} went on pulling, but held up the others for "
+                warn(
+                    f"{peers.roster.name(*busy)} went on pulling, but held up the others for "
                     f"{held_for:.0f} s. Call step() there, or connect with readonly=True."
                 )
 
@@ -204,49 +202,45 @@ class _Server:
         shard = self._engine.shards[table]
         return (
             isinstance(shard, DenseShard)
-            and not all(map(self._mailbox.is_done, shard.readers))
+            and shard.is_being_read()
             and time.monotonic() < self._read_at[table] + _TIME_TO_READ
         )
 
-    def _receive(self, client: int, op: Op, request: _Request) -> list[Array]:
-        rooms = (
-            self._engine.shards[op.table].rooms(op.kind == "push", op.detail) if op.table else []
-        )
-        for room in rooms:
-            request.transfers += self._mailbox.receive_body(
-                as_bytes(room), client, self._tags[client]
-            )
-            self._engine.stats.bytes_received += room.nbytes
-        return rooms
+    def _receive(self, request: _Request) -> list[list[Array]]:
+        shards = self._engine.shards
+        arrays = [
+            shards[op.table].rooms(op.kind == "push", op.detail) if op.table else []
+            for op in request.ops
+        ]
+        rooms = [as_bytes(room) for its in arrays for room in its]
+        if rooms and request.message:
+            self._messenger.receive_into(request.message, rooms)
+            self._engine.stats.bytes_received += sum(map(len, rooms))
+        return arrays
 
-    def _perform(self, client: int, op: Op, arrays: Sequence[Array]) -> Any:
-        result = self._engine.perform(client, op, arrays)
-        if op.kind == "hello":
-            self._tags[client] = op.detail["tag"]
-            return result | {"tag": self._session.tag}
-        if op.kind != "pull":
-            return result
-        self._pulled_at[client] = time.monotonic()
-        for piece in result:
-            self._send(client, op.table, piece)
-        return None
+    def _send_pulled(
+        self, client: int, request: _Request, at: int, pieces: Iterable[Array]
+    ) -> None:
+        """A large piece leaves at once, so that it travels while the next is updated."""
+        self._pulled_at[client], offset = time.monotonic(), 0
+        for piece in map(as_bytes, pieces):
+            request.pulled.append((at, offset, piece))
+            offset += piece.size
+            if piece.size > EAGER_BYTES:
+                self._reply(client, request)
+        self._engine.stats.bytes_sent += offset
 
-    def _send(self, client: int, table: str, values: Array) -> None:
-        with self._mailbox.lock:
-            if not self._is_listening(client):
-                return
-            transfers = self._mailbox.send_body(as_bytes(values), client, self._session.tag)
-        if values.nbytes >= PIECE and (bell := self._mailbox.bells.get(client)):
-            bell.ring()  # so that it takes this piece while the next is updated
-        self._engine.stats.bytes_sent += values.nbytes
-        if isinstance(shard := self._engine.shards[table], DenseShard):
-            shard.readers = [*filter(None, shard.readers), *transfers]
-            self._read_at[table] = time.monotonic()
-
-    def _is_listening(self, client: int) -> bool:
-        return client not in self._session.context.peers.departures
-
-    def _post(self, client: int, address: Any, content: object) -> None:
-        with self._mailbox.lock:
-            if self._is_listening(client):
-                self._mailbox.post(client, address, content)
+    def _reply(self, client: int, request: _Request) -> None:
+        pulled, request.pulled = request.pulled, []
+        if client in self._left:
+            return
+        results = request.results if len(request.results) == len(request.ops) else None
+        places = [(at, offset, offset + piece.size) for at, offset, piece in pulled]
+        header = pickle.dumps((request.id, places, results))
+        message = Outgoing(client, self._session.replies, header, [piece for *_, piece in pulled])
+        self._messenger.start(message)
+        if message.payload and message.is_started:
+            for table in {request.ops[at].table for at, _, _ in pulled}:
+                if isinstance(shard := self._engine.shards[table], DenseShard):
+                    shard.add_reader(message)
+                    self._read_at[table] = time.monotonic()

@@ -1,52 +1,46 @@
-"""Who takes part in one ``serve``, and the addresses of its letters."""
+"""Who takes part in one ``serve``, and the addresses of its messages."""
 
+import pickle
 import weakref
 from typing import Any
 
-from rolemaker.collectives.group import Group
-from rolemaker.health.state import Work
-from rolemaker.makers.base import GroupSpec, RoleMakerBase
+from rolemaker.collectives.group import point_to_point
+from rolemaker.collectives.point_to_point import PointToPoint
+from rolemaker.makers.base import GroupSpec, RoleMakerBase, chosen_group
 from rolemaker.roles.plan import Role
+from rolemaker.transport.message import Message
 
-NAP = 0.007  # between looks for letters from other hosts, which ring no bell
+LONGEST_SLEEP = 0.007  # between polls for messages from other hosts, which ring no bell
 
 # Each process counts its sessions on a group, so the numbers match with no communication.
-_counts: "weakref.WeakKeyDictionary[Group, int]" = weakref.WeakKeyDictionary()
+_counts: "weakref.WeakKeyDictionary[PointToPoint, int]" = weakref.WeakKeyDictionary()
 
 
 class Session:
     def __init__(self, job: RoleMakerBase, group: GroupSpec, call: str) -> None:
-        chosen = job._chosen(group)
-        self.rounds = chosen._join(call)
-        self.rounds.check_usable(call, needs_everyone=False)
-        self.context, self.channel = self.rounds.context, self.rounds.channel
-        self.servers = [rank for rank in chosen.members if job.plan.roles[rank] == Role.SERVER]
-        self.clients = [rank for rank in chosen.members if job.plan.roles[rank] != Role.SERVER]
-        self._group = chosen
+        self.peers = peers = point_to_point(chosen_group(job, group), call)
+        peers.check_usable(call)
+        self.servers = [rank for rank in peers.members if job.plan.roles[rank] == Role.SERVER]
+        self.clients = [rank for rank in peers.members if job.plan.roles[rank] != Role.SERVER]
 
     def gather_among_servers(self, item: object, timeout: float) -> list[Any]:
         """Each server's ``item``. The clients take no part, so this is no call on the group."""
-        address, items = self._among_servers, []
+        peers, taken = self.peers, list[Message]()
         for server in self.servers:
-            self.context.mailbox.post(server, address, item)
-        wait = Work(self.channel, "ps.serve", timeout)
-        wait.address, wait.advice = address, "Each server of the group must call ps.serve."
+            peers.messenger.post(server, self._among_servers, pickle.dumps(item))
+        work = peers.work("ps.serve", timeout)
+        work.advice = "Each server of the group must call ps.serve."
         for server in self.servers:
-            wait.peers = (server,)
-            items.append(self.context.next_letter(wait, address, wait.peers, NAP)[1])
-        return items
+            peers.take_message(self._among_servers, (server,), taken, lambda: work)
+        return [pickle.loads(message.header) for message in taken]
 
     def begin(self) -> None:
         """Take the group's next session number."""
-        number = _counts[self._group] = _counts.get(self._group, 0) + 1
-        self.requests, self.receipts, self.replies, self._among_servers = (
-            (self.channel.key, "ps", number, kind)
-            for kind in ("request", "receipt", "reply", "servers")
+        number = _counts[self.peers] = _counts.get(self.peers, 0) + 1
+        self.requests, self.replies, self._among_servers = (
+            self.peers.address("ps", number, kind) for kind in ("request", "reply", "servers")
         )
-        self.tag = self.context.mailbox.new_tag(
-            lasting=True
-        )  # for the arrays that this process sends
 
     def cancel(self) -> None:
         """Give the number back, so that a call with better arguments meets the same clients."""
-        _counts[self._group] -= 1
+        _counts[self.peers] -= 1

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,8 +9,8 @@ from rolemaker.collectives.buffers import Array, share_bounds
 from rolemaker.ps import hashing
 from rolemaker.ps.index import Growing, RowIndex
 from rolemaker.ps.optimizers import ELEMENTWISE, Update
-from rolemaker.ps.tables import Table
-from rolemaker.transport.messenger import PIECE
+from rolemaker.ps.tables import Table, initial_values
+from rolemaker.transport.message import PIECE, Transfer
 
 Push = Sequence[Array]  # [values], or [ids, values]
 
@@ -26,7 +25,7 @@ class DenseShard:
     def __init__(self, name: str, table: Table, server: int, servers: int) -> None:
         self.table = table
         self.updates = 0
-        self.readers: list[Any] = []  # MPI's requests that still read ``values``
+        self._readers: list[Transfer] = []  # replies that MPI reads straight from the values
         self._spares: list[Array] = []  # fresh memory costs a page fault for every 4 KiB
         self.start, self.stop = share_bounds(math.prod(table.shape), servers, server)
         size, piece = self.stop - self.start, PIECE // table.dtype.itemsize
@@ -35,7 +34,7 @@ class DenseShard:
         self._arrays = [np.zeros(size, table.dtype) for _ in range(1 + table.optimizer.slots)]
         for at in range(0, size, _BATCH):
             indexes = np.arange(self.start + at, min(self.start + at + _BATCH, self.stop))
-            self._arrays[0][at : at + _BATCH] = table._initial(name, indexes)
+            self._arrays[0][at : at + _BATCH] = initial_values(table, name, indexes)
 
     def rooms(self, is_push: bool, rows: int) -> list[Array]:
         """For the arrays that come with a request."""
@@ -44,12 +43,18 @@ class DenseShard:
         return [self._spares.pop() if self._spares else np.empty_like(self._arrays[0])]
 
     def pull(self, arrays: Sequence[Array]) -> Iterator[Array]:
-        """The values, cut as the mailbox cuts them. Take them all before any other call."""
+        """The values, in pieces. Take them all before any other call."""
         due, self._due = self._due, None
         for piece in self._pieces:
             if due:
                 self._update(piece, *due)
             yield self._arrays[0][piece]
+
+    def add_reader(self, reply: Transfer) -> None:
+        self._readers = [*(reader for reader in self._readers if not reader.is_done), reply]
+
+    def is_being_read(self) -> bool:
+        return not all(reader.is_done for reader in self._readers)
 
     def merged(self, pushes: Sequence[Push]) -> Push:
         """The sum in the order given. It takes over the first push's memory."""
@@ -61,9 +66,9 @@ class DenseShard:
 
     def apply(self, push: Push, weight: float, info: Update) -> None:
         self.settle()
-        if any(self.readers):  # cheaper than waiting for a client that is busy
+        if self.is_being_read():  # cheaper than waiting for a client that is busy
             self._arrays[0] = self._arrays[0].copy()
-        self.readers = []
+        self._readers = []
         if len(self._pieces) > 1 and type(self.table.optimizer) in ELEMENTWISE:
             self._due = (push[0], weight, info)
         else:
@@ -148,7 +153,7 @@ class SparseShard:
         first, batch = self.index.size - new.size, max(1, _BATCH // self.table.shape[0])
         for at in range(0, new.size, batch):
             part = new[at : at + batch]
-            initial = self.table._initial(self._name, part)
+            initial = initial_values(self.table, self._name, part)
             self._arrays[0].view()[first + at : first + at + part.size] = initial
         return rows
 

@@ -21,9 +21,6 @@ class Uniform:
     low: float
     high: float
 
-    def _draw(self, ids: Array, width: int, seed: int) -> Array:
-        return self.low + (self.high - self.low) * hashing.uniform(ids, width, seed)
-
 
 @dataclass(frozen=True)
 class Normal:
@@ -31,11 +28,6 @@ class Normal:
 
     std: float = 1.0
     mean: float = 0.0
-
-    def _draw(self, ids: Array, width: int, seed: int) -> Array:
-        radius, angle = (hashing.uniform(ids, width, seed + part) for part in (0, 1))
-        standard: Array = np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle)  # Box-Muller
-        return self.mean + self.std * standard
 
 
 class TableSpec(NamedTuple):
@@ -82,22 +74,8 @@ class Table:
                 "ps.Normal(...) or ps.Uniform(...)."
             ) from None
 
-    @property
-    def _form(self) -> TableSpec:
-        name, slots = type(self.optimizer).__name__, self.optimizer.slots
-        return TableSpec(isinstance(self, Sparse), self.shape, self.dtype.name, name, slots)
-
-    def _initial(self, name: str, ids: Array) -> Array:
-        """Rows of a sparse table, or elements of a dense one by their flat index."""
-        is_sparse = isinstance(self, Sparse)
-        if isinstance(self.init, Normal | Uniform):
-            width = math.prod(self.shape) if is_sparse else 1
-            drawn = self.init._draw(ids, width, digest((name, self.seed)))
-            return drawn if is_sparse else drawn[:, 0]
-        return self.init if is_sparse else self.init.flat[ids]
-
     def __repr__(self) -> str:
-        return f"<{self._form}>"
+        return f"<{spec_of(self)}>"
 
 
 class Dense(Table):
@@ -134,3 +112,26 @@ class Sparse(Table):
         seed: int = 0,
     ) -> None:
         super().__init__([width], optimizer, dtype, init, seed)
+
+
+def spec_of(table: Table) -> TableSpec:
+    name, slots = type(table.optimizer).__name__, table.optimizer.slots
+    return TableSpec(isinstance(table, Sparse), table.shape, table.dtype.name, name, slots)
+
+
+def initial_values(table: Table, name: str, ids: Array) -> Array:
+    """Rows of a sparse table, or elements of a dense one by their flat index."""
+    is_sparse = isinstance(table, Sparse)
+    if isinstance(table.init, Normal | Uniform):
+        width = math.prod(table.shape) if is_sparse else 1
+        drawn = _draw(table.init, ids, width, digest((name, table.seed)))
+        return drawn if is_sparse else drawn[:, 0]
+    return table.init if is_sparse else table.init.flat[ids]
+
+
+def _draw(init: Normal | Uniform, ids: Array, width: int, seed: int) -> Array:
+    if isinstance(init, Uniform):
+        return init.low + (init.high - init.low) * hashing.uniform(ids, width, seed)
+    radius, angle = (hashing.uniform(ids, width, seed + part) for part in (0, 1))
+    standard: Array = np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle)  # Box-Muller
+    return init.mean + init.std * standard

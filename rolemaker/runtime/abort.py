@@ -53,23 +53,23 @@ def on_death(who: str, reason: str, own_name: str) -> None:
 
 def _await_turn(context: Context, error: BaseException) -> None:
     """Of the ranks that fail alike, return on one. The rest expect to be ended by it."""
-    peers = context.peers
+    membership = context.membership
     # Errors of this library on several ranks are views of one event, and second to any other.
     cause = _users_exception(error)
     is_ours = cause is None
     summary = "" if is_ours else f"{type(cause).__name__}: {cause!s:.200}"
-    context.mailbox.pump()
-    is_late = any(is_ours or other == summary for other in peers.failures.values())
+    context.messenger.progress()
+    is_late = any(is_ours or other == summary for other in membership.failures.values())
     if not is_late:
-        peers.tell(peers.others - peers.gone, "failure", summary)
-        _pump_for(context, CLAIM_TIME)
-    with context.mailbox.lock:
+        membership.claim_failure(summary)
+        _listen_for(context, CLAIM_TIME)
+    with context.messenger.lock:
         is_second = any(
             rank < context.rank if other == summary else is_ours
-            for rank, other in peers.failures.items()
+            for rank, other in membership.failures.items()
         )
     if is_late or is_second:
-        _pump_for(context, SILENT_TIME)
+        _listen_for(context, SILENT_TIME)
 
 
 def _users_exception(error: BaseException | None) -> BaseException | None:
@@ -79,9 +79,9 @@ def _users_exception(error: BaseException | None) -> BaseException | None:
     return error
 
 
-def _pump_for(context: Context, seconds: float) -> None:
+def _listen_for(context: Context, seconds: float) -> None:
     until = time.monotonic() + seconds
-    backoff.wait_until(lambda: time.monotonic() > until, context.mailbox.pump)
+    backoff.wait_until(lambda: time.monotonic() > until, messenger=context.messenger)
 
 
 def say(message: str) -> None:

@@ -1,212 +1,221 @@
-"""The connection between the processes of one role maker, from joining to freeing."""
+"""The connection between the processes of one role maker, from connecting to freeing."""
 
+import contextlib
 import functools
-import socket
+import math
+import os
+import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from rolemaker._util import cpus
-from rolemaker.errors import ConfigError
+from rolemaker._util import cpus, interrupts
 from rolemaker.health import frames, reports
 from rolemaker.health.membership import Membership
+from rolemaker.health.shutdown import Shutdown
 from rolemaker.health.stalls import StallDetector
-from rolemaker.health.state import Work
-from rolemaker.mpi import lifecycle
-from rolemaker.roles.layout import Place
+from rolemaker.health.work import Work
 from rolemaker.roles.roster import Roster
-from rolemaker.settings import Settings
-from rolemaker.transport import backoff, shared_memory
+from rolemaker.runtime.connection import Connection
+from rolemaker.settings import Settings, seconds
+from rolemaker.transport import backoff
 from rolemaker.transport.doorbell import Doorbell
+from rolemaker.transport.message import Address, Message
+from rolemaker.transport.messenger import Messenger
 
 if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm, Request
+    from mpi4py.MPI import Intracomm
 
 TICK = 0.1  # how soon a process that computes or sleeps answers its peers
 BUSY_TICK = 0.005  # while it has sends pending, and no wait drives them
-_CACHE_LINE = 64
+LOAN_PATIENCE = 5.0  # for which an interrupt is held while MPI writes to the caller's array
+_QUICK_POLLS = 12  # about 20 µs, in which most messages that are expected come
 
-
-class _Facts(NamedTuple):
-    world_rank: int
-    parent_rank: int
-    place: Place
-    host_name: str
-    allowance: cpus.Allowance
-    allows_shared_memory: bool
+_kept_for_mpi: list[object] = []  # memory that abandoned requests may still use
 
 
 class Context:
-    """The library's own communicators, and a thread that answers for this process."""
+    """The messenger, what is known of the peers, the one way to wait, and a thread that answers."""
 
     def __init__(
-        self,
-        settings: Settings,
-        comm: "Intracomm | None" = None,
-        key: int = 0,
-        check_peers: Callable[[], object] = bool,
+        self, settings: Settings, connection: Connection | None = None, may_exit_early: bool = False
     ) -> None:
-        """Join all processes of ``comm``, ranked by ``key``; with none, stand alone without MPI.
-
-        ``check_peers`` raises if one is known never to come.
-        """
+        """With no ``connection`` the process stands alone, without MPI."""
+        self._connection = connection = connection or Connection()
         self.settings = settings
         self.refusal: str | None = None  # why the groups can no longer be used
-        self._parent: Intracomm | None = None
-        self._mail: Intracomm | None = None
-        self._stopping = threading.Event()
-        self._monitor: threading.Thread | None = None
-        facts = [_Facts(0, 0, Place(), socket.gethostname(), cpus.Allowance(), False)]
-        bells: dict[int, Doorbell] = {}
-        if comm is not None:
-            facts, bells = self._join(comm, key, check_peers)
-        self.peers = Membership(self._mail, bells)
-        self.mailbox = self.peers.mailbox
-        self.rank, self.size = self.peers.rank, len(facts)
+        self.drives_users_mpi = False  # the user may have sends pending, which move only then
+        facts = connection.facts
+        self.rank, self.size = connection.wire.rank, len(facts)
         self.world_ranks = [fact.world_rank for fact in facts]
-        self._parent_ranks = [fact.parent_rank for fact in facts]
         self.places = [fact.place for fact in facts]
         self.roster = Roster([fact.host_name for fact in facts])
         self.has_shared_memory = all(fact.allows_shared_memory for fact in facts)
         local = [fact for fact in facts if fact.place.host == self.places[self.rank].host]
         self.cores = cpus.count([fact.allowance for fact in local])
-        self.watch = StallDetector(
-            self.peers, self.roster, settings.warn_after, len(local) > self.cores
-        )
-        if self.size > 1:
-            self._start_monitor()
-
-    def _join(
-        self, comm: "Intracomm", key: int, check_peers: Callable[[], object]
-    ) -> tuple[list[_Facts], dict[int, Doorbell]]:
-        from mpi4py import MPI
-
-        limit = self.settings.join_timeout
-        deadline = time.monotonic() + limit
-
-        def check() -> None:
-            check_peers()
-            if time.monotonic() > deadline:
-                raise reports.join_timed_out(limit)
-
-        check_peers()
-        self._parent, request = comm.Idup()
-        backoff.wait_until(request.Test, check, awake=backoff.AWAKE_IN_TRANSFER)
-        self._parent.Set_errhandler(MPI.ERRORS_RETURN)
-        # Everyone has come, so the calls below, which cannot be given a deadline, are brief.
-        with lifecycle.watchdog(limit):
-            mail = self._mail = MPI.Intracomm(self._parent.Split(0, key))
-            node = mail.Split_type(MPI.COMM_TYPE_SHARED)
-            neighbours = node.allgather(mail.rank)
-            memory = None
-            if all(node.allgather(self.settings.transport != "mpi")):
-                size = _CACHE_LINE * node.size
-                memory = shared_memory.share(size, 0, node.rank == 0, node.allgather)
-            node.Free()
-            place = Place(neighbours[0], MPI.COMM_WORLD.Get_attr(MPI.APPNUM) or 0)
-            allowance = cpus.Allowance.own()
-            ranks = MPI.COMM_WORLD.rank, self._parent.rank
-            facts = mail.allgather(
-                _Facts(*ranks, place, socket.gethostname(), allowance, memory is not None)
-            )
-        lifecycle.unlink_mpich_files()
-        if memory is None:
-            return facts, {}
-        return facts, {r: Doorbell(memory, _CACHE_LINE * at) for at, r in enumerate(neighbours)}
-
-    def new_comm(self, members: Sequence[int], tag: int) -> "Intracomm | None":
-        """A communicator for the user. It spins with no deadline, so all must have arrived."""
-        if not self._parent:
-            return None
-        from mpi4py import MPI
-
-        # MPICH before 5.0 crashes unless the group comes from the communicator that is divided.
-        everyone = self._parent.Get_group()
-        chosen = everyone.Incl([self._parent_ranks[rank] for rank in members])
-        try:
-            return self._parent.Create_group(chosen, tag)
-        except MPI.Exception as error:
-            raise ConfigError(
-                f"MPI made no communicator for a new group ({str(error).splitlines()[-1]}). "
-                "It has only so many: close the groups from split() that are no longer needed."
-            ) from None
-        finally:
-            chosen.Free()
-            everyone.Free()
-
-    def spans(self, comm: "Intracomm") -> bool:
-        """Whether ``comm`` has exactly this link's processes."""
-        from mpi4py import MPI
-
-        return self._mail is not None and self._mail.Compare(comm) != MPI.UNEQUAL
-
-    def next_letter(
-        self,
-        wait: Work,
-        address: Hashable,
-        sources: Collection[int],
-        nap: float = backoff.SHORT_NAP,
-    ) -> tuple[int, Any]:
-        """Wait for a letter from any of ``sources``, and return its sender and content.
-
-        ``nap`` applies where no bell will ring.
-        """
-        mailbox = self.mailbox
-
-        def has_come() -> bool:
-            mailbox.pump()
-            return mailbox.find(address, sources) is not None
-
-        while (letter := mailbox.take(address, sources)) is None:
-            will_ring = mailbox.bells.keys() >= set(sources)  # not for letters from other hosts
-            bell = mailbox.bells.get(self.rank)
-            self.watch.wait(wait, has_come, bell, longest_nap=None if will_ring else nap)
-        return letter
-
-    def finish(self, wait: Work, requests: "Sequence[Request]") -> None:
-        """Wait for transfers whose other ends have been started."""
-        for request in requests:
-            is_done = functools.partial(self.mailbox.is_done, request)
-            if not is_done():
-                self.watch.wait(wait, is_done, awake=backoff.AWAKE_IN_TRANSFER)
-
-    def _start_monitor(self) -> None:
-        from mpi4py import MPI
-
-        if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+        self.is_oversubscribed = len(local) > self.cores  # so spinning would hold up a peer
+        self.messenger = messenger = Messenger(connection.wire, connection.bells)
+        self.membership = Membership(messenger, may_exit_early)
+        self.shutdown = Shutdown(messenger, self.membership, may_exit_early)
+        self.stalls = StallDetector(messenger, self.membership, self.roster, settings.warn_after)
+        self._spin = 0.0 if self.is_oversubscribed else backoff.SPIN
+        self._quick_polls = range(1 if self.is_oversubscribed else _QUICK_POLLS)
+        self._stopping = threading.Event()
+        self._monitor: threading.Thread | None = None
+        if self.size > 1 and connection.allows_threads:
             name = frames.OWN_THREAD_PREFIX + "monitor"
             self._monitor = threading.Thread(target=self._answer_peers, name=name, daemon=True)
             self._monitor.start()
 
+    def new_comm(self, members: Sequence[int], tag: int) -> "Intracomm | None":
+        """It spins with no deadline, so all members must have just arrived."""
+        return self._connection.new_comm(members, tag)
+
+    def spans(self, comm: "Intracomm") -> bool:
+        """Whether ``comm`` has exactly this context's processes."""
+        return self._connection.spans(comm)
+
+    def time_limit(self, timeout: float | None) -> float:
+        return self.settings.timeout if timeout is None else seconds(timeout)
+
+    # Waiting
+
+    def wait(
+        self,
+        work: Work,
+        is_ready: Callable[[], object],
+        peers: Collection[int],
+        is_moving_data: bool = False,
+        bell: Doorbell | None = None,
+        longest_sleep: float = backoff.SHORT_SLEEP,
+    ) -> None:
+        """Return once ``is_ready()``, or raise an error that says why it never will be.
+
+        ``bell`` rings when it is; by default a message does that, if ``peers`` are on this host.
+        ``longest_sleep`` applies where nothing will ring.
+        """
+        messenger, bells = self.messenger, self.messenger.bells
+        will_ring = bell is not None or (not is_moving_data and all(map(bells.__contains__, peers)))
+        if will_ring and not (self.drives_users_mpi or messenger.has_sends_pending()):
+            longest_sleep = backoff.LONG_SLEEP
+
+        def check() -> None:
+            work.line = work.line or frames.user_line(sys._getframe()) or "?"
+            self.stalls.check(work)
+
+        try:
+            work.is_ready, work.peers, work.is_moving_data = is_ready, peers, is_moving_data
+            work.is_waiting = True
+            backoff.wait_until(
+                is_ready,
+                check,
+                messenger,
+                self.rank if bell else next(iter(peers)) if len(peers) == 1 else None,
+                bell or bells.get(self.rank),
+                self._spin,
+                backoff.AWAKE,
+                longest_sleep,
+                will_ring,
+            )
+        finally:
+            work.is_waiting, work.is_ready, work.arrived = False, bool, None  # frees their arrays
+
+    def take_message(
+        self,
+        address: Address,
+        sources: Collection[int],
+        taken: list[Message],
+        get_work: Callable[[], Work],
+    ) -> None:
+        """Wait for a message from any of ``sources``, and move it to ``taken``."""
+        messenger = self.messenger
+        source = next(iter(sources)) if len(sources) == 1 else None
+        for _ in self._quick_polls:
+            messenger.progress(source)
+            if messenger.take(address, sources, taken):
+                return
+        work, has_come = get_work(), functools.partial(messenger.peek, address, sources)
+        while not messenger.take(address, sources, taken):
+            self.wait(work, has_come, sources)
+
+    def see_through(self, work: Work, is_done: Callable[[], object], nbytes: int) -> bool:
+        """With an exception on its way out: first let MPI finish with the caller's array.
+
+        Only a peer that has frozen keeps it from finishing, and then a warning says so.
+        """
+        until = time.monotonic() + loan_patience(nbytes)
+
+        def is_over() -> bool:
+            return bool(is_done()) or time.monotonic() > until
+
+        interrupts.shielded(lambda: backoff.wait_until(is_over, None, self.messenger))
+        if not (is_through := bool(is_done())):
+            reports.warn(
+                f"{work.label} was given up while a transfer stood still. If that resumes, it "
+                "will write to the array passed as out, so do not use that array again."
+            )
+        return is_through
+
+    @contextlib.contextmanager
+    def connecting_anew(self) -> Iterator[None]:
+        """Show peers that this thread waits for all of them in another role maker's connect.
+
+        Those that wait for it here then report a deadlock, as when one rank skips to the next test.
+        """
+        group = self.membership.group("connect")
+        group.name, group.members = "maker", tuple(range(self.size))
+        group.entered += 1
+        work = Work(group, "connect", math.inf, group.entered)
+        work.line, work.is_ready = frames.user_line(sys._getframe()), bool
+        self.stalls.prober.show(work)
+        try:
+            work.is_waiting = True
+            yield
+        finally:
+            work.is_waiting = False
+
     def _answer_peers(self) -> None:
+        messenger, prober = self.messenger, self.stalls.prober
         while not self._stopping.wait(
-            TICK if self.mailbox.is_idle() or self.peers.waits else BUSY_TICK
+            BUSY_TICK if messenger.has_sends_pending() and not prober.waits() else TICK
         ):
-            self.mailbox.pump()
-            self.peers.idle_time()
+            messenger.progress()
+            prober.idle_time()
+            polls = messenger.polls
+            while messenger.is_transferring() and messenger.polls == polls:  # else a wait drives it
+                messenger.progress()
+                polls += 1
+                os.sched_yield()
+
+    # Ending
 
     def leave(self, how: str) -> None:
         """Tell the others not to wait for this process. Waits for nobody."""
         if self.refusal is None:
             self.refusal = "its role maker is closed. Make the call before close()"
-            self.peers.leave(None, how)
-            self.mailbox.discard_from_now()
+            self.membership.leave(None, how)
+            self.messenger.close()
+
+    def note_exit(self, rank: int, is_orderly: bool) -> None:
+        """A process has exited: after its goodbye, or else without one, as by ``os._exit``."""
+        if not is_orderly:
+            self.membership.note_death(rank, "exited without leaving the job")
+        self.shutdown.note_exit(rank)
 
     def is_drained(self) -> bool:
         """Whether nothing more can arrive, so that no stray message outlives the communicator."""
-        self.mailbox.pump()
-        return (
-            self.peers.is_retired
-            and self.peers.gone == self.peers.others
-            and self.mailbox.is_idle()
-        )
+        self.messenger.progress()
+        return self.shutdown.is_complete()
 
     def free(self) -> None:
         self._stopping.set()
+        _kept_for_mpi.extend(self.messenger.detach())
         if self._monitor:
             self._monitor.join()
-        self.mailbox.detach()
-        for comm in (self._mail, self._parent):
-            if comm:
-                comm.Free()
+        self._connection.free()
+
+
+def loan_patience(nbytes: int) -> float:
+    """Long enough for a transfer at 10 MB/s."""
+    return LOAN_PATIENCE + nbytes / 10e6

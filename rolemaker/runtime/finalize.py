@@ -10,9 +10,11 @@ from types import TracebackType
 from typing import TYPE_CHECKING
 
 from rolemaker.health import reports
+from rolemaker.health.membership import PeerState
 from rolemaker.mpi import LEFT, lifecycle
 from rolemaker.roles.roster import Roster
 from rolemaker.runtime import abort
+from rolemaker.runtime.connection import Connection
 from rolemaker.runtime.context import Context
 from rolemaker.settings import COORDINATOR, Settings, variable
 from rolemaker.transport import backoff
@@ -33,7 +35,7 @@ _death_watch: "DeathWatch | None" = None  # only in a world that rolemaker forme
 
 
 def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
-    """Make a link that will be ended properly, and free those that everyone has closed."""
+    """Make a context that will be ended properly, and free those that everyone has closed."""
     _install()
     if _death_watch is None and (ticket := variable(COORDINATOR)):
         _join_launcher(ticket, settings)
@@ -41,21 +43,21 @@ def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
 
     def check_nobody_has_ended() -> None:
         for old in alike:
-            old.mailbox.pump()
-            if exited := set(old.peers.exited):
+            old.messenger.progress()
+            if exited := set(old.shutdown.exited):
                 raise reports.ended_before_joining(old.roster, exited)
 
     for old in [context for context in _contexts if context.refusal]:
-        old.peers.retire()
+        old.shutdown.begin(is_exiting=False)
         if old.is_drained():
             old.free()
             _contexts.remove(old)
     with contextlib.ExitStack() as stack:
         for old in alike:
             if not old.refusal:
-                stack.enter_context(old.peers.connecting_anew())
-        _contexts.append(Context(settings, comm, key, check_nobody_has_ended))
-    _contexts[-1].peers.may_exit_early = _death_watch is not None
+                stack.enter_context(old.connecting_anew())
+        connection = Connection().join(settings, comm, key, check_nobody_has_ended)
+    _contexts.append(Context(settings, connection, may_exit_early=_death_watch is not None))
     return _contexts[-1]
 
 
@@ -79,16 +81,15 @@ def watch_for_deaths(
 
     def on_end(other: int, reason: str) -> None:
         contexts = [context for context in _contexts if other in context.world_ranks]
-        if reason == LEFT:
+        if reason == LEFT or not roster:
             for context in contexts:
-                if context.peers.is_retired:  # its last letter is lost if it crossed ours
-                    context.peers.gone.add(context.world_ranks.index(other))
-        elif roster and contexts:
+                context.note_exit(context.world_ranks.index(other), is_orderly=reason == LEFT)
+        elif contexts:
             who, own = (
                 contexts[-1].roster.name(contexts[-1].world_ranks.index(r)) for r in (other, rank)
             )
             abort.on_death(who, reason, own)
-        elif roster:
+        else:
             abort.on_death(roster.name(other), reason, roster.name(rank))
 
     _death_watch = DeathWatch(ticket, rank, size, settings.host_timeout, on_end)
@@ -145,8 +146,9 @@ def _leave_all() -> None:
     abort.flush()
     for context in _contexts:
         context.leave("ended")
-        context.peers.retire(is_exiting=True)
-    began = time.monotonic()
+        context.membership.follow_absentees()
+        context.shutdown.begin(is_exiting=True)
+    began, messenger = time.monotonic(), _contexts[-1].messenger if _contexts else None
 
     def check() -> None:
         for context in _contexts:
@@ -156,7 +158,9 @@ def _leave_all() -> None:
         backoff.wait_until(
             lambda: all([context.is_drained() for context in _contexts]),  # noqa: C419 (each must be driven)
             check,
-            _contexts[-1].mailbox.bells.get(_contexts[-1].rank) if _contexts else None,
+            messenger,
+            bell=messenger.bells.get(messenger.rank) if messenger else None,
+            will_ring=False,
         )
     except KeyboardInterrupt:
         abort.abort(130, "was interrupted", _death_watch)
@@ -166,10 +170,9 @@ def _leave_all() -> None:
 
 def _check_stragglers(context: Context, waited: float) -> None:
     """Others may work on for hours. Only those that a wait has given up on are a concern."""
-    peers = context.peers
-    staying = peers.others - peers.departures.keys()
-    if (absent := peers.absentees & staying) and waited > STALL_GRACE:
-        if min(peers.gone, default=context.size) < context.rank:
+    membership = context.membership
+    if (absent := membership.absentees - membership.departures.keys()) and waited > STALL_GRACE:
+        if min(membership.ranks_in(PeerState.FINALIZED), default=context.size) < context.rank:
             time.sleep(abort.SILENT_TIME)  # the lowest rank that has ended speaks
         abort.say(
             "rolemaker: ending the job. A collective failed for want of "
@@ -177,8 +180,9 @@ def _check_stragglers(context: Context, waited: float) -> None:
             "ended."
         )
         abort.abort(1, f"gave up on {context.roster.name(*absent)}", _death_watch)
-    if (overdue := peers.overdue & staying) and waited > context.settings.warn_after:
-        peers.overdue.clear()
+    overdue = membership.overdue - membership.departures.keys()
+    if overdue and waited > context.settings.warn_after:
+        membership.overdue.clear()
         reports.warn(
             f"{context.roster.name(context.rank)} has ended, and the job has since waited "
             f"{waited:.0f} s for {context.roster.name(*overdue)}, who missed a message's "
@@ -190,7 +194,7 @@ def _ending_the_job(show: _Hook) -> _Hook:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if lifecycle.is_running():
             context = next(
-                (context for context in reversed(_contexts) if not context.peers.is_retired), None
+                (context for context in reversed(_contexts) if not context.shutdown.has_begun), None
             )
             abort.on_uncaught(error, lambda: show(kind, error, trace), context, _death_watch)
         else:

@@ -1,196 +1,350 @@
-"""Ordered messages between the processes of a job, over one MPI communicator.
+"""All point-to-point traffic of one process: for ``send``, collectives, servers and control.
 
-Letters are small pickles that all share one MPI tag, so each pair of processes sees one ordered
-stream: once "I have left" is read, so is everything sent before it. Bodies are raw bytes of any
-size, under tags of their own. No call here waits, since the peer may be stopped.
+No call here waits, since the peer may be stopped. MPI moves data only while it is called, so every
+wait calls ``progress``, and does not sleep while ``is_transferring``.
 """
 
 import itertools
-import pickle
-import threading
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from rolemaker._util.interrupts import END, Section
 from rolemaker.transport.doorbell import Doorbell
+from rolemaker.transport.message import (
+    CONTROL,
+    PIECE,
+    RECEIPT,
+    SEAL,
+    Address,
+    Incoming,
+    Message,
+    Outgoing,
+    Transfer,
+    divide,
+    pieces_of,
+)
+from rolemaker.transport.streams import Streams
+from rolemaker.transport.wire import Bytes, MemoryNetwork, Request, Wire
 
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm, Request
+# A transfer that has not moved for this long is taken to wait for its peer, and sleep is allowed.
+_PAYLOAD_STILLNESS, _PACKET_STILLNESS = 1.0, 0.005
+_DROPPED = b"dropped"  # a receipt's header
 
-Bytes = np.ndarray[Any, np.dtype[np.uint8]]
-
-_LETTER_TAG = 0
-# Far below the 2 GiB of an MPI without large counts, and small enough to pipeline.
-PIECE = 2 << 20
+Handler = Callable[[Message], None]
 
 
 class Messenger:
-    """One process's end. Without a communicator it can only write to itself."""
+    def __init__(self, wire: Wire, bells: Mapping[int, Doorbell]) -> None:
+        self.rank, self.size = wire.rank, wire.size
+        self.bells = bells  # of the processes on this host
+        self.awake_until = 0.0  # 0 while nothing is in flight
+        self.activity = 0  # messages that this process chose to send or take
+        self.polls = 0
+        self._section = Section()
+        self.lock = self._section.lock  # handlers run under it, so it guards their state too
+        self._wire = wire
+        self._streams = Streams(wire, self._deliver)
+        self._queues: dict[Address, OrderedDict[int, list[Message]]] = defaultdict(OrderedDict)
+        self._handlers: dict[Address, Handler] = {}
+        self._closed_groups: set[int] = set()
+        self._is_closed = False
+        self._unreachable: set[int] = set()
+        self._tags = itertools.count()
+        self._outgoing: dict[int, Outgoing] = {}  # by tag, until done
+        self._unsealed: dict[tuple[int, int], Incoming] = {}  # by source and tag
+        self._moving: dict[Transfer, None] = {}  # both ends have started these
+        self._abandoned: list[object] = []  # MPI may use this memory for as long as it runs
 
-    def __init__(
-        self,
-        comm: "Intracomm | None",
-        bells: Mapping[int, Doorbell],
-        on_notice: Callable[[int, Any], None],
-    ) -> None:
-        self.rank = comm.rank if comm else 0
-        self.lock = threading.RLock()
-        self.bells = bells
-        self.sent: Counter[int] = Counter()  # letters by peer, notices apart
-        self.received: Counter[int] = Counter()
-        self.handled = 0  # letters that this process has chosen to send or take
-        self._comm = comm
-        self._on_notice = on_notice
-        self._letters: dict[Hashable, dict[int, deque[Any]]] = {}
-        self._arriving: dict[int, deque[tuple[Request, bytearray]]] = {}
-        self._sends: list[Request] = []  # a request keeps its buffer alive
-        self._receives: list[Request] = []
-        self._serials = (itertools.count(1), itertools.count(1))
-        self._is_discarding = False
-        self._tag_limit = 32767
-        if comm:
-            from mpi4py import MPI
+    # Sending
 
-            self._status = MPI.Status()
-            self._any_source, self._any_tag = MPI.ANY_SOURCE, MPI.ANY_TAG
-            self._tag_limit = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or self._tag_limit
-
-    def post(self, dest: int, address: Hashable, content: object) -> "list[Request]":
-        """Send a letter. The address None makes it a notice, which is handled on arrival."""
+    def post(self, dest: int, address: Address, header: bytes, eager: bytes = b"") -> bool:
+        """Send a message that has no payload. True if it is out of this process's hands."""
         with self.lock:
-            if address is not None:
-                self.sent[dest] += 1
-                self.handled += 1
+            if dest in self._unreachable and address[0] != RECEIPT:
+                return True
+            self.activity += address[0] != CONTROL
             if dest == self.rank:
-                self._deliver(dest, address, content)
-                return []
-            letter = pickle.dumps((address, content), pickle.HIGHEST_PROTOCOL)
-            requests = self._start_send(letter, dest, _LETTER_TAG)
+                self._deliver(address, Message(dest, 0, header, bytearray(eager), None))
+                return True
+            is_out = self._streams.send(dest, address, header, eager)
+            if not is_out:
+                self._stay_awake(_PACKET_STILLNESS)
         if bell := self.bells.get(dest):
             bell.ring()
-        return requests
+        return is_out
 
-    def take(self, address: Hashable, sources: Collection[int]) -> tuple[int, Any] | None:
-        """The next letter at ``address`` from any of ``sources``, who are served in turn."""
+    def start(self, message: Outgoing) -> None:
+        """Send a message to another process, unless that has been done."""
+        dest = message.dest
         with self.lock:
-            source = self.find(address, sources)
-            if source is None:
-                return None
-            by_source = self._letters[address]
-            queue = by_source.pop(source)
-            content = queue.popleft()
-            self.handled += 1
-            if queue:
-                by_source[source] = queue
-            elif not by_source:
-                del self._letters[address]
-            return source, content
+            if not message.is_started and dest not in self._unreachable:
+                pieces = pieces_of(message.payload)
+                if pieces:
+                    message.tag = tag = 1 + next(self._tags) % self._wire.tag_limit
+                    self._outgoing[tag] = message
+                self.activity += 1
+                payload = (message.tag, len(pieces), message.needs_seal)
+                sends = map(self._wire.isend, pieces, *map(itertools.repeat, (dest, message.tag)))
+                if not self._streams.send(
+                    dest, message.address, message.header, message.eager, payload, message, sends
+                ):
+                    self._stay_awake(_PACKET_STILLNESS)
+            if not message.payload:
+                message.is_done = True
+        if bell := self.bells.get(dest):
+            bell.ring()
 
-    def put_back(self, address: Hashable, source: int, content: object) -> None:
-        """Return a taken letter to the head of its queue."""
+    def give_back(self, message: Outgoing) -> None:
+        """End the loan of a borrowed payload. If it is not all sent, a copy follows it."""
         with self.lock:
-            self._letters.setdefault(address, {}).setdefault(source, deque()).appendleft(content)
+            if message.is_started and message.needs_seal:
+                if message.seal is None:
+                    seal = Outgoing(message.dest, (SEAL, message.tag), b"", ())
+                    if message.finished < len(message.requests):
+                        seal.payload = message.payload
+                        seal.copy_payload()
+                    message.seal = seal
+                self.start(message.seal)
 
-    def find(self, address: Hashable, sources: Collection[int]) -> int | None:
-        """One of ``sources`` whose letter lies at ``address``."""
+    def backlog(self, dest: int) -> int:
+        """About how many packets for ``dest`` MPI has not taken yet."""
+        return len(self._streams.sending.get(dest, ()))
+
+    # Receiving
+
+    def subscribe(self, address: Address, handler: Handler) -> None:
+        """Handle messages as they come. After an interrupt, one may be handled a second time."""
         with self.lock:
-            for source in self._letters.get(address, ()):
-                if source in sources:
-                    return source
+            self._handlers[address] = handler
+
+    def unsubscribe(self, address: Address) -> None:
+        self.subscribe(address, self.drop)
+
+    def peek(self, address: Address, sources: Collection[int]) -> Message | None:
+        """The next message at ``address`` from any of ``sources``, who are served in turn."""
+        with self.lock:
+            if by_source := self._queues.get(address):
+                for source, queue in by_source.items():
+                    if queue and source in sources:
+                        return queue[0]
         return None
 
-    def new_tag(self, *, lasting: bool = False) -> int:
-        """A tag for bodies that this process sends. Lasting ones are odd, so they never clash."""
-        return 2 * (next(self._serials[lasting]) % (self._tag_limit // 2 - 1) + 1) + lasting
-
-    def send_body(self, body: Bytes, dest: int, tag: int) -> "list[Request]":
+    def take(self, address: Address, sources: Collection[int], taken: list[Message]) -> bool:
+        """Move that message to ``taken``, in one step, so that an interrupt cannot lose it."""
         with self.lock:
-            requests = []
-            for at in range(0, body.size, PIECE):
-                requests += self._start_send(body[at : at + PIECE], dest, tag)
-            return requests
+            message = self.peek(address, sources)
+            if message is None:
+                return False
+            by_source, source = self._queues[address], message.source
+            queue = by_source[source]
+            queue[:1], taken[END] = (), (message,)
+            self.activity += 1
+            if queue:
+                by_source.move_to_end(source)
+            elif len(by_source) == 1:
+                del self._queues[address]
+            else:
+                del by_source[source]
+            return True
 
-    def receive_body(self, body: Bytes, source: int, tag: int) -> "list[Request]":
+    def put_back(self, address: Address, taken: list[Message]) -> None:
+        """Undo ``take``."""
         with self.lock:
-            if not self._comm:
-                return []
-            pieces = (body[at : at + PIECE] for at in range(0, body.size, PIECE))
-            requests = [self._comm.Irecv(piece, source, tag) for piece in pieces]
-            self._receives = [*filter(None, self._receives), *requests]
-            return requests
+            if taken:
+                queue = self._queues[address].setdefault(taken[0].source, [])
+                queue[:0], taken[:] = taken, ()
 
-    def is_done(self, request: "Request") -> bool:
-        with self.lock:
-            return not request or (self._comm is not None and request.Test())
+    def receive_into(self, message: Message, buffers: Sequence[Bytes]) -> None:
+        """Fill buffers of the sizes that were sent. Wait for ``message.payload`` to be done."""
+        eager, payload = divide(buffers)
+        data, at = np.frombuffer(message.eager, np.uint8), 0
+        for buffer in eager:
+            buffer[:] = data[at : at + buffer.size]
+            at += buffer.size
+        if message.payload:
+            self._receive(message.payload, pieces_of(payload))
 
-    def pump(self) -> None:
-        """Drive MPI, and sort the letters that have come."""
+    def drop(self, message: Message) -> None:
+        """Accept a payload that nobody wants, so that its sender's requests end."""
         with self.lock:
-            comm = self._comm
-            if not comm:
+            if incoming := message.payload:
+                incoming.is_dropped = True
+                if not incoming.is_started:
+                    self._receive(incoming, [np.empty(PIECE, np.uint8)] * incoming.pieces)
+                if incoming.seal:
+                    self.drop(incoming.seal)
+
+    def _receive(self, incoming: Incoming, pieces: Sequence[object]) -> None:
+        with self.lock:
+            if not incoming.is_started:
+                receipt = _DROPPED if incoming.is_dropped else b""
+                self.post(incoming.source, (RECEIPT, incoming.tag), receipt)
+                where = map(itertools.repeat, (incoming.source, incoming.tag))
+                self.start_requests(incoming, map(self._wire.irecv, pieces, *where), pieces)
+
+    def _deliver(self, address: Address, message: Message) -> None:
+        group, tag = address
+        if (incoming := message.payload) and incoming.needs_seal:
+            self._unsealed[message.source, incoming.tag] = incoming
+        if group == RECEIPT:
+            if outgoing := self._outgoing.get(tag):
+                outgoing.is_taken, self._moving[outgoing] = message.header != _DROPPED, None
+                self._stay_awake(_PAYLOAD_STILLNESS)
+        elif group == SEAL:
+            if sealed := self._unsealed.get((message.source, tag)):
+                sealed.seal = message
+            if not sealed or sealed.is_dropped:
+                self.drop(message)
+        elif group != CONTROL and (self._is_closed or group in self._closed_groups):
+            self.drop(message)
+        elif handler := self._handlers.get(address):
+            handler(message)
+        else:
+            queue = self._queues[address].setdefault(message.source, [])
+            queue[END], message.is_delivered = (message,), True
+        message.is_delivered = True
+        if group != CONTROL and (bell := self.bells.get(self.rank)):
+            bell.ring()  # the message may be for another thread
+
+    # Progress
+
+    def start_requests(
+        self, transfer: Transfer, requests: Iterable[Request], buffers: Sequence[object]
+    ) -> None:
+        """Start the lazy ``requests``, unless that has been done, and drive them from now on."""
+        with self.lock:
+            if not transfer.is_started:
+                transfer.buffers, moving = buffers, self._moving
+                transfer.requests[END], transfer.is_started, moving[transfer] = requests, True, None
+                self._stay_awake(_PAYLOAD_STILLNESS)
+
+    def progress(self, source: int | None = None) -> None:
+        """Drive MPI, and sort the messages that have come: all, or the next from ``source``."""
+        with self.lock, self._section.entry("A call of rolemaker"):
+            self.polls += 1
+            streams = self._streams
+            if source is None:
+                streams.read_all()
+            else:
+                streams.read_from(source)
+            if streams.backlog and streams.flush(streams.backlog):
+                self._stay_awake(_PACKET_STILLNESS)
+            if self._moving:
+                for transfer in list(self._moving):
+                    self._advance(transfer)
+            if self.awake_until and not (self._moving or streams.backlog):
+                self.awake_until = 0.0
+
+    def is_transferring(self) -> bool:
+        """Whether data is on its way to or from this process, which therefore must not sleep."""
+        return self.awake_until > 0 and time.monotonic() < self.awake_until
+
+    def has_sends_pending(self) -> bool:
+        return bool(self._outgoing or self._streams.backlog)
+
+    def _stay_awake(self, seconds: float) -> None:
+        self.awake_until = max(self.awake_until, time.monotonic() + seconds)
+
+    def _advance(self, transfer: Transfer) -> None:
+        requests = transfer.requests
+        while transfer.finished < len(requests):
+            if not requests[transfer.finished].Test():
                 return
-            status = self._status
-            tag = self._any_tag if self._is_discarding else _LETTER_TAG
-            # A probe that finds nothing may have fetched what the next one finds.
-            while message := comm.Improbe(self._any_source, tag, status) or comm.Improbe(
-                self._any_source, tag, status
-            ):
-                buffer = bytearray(status.Get_count())
-                request = message.Irecv(buffer)
-                if status.tag == _LETTER_TAG:
-                    self._arriving.setdefault(status.source, deque()).append((request, buffer))
-                else:
-                    self._receives.append(request)
-            for source, queue in list(self._arriving.items()) if self._arriving else ():
-                while queue and queue[0][0].Test():
-                    self._deliver(source, *pickle.loads(queue.popleft()[1]))
-                if not queue:
-                    del self._arriving[source]
+            transfer.finished += 1
+            self._stay_awake(_PAYLOAD_STILLNESS)
+        if isinstance(transfer, Outgoing):
+            self.give_back(transfer)
+            self._outgoing.pop(transfer.tag, None)
+        elif isinstance(transfer, Incoming) and transfer.needs_seal:
+            if not (transfer.is_dropped or self._is_sealed(transfer)):
+                return
+            self._unsealed.pop((transfer.source, transfer.tag), None)
+        transfer.is_done, transfer.buffers = True, ()
+        del self._moving[transfer]
+        if bell := self.bells.get(self.rank):
+            bell.ring()
+
+    def _is_sealed(self, incoming: Incoming) -> bool:
+        if incoming.seal and (copy := incoming.seal.payload):
+            self._receive(copy, incoming.buffers)
+            return copy.is_done
+        return incoming.seal is not None
+
+    # What the peers have got
+
+    def positions(self) -> tuple[dict[int, int], dict[int, int]]:
+        """By peer, the last message sent and the last received, control messages apart."""
+        return dict(self._streams.sent), dict(self._streams.received)
+
+    def contacts(self) -> set[int]:
+        """Every process that this one has sent to."""
+        return set(self._streams.sending)
+
+    # Ending
+
+    def close_group(self, group: int) -> None:
+        """Free a group's messages, and drop those that come later."""
+        with self.lock:
+            self._closed_groups.add(group)
+            self._handlers = {at: each for at, each in self._handlers.items() if at[0] != group}
+            self._drop_queued([address for address in self._queues if address[0] == group])
+
+    def forget_group(self, group: int) -> None:
+        """Every member has closed it, so nothing more can come."""
+        self._closed_groups.discard(group)
+
+    def close(self) -> None:
+        """From now on drop all but control messages, so that no peer's send stays pending."""
+        with self.lock:
+            self._is_closed = True
+            self._drop_queued(list(self._queues))
+            for incoming in list(self._unsealed.values()):
+                self.drop(Message(incoming.source, 0, b"", bytearray(), incoming))
+
+    def _drop_queued(self, addresses: Iterable[Address]) -> None:
+        for address in addresses:
+            for message in itertools.chain(*self._queues[address].values()):
+                self.drop(message)
+            del self._queues[address]
+
+    def stop_sending_to(self, peer: int) -> None:
+        """It is about to exit. It still gets receipts, since it waits for those."""
+        self._unreachable.add(peer)
+
+    def abandon(self, peer: int) -> None:
+        """It is dead, so wait for no transfer to or from it."""
+        with self.lock:
+            self._unreachable.add(peer)
+            self._streams.backlog.discard(peer)
+            lost: list[Transfer] = [out for out in self._outgoing.values() if out.dest == peer]
+            lost += [t for t in self._moving if isinstance(t, Incoming) and t.source == peer]
+            self._abandoned += [lost, self._streams.sending.pop(peer, None)]
+            self._outgoing = {tag: out for tag, out in self._outgoing.items() if out.dest != peer}
+            self._moving = {transfer: None for transfer in self._moving if transfer not in lost}
 
     def is_idle(self) -> bool:
-        """Drop finished requests, and say whether none is left."""
+        """Whether every message is through. A collective that was given up may never be."""
+        with self.lock, self._section.entry("A call of rolemaker"):
+            self._streams.flush(self._streams.sending)
+            return not (
+                any(self._streams.sending.values())
+                or any(outgoing.is_started for outgoing in self._outgoing.values())
+                or any(isinstance(transfer, Incoming) for transfer in self._moving)
+            )
+
+    def detach(self) -> list[object]:
+        """Touch MPI no more: daemon threads may still call in after it has ended.
+
+        Returns what must stay alive for as long as MPI runs.
+        """
         with self.lock:
-            self._sends = [request for request in self._sends if not self.is_done(request)]
-            self._receives = [request for request in self._receives if not self.is_done(request)]
-            return not (self._sends or self._receives or self._arriving)
-
-    def discard_from_now(self) -> None:
-        """Accept and drop all but notices, so that no peer's send stays pending."""
-        with self.lock:
-            self._is_discarding = True
-            self._letters.clear()
-            for request in filter(None, self._receives):
-                request.Cancel()
-
-    @property
-    def backlog(self) -> int:
-        """About how many sends are pending."""
-        return len(self._sends)
-
-    def detach(self) -> None:
-        """Touch MPI no more: daemon threads may still call in after it has ended."""
-        with self.lock:
-            self._comm, self.bells = None, {}
-
-    def _start_send(self, data: bytes | Bytes, dest: int, tag: int) -> "list[Request]":
-        if not self._comm:
-            return []
-        request = self._comm.Isend(data, dest, tag)
-        if request.Test():
-            return []
-        while self._sends and not self._sends[-1]:
-            self._sends.pop()
-        self._sends.append(request)
-        return [request]
-
-    def _deliver(self, source: int, address: Hashable, content: object) -> None:
-        if address is None:
-            self._on_notice(source, content)
-            return
-        self.received[source] += 1
-        if not self._is_discarding:
-            self._letters.setdefault(address, {}).setdefault(source, deque()).append(content)
-        if bell := self.bells.get(self.rank):
-            bell.ring()  # the letter may be for another thread
+            self._streams.close()
+            kept = [*self._abandoned, *self._moving]
+            self._wire = MemoryNetwork(1).wires[0]
+            self._streams = Streams(self._wire, self._deliver)
+            self._unreachable, self._moving, self.bells = set(range(self.size)), {}, {}
+            self.awake_until = 0.0
+            return kept

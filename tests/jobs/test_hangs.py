@@ -202,9 +202,9 @@ def test_slow_but_correct_programs_are_never_called_deadlocked(path):
 
 def test_constant_looking_finds_no_deadlock_in_a_busy_ring(path):
     def body(job):
-        from rolemaker.health import stalls
+        from rolemaker.health import survey
 
-        stalls.FIRST_LOOK = stalls.SECOND_LOOK = stalls.LOOK_INTERVAL = 0.0
+        survey.FIRST = survey.SECOND = survey.INTERVAL = survey.TURNS = 0.0
         world, half = job.world, job.world.split(job.rank % 2)
         for lap in range(150):
             token = np.full(20_000 if lap % 2 else 1, lap)
@@ -215,7 +215,7 @@ def test_constant_looking_finds_no_deadlock_in_a_busy_ring(path):
                 world.send(token, (job.rank + 1) % job.size)
             time.sleep(0.002 * (lap % job.size == job.rank))
             (half if lap % 3 else world).barrier()
-        return int(token[0]), next(job._context.peers._inquiry_serials) > 20
+        return int(token[0]), world.all_reduce(job._context.stalls.surveyor.count) > 20
 
     assert run(body, 6, env=path, timeout=200) == [(149, True)] * 6
 

@@ -147,7 +147,7 @@ def test_makers_and_groups_in_a_loop_leak_nothing(tmp_path):
         with rolemaker.init() as job:
             for turn in range(100):
                 job.world.split(0).close()
-            assert len(job._context.peers.channels) < 20
+            assert len(job._context.membership.groups) < 20
         assert (world.allreduce(1), alone.allreduce(1)) == (2, 1)
         MPI.Finalize()
         """,

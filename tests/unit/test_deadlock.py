@@ -1,12 +1,10 @@
 from rolemaker.health import deadlock
-from rolemaker.health.state import GroupState, Status, WaitStatus, Work
-from rolemaker.runtime.context import Context
-from rolemaker.settings import Settings
+from rolemaker.health.status import Status, WaitStatus, culprits
 
 
 def waits_for(*peers, key="world", number=0, timed=False, started=1.0):
     bits = sum(1 << peer for peer in peers)
-    return WaitStatus(started, 5.0, key, "call", number, bits, timed, False, "")
+    return WaitStatus(started, 5.0, key, "call", number, bits, timed, frozenset(), "")
 
 
 def status(*waits, all_waiting=True, entered=None, sent=None, received=None):
@@ -48,8 +46,7 @@ def test_both_looks_must_show_the_same_waits():
 
 
 def test_a_member_held_up_in_the_call_before_is_not_blamed():
-    context = Context(Settings.read())
-    wait = Work(GroupState("world", members=(0, 1, 2)), "barrier", 1.0, number=5)
+    wait = waits_for(0, 1, 2, number=5)
     behind = status(waits_for(0, 1, 2, number=4), entered={"world": 4})
-    assert context.watch._missing(wait, {1: behind}) == {2}
-    assert context.watch._missing(wait, {1: behind, 2: behind}) == set()
+    assert culprits(0, wait, {1: behind}) == {2}
+    assert culprits(0, wait, {1: behind, 2: behind}) == set()

@@ -7,14 +7,14 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from rolemaker.collectives import tuning
+from rolemaker.backends import tuning
 
 DTYPES = ["?", "i1", "u1", "i4", ">i4", "i8", "u8", "f2", "f4", "f8", ">f8", "g", "c8", "c16"]
 THRESHOLDS = [
     0,
     64,
-    tuning.MANIFEST_BYTES,
-    tuning.SLOT_BYTES_ACROSS_HOSTS,
+    tuning.MOVED_IN_RECORD_BYTES,
+    4 << 10,
     tuning.SLOT_BYTES,
     2 * tuning.LANE_BYTES,
     2 * tuning.STREAMING_BYTES,

@@ -67,3 +67,23 @@ def test_bad_arguments_raise_in_the_caller_only(world):
         world.recv(None)
     with pytest.raises(MismatchError, match="cannot be pickled"):
         world.send(lambda: 1, 0)
+
+
+@pytest.mark.parametrize("timeout", [None, 60], ids=["untimed", "timed"])
+def test_receiving_into_out(world, length, timeout):
+    after, before = neighbours(world)
+    for _ in range(3):
+        world.isend(np.full((2, length), world.rank), after)
+    out = np.full((2, length), -1)
+    with pytest.raises(
+        MismatchError, match=rf"sent int64 \(2, {length}\), but out is .* still there"
+    ):
+        world.recv(before, out=out[0])
+    assert (out == -1).all()
+    assert world.recv(before, timeout=timeout, out=out) is out
+    strided = np.zeros((length, 2), int).T
+    assert world.recv_any(timeout=timeout, out=strided)[1] == before
+    assert_array_equal(strided, out)
+    assert_array_equal(world.recv(before), out)
+    assert (out == before).all()
+    world.barrier()

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from rolemaker import MismatchError
+
 SIZES = [0, 5, 3000, 700_001]
 
 
@@ -95,3 +97,48 @@ def test_only_some_members_pass_out(world, size):
         same(world.broadcast(x, out=out), np.arange(size))
         gathered = world.all_gather(x, np.zeros((world.size, size), int) if has_out else None)
         same(np.array(gathered), np.add.outer(np.arange(world.size), np.arange(size)))
+
+
+@pytest.mark.parametrize("timeout", [None, 60], ids=["untimed", "timed"])
+@pytest.mark.parametrize("size", SIZES)
+def test_gather_scatter_and_all_to_all_into_out(world, size, timeout):
+    """A deadline changes the path between hosts, where MPI then may not write to ``out``."""
+    n, rank, root = world.size, world.rank, world.size - 1
+    every = np.arange(n * n * size, dtype="i4").reshape(n, n, size)  # by source and destination
+    for order in "CF":
+        out = np.zeros((n, size), "i4", order)
+        assert world.gather(every[rank, 0], root, timeout, out=out) is (
+            out if rank == root else None
+        )
+        same(out, every[:, 0] * np.int32(rank == root))
+        assert world.all_to_all(list(every[rank]), timeout, out=out) is out
+        same(out, every[:, rank])
+        same(world.all_gather(every[rank, 0], out, timeout), every[:, 0])
+    x = every[rank].copy()
+    same(world.all_to_all(x, timeout, out=x), every[:, rank])
+    rows = np.arange(size + 1.0)  # so that the shares differ
+    share = np.array_split(rows, n)[rank]
+    same(world.scatter(rows, root, timeout, out=np.zeros_like(share)), share)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_an_out_that_does_not_fit_fails_on_all_and_is_untouched(world):
+    is_odd = world.rank == world.size - 1
+    out = np.zeros(3 if is_odd else 2)
+    with pytest.raises(MismatchError, match=r"has out for float64 \(3,\)"):
+        world.scatter(np.ones(2 * world.size), out=out)
+    stacked = np.zeros((world.size, 2))
+    with pytest.raises(MismatchError, match=r"sends float64 \(3,\)"):
+        world.gather(out + 1, out=stacked)
+    assert not out.any() and not stacked.any()
+
+
+def test_tables_too_large_for_a_record_are_exchanged_pairwise(world):
+    def wide(source, dest):
+        return np.full(1 + dest, source, [(f"field {at}", "i2") for at in range(300)])
+
+    received = world.all_to_all([wide(world.rank, dest) for dest in range(world.size)])
+    for source, part in enumerate(received):
+        same(part, wide(source, world.rank))
+    gathered = world.all_gather(wide(world.rank, 0) if world.rank % 2 else "small")
+    assert [type(each) is str for each in gathered] == [r % 2 == 0 for r in range(world.size)]

@@ -219,3 +219,11 @@ def test_a_weighted_many(world):
         assert_allclose(result, expected, rtol=1e-6)
     with pytest.raises(MismatchError, match=r"\['bias'\] the type NoneType"):
         world.all_reduce_many({"w": np.ones(2), "bias": None})
+
+
+def test_a_deadline_on_one_member_changes_no_result(world):
+    x, timeout = np.arange(700_001.0), 60 if world.rank == 0 else None
+    same(world.all_reduce(x, out=np.zeros_like(x), timeout=timeout), x * world.size)
+    total = world.reduce(x, "mean", out=np.zeros_like(x), timeout=timeout)
+    assert total is None if world.rank else np.array_equal(total, x)
+    same(world.reduce_scatter(x, timeout=timeout), world.shard(x * world.size))

@@ -4,11 +4,11 @@
 # Each member then reads every slot, so their total is capped too. Between hosts all those bytes
 # cross the network, and the limits are lower.
 SLOT_BYTES, SLOTS_TOTAL = 64 << 10, 512 << 10
-SLOT_BYTES_ACROSS_HOSTS, SLOTS_TOTAL_ACROSS_HOSTS = 4 << 10, 256 << 10
+SLOT_BYTES_ACROSS_HOSTS, SLOTS_TOTAL_ACROSS_HOSTS = 16 << 10, 256 << 10
 
-# Values that only move are pickled into their announcement up to this size; past it, the extra
-# copies cost more than the wait that they save.
-MANIFEST_BYTES = 2 << 10
+# Arrays that only move ride in the arrival round up to this size; past it, the extra copies cost
+# more than the wait that they save.
+MOVED_IN_RECORD_BYTES = 16 << 10
 
 # Larger payloads pass through two alternating blocks. At 2 MiB both stay in the last-level cache
 # (8 MiB was a third slower at 2 ranks), and waits are rare (512 KiB was a fifth slower at 8).
@@ -28,16 +28,24 @@ LANE_BYTES, LANE_BYTES_WITHOUT_CORE = 32 << 10, 256 << 10
 # all_reduce_many copies arrays into buckets of this size; a larger array goes alone, uncopied.
 BUCKET_BYTES = 1 << 20
 
-# A message up to this size travels inside its letter, and its sender does not wait for a receive.
-LETTER_BYTES = 64 << 10
-PENDING_LETTERS = 1024  # past this, a sender waits for its peer to catch up
+# MPI moves this much of each send at a time. Open MPI's Ibcast over TCP ran at half speed on
+# 16 MiB at once.
+MPI_MOVE_BYTES = 2 << 20
+
+# An all-gather into separate arrays broadcasts each if they average this size. Smaller ones are
+# gathered in one buffer and copied, which saves a collective for each member.
+OWN_BROADCAST_BYTES = 256 << 10
+
+# A reduce-scatter sends each host only its own totals if they average this size. Otherwise the
+# waits for so many windows cost more than sending all totals to all.
+OWN_WINDOW_BYTES = 128 << 10
 
 # Before the waiting loop is entered: so many spins (about 20 µs) or, where processes share cores,
 # so many seconds of yielding. A count of yields would last far longer beside a rank that computes.
 QUICK_SPINS, QUICK_YIELDING = 600, 2e-3
 
-# Working out a call costs more than a small one takes, so a group remembers this many.
-REMEMBERED_CALLS = 512
+# Working out a call costs more than a small one takes, so a group keeps this many.
+PREPARED_OPS = 512
 
 
 def slot_bytes(members: int, is_on_one_host: bool) -> int:
@@ -53,6 +61,11 @@ def part_bytes(total_bytes: int, members: int, has_cores_on_one_host: bool) -> i
     """How much of a reduction or gathering passes through a block at a time."""
     most = members * STREAMING_BYTES if has_cores_on_one_host else BLOCK_BYTES
     return min(total_bytes, most, BLOCK_BYTES)
+
+
+def mpi_reduction_bytes(members: int) -> int:
+    """How much of its share a member combines at a time, so that all parts stay in its cache."""
+    return max(32 << 10, min(512 << 10, 2 * BLOCK_BYTES // (members - 1)))
 
 
 def lanes(block_bytes: int, members: int, cores: int) -> int:

@@ -1,33 +1,11 @@
-"""Dividing things up: a group by colour, and a sequence among members."""
+"""Dividing a sequence among the members of a group."""
 
-import pickle
 from collections import deque
-from collections.abc import Hashable, Sequence
-from numbers import Real
+from collections.abc import Sequence
 from typing import Any
 
 from rolemaker.collectives import buffers
-from rolemaker.collectives.communicator import Communicator
-from rolemaker.collectives.signatures import signature
 from rolemaker.errors import ConfigError
-
-
-def same_color(rounds: Communicator, timeout: float | None, color: Hashable, key: Any) -> list[int]:
-    """The ranks that chose this member's colour, in their new order. A collective."""
-    try:
-        key = rounds.rank if key is None else key
-        if not isinstance(key, Real) or key != key:
-            raise buffers.Unusable(f"the key {key!r}; pass a number")
-        if pickle.loads(pickle.dumps(color)) not in {color}:
-            raise buffers.Unusable(f"the colour {color!r}, which equals no copy of itself")
-    except Exception as error:
-        rounds.reject("split", timeout, error)
-    with rounds.call("split", timeout) as wait:
-        choices = rounds.gather_objects(wait, signature("split"), (color, key))
-    if color is None:
-        return []
-    ranks = [rank for rank, (theirs, _) in enumerate(choices) if theirs in {color}]
-    return sorted(ranks, key=lambda rank: choices[rank][1])
 
 
 def shard(items: Any, remainder: str, size: int, rank: int) -> Any:

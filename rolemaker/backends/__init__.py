@@ -1,0 +1,1 @@
+"""The data paths of collectives: shared memory, MPI, and the two together."""

@@ -1,0 +1,107 @@
+"""What a Communicator asks of a backend."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rolemaker.health.work import GroupState, Work
+from rolemaker.runtime.context import Context
+from rolemaker.transport.wire import Bytes
+
+Array = np.ndarray[Any, Any]
+
+
+class Member(NamedTuple):
+    """This process in one group, as its backend needs it."""
+
+    context: Context
+    group: GroupState
+    work: Callable[[], Work]  # of the call that is under way
+
+
+class Rule(NamedTuple):
+    """How arrays of one dtype are reduced."""
+
+    op: str
+    combine: np.ufunc
+    work: np.dtype
+    result: np.dtype
+    text: str
+
+
+class Share(NamedTuple):
+    """The part of a reduction's flat result that one member keeps."""
+
+    member: int
+    start: int
+    stop: int
+
+
+Shares = Sequence[Share] | None  # None: every member keeps all of it
+
+ReduceKernel = Callable[[int, Array, Array, float], bool]
+"""Takes the fingerprint, the input, an array for what this member keeps, and a mean's divisor.
+It checks in, and gives False if the fingerprints differ. The arrays may overlap, or be strided."""
+
+CopyKernel = Callable[[int, Array, Array], bool]
+"""Takes the fingerprint, the input and a contiguous array for the result; otherwise as above."""
+
+
+class Read(NamedTuple):
+    """Bytes wanted from what ``source`` sends, from ``offset`` in the sequence of its sends."""
+
+    source: int
+    offset: int
+    into: Bytes
+
+
+class Move(NamedTuple):
+    """Bytes that move unchanged, after the members have checked in."""
+
+    lengths: Sequence[int]  # of all that each member sends
+    longest: int  # of any one send
+    sends: Sequence[tuple[int, Bytes]]  # with the destination, which an all-gather ignores
+    reads: Sequence[Read]
+    is_lent: bool = False  # the reads go to the caller's own array
+    whole: Bytes | None = None  # holds all the sends, one after another. On all members or none.
+
+
+class Backend(Protocol):
+    name: str
+    record_bytes: int  # the most that may ride in a check-in
+
+    def barrier(self, fingerprint: int, /) -> bool:
+        """Wait for every member. True if all show the same fingerprint."""
+
+    def check_in(self, fingerprint: int, record: bytes, /) -> list[bytes] | None:
+        """As ``barrier``, but it gives every member's record, or None if fingerprints differ."""
+
+    def prepare_reduction(self, rule: Rule, shape: tuple[int, ...], shares: Shares) -> ReduceKernel:
+        """Equal inputs give equal bits, on every member and every time."""
+
+    @property
+    def prepare_copy(self) -> Callable[[np.dtype, tuple[int, ...], int | None], CopyKernel] | None:
+        """For a broadcast, or with no root an all-gather, whose layout every member knows already.
+        None on a backend that gains nothing from that."""
+
+    def all_gather(self, move: Move) -> None:
+        """Each member has at most one send, which all the others read."""
+
+    def all_to_all(self, move: Move) -> None:
+        """Each member has at most one send for each of the others."""
+
+    def close(self) -> None:
+        """Waits for nobody."""
+
+
+def share_bounds(length: int, parts: int, index: int) -> tuple[int, int]:
+    """Where share ``index`` starts and stops, as ``np.array_split`` cuts."""
+    each, extra = divmod(length, parts)
+    start = index * each + min(index, extra)
+    return start, start + each + (index < extra)
+
+
+def as_bytes(array: Array) -> Bytes:
+    """The bytes of an array in C order: its own memory where that is contiguous."""
+    return array.ravel().view(np.uint8)

@@ -1,0 +1,138 @@
+"""MPI's own non-blocking collectives on a private communicator, a window of bytes at a time.
+
+They cannot be cancelled, so one that is given up goes on using its memory. The messenger keeps
+that alive, and drives them from every wait.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from rolemaker.backends.base import Array, Member, Rule, as_bytes
+from rolemaker.transport.message import Transfer
+from rolemaker.transport.wire import Bytes
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Datatype, Intracomm
+
+
+class Step(Transfer):
+    """One MPI call, described but not yet made."""
+
+    def __init__(
+        self,
+        call: Callable[..., Any],
+        arguments: tuple[object, ...],
+        buffers: Sequence[object],
+        datatypes: "Sequence[Datatype]" = (),
+    ) -> None:
+        super().__init__(buffers)
+        self.call, self.arguments, self.datatypes = call, arguments, list(datatypes)
+
+
+class Incomplete(NamedTuple):
+    """A window of a reduction whose parts are on their way to those that combine them."""
+
+    step: Step
+    own: Array
+    theirs: Array  # a row for each of the others
+
+
+class Nonblocking:
+    """Among ``ranks``, who make the same calls in the same order."""
+
+    def __init__(self, member: Member, ranks: Sequence[int], comm: "Intracomm") -> None:
+        from mpi4py import MPI
+
+        self.count, self.index = len(ranks), ranks.index(member.context.rank)
+        self._mpi, self._comm, self._member = MPI, comm, member
+        self._predecessor = (ranks[self.index - 1],)
+        self._scratch = [np.empty(0, np.uint8)] * 2  # two windows are in flight
+
+    def free(self) -> None:
+        if not self._mpi.Is_finalized():
+            self._comm.Free()
+
+    # Describing calls
+
+    def any_of(self, flag: Bytes) -> Step:
+        mpi = self._mpi
+        return Step(self._comm.Iallreduce, (mpi.IN_PLACE, flag, mpi.MAX), [flag])
+
+    def broadcast(self, data: Bytes, root: int) -> Step:
+        return Step(self._comm.Ibcast, (data, root), [data])
+
+    def all_gather(self, whole: Bytes, lengths: Sequence[int]) -> Step:
+        """In place: each member's bytes lie in ``whole``, one after another."""
+        senders = [member for member, length in enumerate(lengths) if length]
+        if len(senders) == 1:
+            return self.broadcast(whole, senders[0])
+        return Step(self._comm.Iallgatherv, (self._mpi.IN_PLACE, [whole, list(lengths)]), [whole])
+
+    def all_to_all(self, sends: Mapping[int, Bytes], rooms: Mapping[int, Bytes]) -> Step:
+        """By member. A datatype says where each lies, so that none has to be packed first."""
+        mpi, arguments, made = self._mpi, [], []
+        for buffers in (sends, rooms):
+            counts, datatypes = [0] * self.count, [mpi.BYTE] * self.count
+            for member, buffer in buffers.items():
+                if buffer.size:
+                    datatype = mpi.BYTE.Create_hindexed([buffer.size], [mpi.Get_address(buffer)])
+                    counts[member], datatypes[member] = 1, datatype.Commit()
+                    made.append(datatype)
+            arguments.append([mpi.BOTTOM, counts, [0] * self.count, datatypes])
+        return Step(self._comm.Ialltoallw, tuple(arguments), [sends, rooms], made)
+
+    # Making them
+
+    def start(self, step: Step) -> Step:
+        """Unless that has been done."""
+        requests = itertools.starmap(step.call, [step.arguments])
+        self._member.context.messenger.start_requests(step, requests, step.buffers)
+        return step
+
+    def wait(self, step: Step) -> None:
+        if not step.is_done:
+            context, work = self._member.context, self._member.work()
+            context.wait(work, lambda: step.is_done, self._predecessor, is_moving_data=True)
+        while step.datatypes:
+            step.datatypes.pop().Free()
+
+    def advance(self, steps: Sequence[Step]) -> Step | None:
+        """Keep two of ``steps`` in flight. Returns the first that is not done."""
+        pending = list(itertools.islice((step for step in steps if not step.is_done), 2))
+        for step in pending:
+            self.start(step)
+        return pending[0] if pending else None
+
+    def run(self, steps: Sequence[Step]) -> None:
+        for at, step in enumerate(steps):
+            for ahead in steps[at : at + 2]:
+                self.start(ahead)
+            self.wait(step)
+
+    # Reducing. MPI's reductions promise neither equal bits on all members nor NumPy's rule for NaN,
+    # so MPI only brings each share's parts to one member, which combines them itself.
+
+    def start_reduction(self, rule: Rule, values: Array, cuts: Sequence[slice]) -> Incomplete:
+        """Each member is to combine everyone's ``values`` within its cut."""
+        own = values[cuts[self.index]]
+        others = [member for member in range(self.count) if member != self.index]
+        nbytes = own.size * rule.work.itemsize * len(others)
+        self._scratch.reverse()
+        if self._scratch[0].size < nbytes:
+            self._scratch[0] = np.empty(nbytes, np.uint8)
+        rows = self._scratch[0][:nbytes].reshape(len(others), nbytes // len(others))
+        sends = {other: as_bytes(np.asarray(values[cuts[other]], rule.work)) for other in others}
+        step = self.all_to_all(sends, dict(zip(others, rows, strict=True)))
+        return Incomplete(self.start(step), own, rows.view(rule.work))
+
+    def finish_reduction(self, rule: Rule, window: Incomplete, into: Array | None = None) -> Array:
+        """The totals, in ``into`` if given; else they are valid until the next window starts."""
+        self.wait(window.step)
+        totals = window.theirs[0] if into is None else into
+        rule.combine(window.own, window.theirs[0], out=totals, dtype=rule.work, casting="unsafe")
+        for row in window.theirs[1:]:
+            rule.combine(totals, row, out=totals)
+        return totals

@@ -1,0 +1,58 @@
+"""The parts of a reduction that are the same on every backend."""
+
+import math
+
+import numpy as np
+
+from rolemaker.backends.base import Array, Backend, ReduceKernel, Rule, Shares
+
+
+def own_start(shares: Shares, member: int) -> int:
+    """The flat index at which a member's share starts."""
+    return next((share.start for share in shares or () if share.member == member), 0)
+
+
+def deliver(rule: Rule, totals: Array, room: Array, divisor: float, start: int = 0) -> None:
+    """Finish the totals into ``room``; if that is smaller, those from flat index ``start`` on."""
+    if totals.shape != room.shape:
+        totals = totals.reshape(-1)[start : start + room.size].reshape(room.shape)
+    if rule.op == "mean":
+        np.divide(totals, divisor, out=room, casting="unsafe")
+    else:
+        room[...] = totals
+
+
+def deliver_overlap(
+    rule: Rule, totals: Array, offset: int, result: Array, start: int, divisor: float
+) -> None:
+    """Finish those totals, which begin at flat index ``offset``, that ``result`` has room for."""
+    low, high = max(offset, start), min(offset + totals.size, start + result.size)
+    if low < high:
+        part = totals[low - offset : high - offset]
+        deliver(rule, part, result[low - start : high - start], divisor)
+
+
+def piecewise_target(x: Array, room: Array) -> Array:
+    """``room``, if filling it piece by piece only replaces input that has been read."""
+    is_safe = (
+        room is x
+        or not np.may_share_memory(room, x)
+        or room.__array_interface__ == x.__array_interface__
+    )
+    return room if is_safe and room.flags.c_contiguous else np.empty(room.shape, room.dtype)
+
+
+def in_records(backend: Backend, rule: Rule, shape: tuple[int, ...], start: int) -> ReduceKernel:
+    """For small arrays: each rides in the check-in, and whoever keeps a result combines them."""
+    size, work, reduce = math.prod(shape), rule.work, rule.combine.reduce
+
+    def kernel(fingerprint: int, x: Array, room: Array, divisor: float) -> bool:
+        records = backend.check_in(fingerprint, np.asarray(x, work).tobytes())
+        if records is None:
+            return False
+        if size and room.size:
+            stack: Array = np.ndarray((len(records), *shape), work, b"".join(records))
+            deliver(rule, reduce(stack, 0, work), room, divisor, start)
+        return True
+
+    return kernel

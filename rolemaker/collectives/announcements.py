@@ -1,0 +1,130 @@
+"""What a member says, as it checks in, of the values that it sends.
+
+A record is a head, then a table, then the values' bytes if they are small. The table has one cell
+for each destination, or a single one if all get the same. So a member reads one cell from each
+sender, however many there are. A table that does not fit the record is sent cell by cell.
+"""
+
+import pickle
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rolemaker.backends import tuning
+from rolemaker.collectives import buffers
+from rolemaker.collectives.buffers import OBJECT, SMALL_OBJECT, Spec
+
+EVERYONE, EACH = -1, -2  # as destinations: one value for all, or one for each
+UNEQUAL = -1  # as a layout
+UNIT_BITS = 4  # a record's first byte is the length of its head and table, in units of 16 bytes
+ROOM_FOR_SMALL_OBJECT = 128  # what its head and table take
+
+_HEAD = struct.Struct("<B??iqqqqI")
+_LONGEST = 255 << UNIT_BITS
+
+
+class Head(NamedTuple):
+    units: int
+    has_table: bool
+    has_bytes: bool
+    dest: int  # a member, EVERYONE or EACH
+    wanted: int  # the layout that its ``out`` has room for, or 0
+    offered: int  # that of all its values, or UNEQUAL, or 0 if it sends none
+    total: int  # bytes that follow the check-in
+    longest: int  # of those values
+    width: int  # of a cell
+
+
+class Piece(NamedTuple):
+    """One value that is addressed to this member."""
+
+    source: int
+    spec: Spec
+    cut: slice  # of the source's record, or else of its sends
+    is_in_record: bool
+
+
+class Announcement:
+    """This member's own."""
+
+    def __init__(
+        self, rank: int, dest: int, specs: Sequence[Spec], wanted: Spec | None, record_bytes: int
+    ) -> None:
+        self.lengths = lengths = list(map(buffers.nbytes, specs))
+        has_objects = any(spec[0] == OBJECT for spec in specs)
+        most = record_bytes if has_objects else tuning.MOVED_IN_RECORD_BYTES
+        self.cells = _cells(specs, lengths)
+        size = _padded(_HEAD.size + sum(map(len, self.cells)))
+        self.has_bytes = size <= _LONGEST and sum(lengths) <= min(most, record_bytes - size)
+        dests = range(len(specs)) if dest == EACH else [dest] * len(specs)
+        self.sends = (
+            [] if self.has_bytes else [(at, to) for at, to in enumerate(dests) if to != rank]
+        )
+        moved = [0] * len(specs)
+        for at, _ in self.sends:
+            moved[at] = lengths[at]
+        if not self.has_bytes:
+            self.cells = _cells(specs, moved)
+        table = b"".join(self.cells)
+        has_table = _padded(_HEAD.size + len(table)) <= min(record_bytes, _LONGEST)
+        table = table if has_table else b""
+        size = _padded(_HEAD.size + len(table))
+        layouts = {buffers.layout(spec) for spec in set(specs)} or {0}
+        head = Head(
+            size >> UNIT_BITS,
+            has_table,
+            self.has_bytes,
+            dest,
+            buffers.layout(wanted) if wanted else 0,
+            layouts.pop() if len(layouts) == 1 else UNEQUAL,
+            sum(moved),
+            max(moved, default=0),
+            len(self.cells[0]) if specs else 0,
+        )
+        self.start = (_HEAD.pack(*head) + table).ljust(size, b"\0")  # of its record
+
+
+class Plan:
+    """What follows, for one member, from everyone's heads and tables."""
+
+    def __init__(self, rank: int, starts: Sequence[bytes]) -> None:
+        self.heads = heads = [Head(*_HEAD.unpack_from(start)) for start in starts]
+        self.lengths = [head.total for head in heads]
+        self.longest = max(head.longest for head in heads)
+        self.untabled = [source for source, head in enumerate(heads) if not head.has_table]
+        self.is_all_in_records = all(head.has_bytes for head in heads)
+        self.all_have_out = all(head.wanted for head in heads)
+        layouts = {layout for head in heads for layout in (head.wanted, head.offered) if layout}
+        self.may_not_fit = len(layouts) > 1 and any(head.wanted for head in heads)
+        self._rank, self._starts = rank, starts
+        self.pieces = [] if self.untabled else self.read({})
+
+    def read(self, cells: dict[int, bytes]) -> list[Piece]:
+        """``cells`` has those that were not in the records."""
+        pieces = []
+        for source, head in enumerate(self.heads):
+            if head.offered and head.dest in (EVERYONE, EACH, self._rank):
+                at = _HEAD.size + head.width * self._rank * (head.dest == EACH)
+                cell = cells.get(source) or self._starts[source][at : at + head.width]
+                (form, dtype, shape), offset = pickle.loads(cell)
+                spec = (form, np.dtype(dtype), shape)
+                start = offset + (head.units << UNIT_BITS) * head.has_bytes
+                is_to_the_end = (form, dtype, shape) == SMALL_OBJECT
+                cut = slice(start, None if is_to_the_end else start + buffers.nbytes(spec))
+                pieces.append(Piece(source, spec, cut, head.has_bytes))
+        return pieces
+
+
+def _cells(specs: Sequence[Spec], lengths: Sequence[int]) -> list[bytes]:
+    cells, offset = [], 0
+    for spec, length in zip(specs, lengths, strict=True):
+        cells.append(pickle.dumps((buffers.portable(spec), offset), pickle.HIGHEST_PROTOCOL))
+        offset += length
+    width = max(map(len, cells), default=0)
+    return [cell.ljust(width) for cell in cells]
+
+
+def _padded(size: int) -> int:
+    return -(-size >> UNIT_BITS) << UNIT_BITS

@@ -1,0 +1,107 @@
+"""Reductions of single numbers, which mix freely: each member gets them all, and combines them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rolemaker.backends.base import Rule
+from rolemaker.collectives import buffers
+from rolemaker.collectives.buffers import Unusable
+from rolemaker.collectives.communicator import Bound, Communicator
+from rolemaker.collectives.operands import (
+    Operand,
+    as_array,
+    checked_weight,
+    op_name,
+    rule_for,
+    weighted,
+)
+from rolemaker.collectives.signatures import signature
+from rolemaker.errors import MismatchError
+
+_ON_INTS: dict[str, Callable[[Sequence[int]], Any]] = {
+    "sum": sum,
+    "prod": math.prod,
+    "min": min,
+    "max": max,
+    "mean": sum,
+    "any": any,
+    "all": all,
+}
+
+
+def bind(comm: Communicator, x: Any, op: str, out: Any, weight: Any, root: int | None) -> Bound:
+    prepared = comm.prepare(_NumberReduction, op, root, weight is not None)
+    if out is not None:
+        _into(out, x, op, is_trial=True)
+    if isinstance(x, np.timedelta64):  # NumPy counts it as an integer
+        raise Unusable("a timedelta64; pass a number")
+    if weight is not None:
+        weight = checked_weight(weight, prepared.op)
+        x = weighted(x, weight)
+    return prepared.run, (x, weight, out)
+
+
+class _NumberReduction:
+    def __init__(self, comm: Communicator, op: str, root: int | None, is_weighted: bool) -> None:
+        self.op = op_name(op)
+        self._comm, self._is_kept = comm, root in (None, comm.rank)
+        call = "all_reduce" if root is None else "reduce"
+        self._signature = signature(call, f"a number {self.op}{suffix(root, is_weighted)}")
+
+    def run(self, x: Any, weight: float | None, out: Any) -> Any:
+        comm = self._comm
+        values, weights = zip(*comm.gather_objects(self._signature, (x, weight)), strict=True)
+        divisor = comm.size if weight is None else total_weight(comm, weights)
+        comm.finish_communicating()
+        if not self._is_kept:
+            return None
+        result = combine(comm, self.op, values, divisor)
+        try:
+            return result if out is None else _into(out, result, self.op)
+        except Unusable as error:  # another member's number made the result a float
+            raise MismatchError(f"{comm.work().label}: {error}.") from None
+
+
+def _into(out: Any, number: Any, op: str, is_trial: bool = False) -> Any:
+    (array, form), (target, out_form) = as_array(number), buffers.writable(out)
+    operand = Operand((form, array.dtype, ()), op, (out_form, target.dtype, target.shape))
+    operand.check_out(())
+    return out if is_trial else operand.finish(array, out, target)
+
+
+def suffix(root: int | None, is_weighted: bool) -> str:
+    """The end of a reduction's description."""
+    if root is not None:
+        return f" to {root}"
+    return " weighted" if is_weighted else ""
+
+
+def total_weight(comm: Communicator, weights: Sequence[float]) -> float:
+    if not any(weights):
+        fix = "Give at least one member a weight above 0."
+        raise comm.mismatch(["weight 0"] * comm.size, "there is nothing to average", fix)
+    return math.fsum(weights)
+
+
+def combine(comm: Communicator, op: str, values: Sequence[Any], divisor: float) -> Any:
+    """Python's ints stay exact at any size. One NumPy scalar makes the result a NumPy scalar."""
+    kinds = set(map(type, values))
+    if all(issubclass(kind, int) for kind in kinds):
+        result = _ON_INTS[op](values)
+        return result / divisor if op == "mean" else result
+    stack = np.array(values)
+    if stack.dtype.kind in "fO" and all(issubclass(kind, int | np.integer) for kind in kinds):
+        return combine(comm, op, list(map(int, values)), divisor)  # NumPy would round them
+    if stack.dtype.hasobject:  # a huge int among other numbers
+        stack = np.array([value + 0.0 for value in values])
+    rule = comm.prepare(_rule, op, stack.dtype)
+    result = rule.combine.reduce(stack, dtype=rule.work)
+    result = rule.result.type(result / divisor if op == "mean" else result)
+    return result if any(issubclass(kind, np.generic) for kind in kinds) else result.item()
+
+
+def _rule(comm: Communicator, op: str, dtype: np.dtype) -> Rule:
+    return rule_for(op, dtype, None)

@@ -1,0 +1,90 @@
+"""One member's messages on one group. ``send``, ``recv`` and the parameter server use it."""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping
+
+from rolemaker._util import interrupts
+from rolemaker._util.digests import digest
+from rolemaker.collectives.communicator import Communicator
+from rolemaker.health import reports
+from rolemaker.health.exit_reason import failure_of as failure_of
+from rolemaker.health.membership import FAILURE_GRACE as FAILURE_GRACE
+from rolemaker.health.reports import warn as warn
+from rolemaker.health.work import Departure
+from rolemaker.health.work import Work as Work
+from rolemaker.transport import backoff
+from rolemaker.transport.message import Address, Message, Outgoing
+
+
+class PointToPoint:
+    """Peers are known by their ranks in the job."""
+
+    def __init__(self, comm: Communicator) -> None:
+        context = comm.context
+        self.messenger, self.roster = context.messenger, context.roster
+        self.rank, self.members = context.rank, comm.group.members
+        self.warn_after = context.settings.warn_after
+        self.take_message, self.see_through = context.take_message, context.see_through
+        self.wait, self.time_limit = context.wait, context.time_limit
+        self._comm, self._context, self._group = comm, context, comm.group
+
+    def address(self, *name: Hashable) -> Address:
+        """The same on every member for the same name."""
+        return self._group.id, digest(name)
+
+    def check_usable(self, call: str) -> None:
+        self._comm.check_usable(call, needs_everyone=False)
+
+    def work(self, call: str, timeout: float | None, is_watchful: bool = False) -> Work:
+        """One deadline for all the waits of a call.
+
+        If it ``is_watchful`` and nobody chose a timeout, it gives up on a peer that is silent.
+        """
+        settings = self._context.settings
+        work = Work(self._group, call, self.time_limit(timeout))
+        if is_watchful and timeout is None and not settings.is_timeout_chosen:
+            work.silence_limit = settings.host_timeout
+        return work
+
+    def departures(self) -> Mapping[int, Departure]:
+        """The members that have left. All that they sent before has come."""
+        membership = self._context.membership
+        if not (membership.departures or self._group.departures):
+            return {}
+        return membership.left(self._group)
+
+    def follow(self, peers: Collection[int]) -> None:
+        """Have ``departures`` include these, even if no wait is for them."""
+        self._context.membership.follow(self._group, peers)
+
+    def raise_if_left(self, work: Callable[[], Work], peer: int) -> None:
+        if departure := self.departures().get(peer):
+            backoff.sleep_until(departure.takes_effect)
+            raise reports.departed(self.roster, work(), {peer: departure})
+
+    def heard_from(self, peer: int) -> None:
+        self._context.membership.overdue.discard(peer)
+
+    def await_sent(self, work: Work, message: Outgoing) -> None:
+        """Wait until the receiver has asked for the payload, and then drive it across."""
+        if message.payload:
+            peers = (message.dest,)
+            if not message.is_taken:
+                self.wait(work, lambda: message.is_taken, peers)
+            if not message.is_done:
+                self.wait(work, lambda: message.is_done, peers, is_moving_data=True)
+
+    def await_received(self, work: Work, message: Message) -> None:
+        """After ``messenger.receive_into``."""
+        payload = message.payload
+        if payload and not payload.is_done:
+            self.wait(work, lambda: payload.is_done, (message.source,), is_moving_data=True)
+
+    def give_back(self, messages: Collection[Outgoing]) -> None:
+        """With an exception on its way out: end the loan of the caller's arrays."""
+        interrupts.shielded(lambda: list(map(self.messenger.give_back, messages)))
+
+    @staticmethod
+    def may_lend(work: Work) -> bool:
+        """Whether MPI may write straight to the caller's array. A deadline could not stop it."""
+        return work.timeout == math.inf

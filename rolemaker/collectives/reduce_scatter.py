@@ -1,0 +1,10 @@
+"""reduce_scatter: each member gets its rows of the combined result."""
+
+from typing import Any
+
+from rolemaker.collectives import reduction
+from rolemaker.collectives.communicator import Bound, Communicator
+
+
+def bind(comm: Communicator, hint: Any, x: Any, op: str, out: Any) -> Bound:
+    return reduction.bind(comm, hint, "reduce_scatter", x, op, out)

@@ -1,0 +1,128 @@
+"""Asking processes where they are, and answering for this one."""
+
+import itertools
+import math
+import threading
+import time
+import weakref
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rolemaker._util.wording import MOST_LISTED
+from rolemaker.health import control, frames
+from rolemaker.health.membership import Membership
+from rolemaker.health.status import Status, WaitStatus, bits_of
+from rolemaker.health.work import Work
+from rolemaker.transport.messenger import Messenger
+
+
+@dataclass(eq=False)
+class Probe:
+    """One round of questions."""
+
+    asked: set[int]
+    closes: float
+    answers: dict[int, Status] = field(default_factory=dict)
+
+
+class _Question(NamedTuple):
+    serial: int
+    purpose: Hashable
+
+
+class _Answer(NamedTuple):
+    serial: int
+    status: Status
+
+
+class Prober:
+    def __init__(self, messenger: Messenger, membership: Membership) -> None:
+        self.asked_at: dict[Hashable, float] = {}  # when another process last asked, by purpose
+        self._messenger, self._membership = messenger, membership
+        self._topic = control.Topic(messenger, control.PROBES, self._handle)
+        self._probes: weakref.WeakValueDictionary[int, Probe] = weakref.WeakValueDictionary()
+        self._shown: dict[int, Work] = {}  # by thread
+        self._serials = itertools.count()
+        self._activity = (0, time.monotonic())
+
+    def show(self, work: Work) -> None:
+        """Tell those who ask of this thread's wait, for as long as it lasts."""
+        thread = threading.get_ident()
+        if self._shown.get(thread) is not work:
+            self._shown = self.waits() | {thread: work}
+
+    def waits(self) -> dict[int, Work]:
+        return {thread: work for thread, work in self._shown.items() if work.is_waiting}
+
+    def ask(self, ranks: Iterable[int], patience: float, purpose: Hashable = None) -> Probe:
+        serial = next(self._serials)
+        probe = Probe(set(ranks) - self._membership.departures.keys(), time.monotonic() + patience)
+        self._probes[serial] = probe
+        self._topic.tell(probe.asked, _Question(serial, purpose))
+        return probe
+
+    def silent(self, probe: Probe) -> set[int]:
+        return probe.asked - probe.answers.keys() - self._membership.departures.keys()
+
+    def is_over(self, probe: Probe) -> bool:
+        return time.monotonic() >= probe.closes or not self.silent(probe)
+
+    def _handle(self, source: int, news: object) -> None:
+        match news:
+            case _Question() if self._membership.has_left:
+                self._membership.repeat_farewell(source)
+            case _Question(serial, purpose):
+                if source != self._membership.rank:
+                    self.asked_at[purpose] = time.monotonic()
+                self._topic.tell([source], _Answer(serial, self._status()))
+            case _Answer(serial, status) if probe := self._probes.get(serial):
+                probe.answers[source] = status
+
+    def idle_time(self) -> float:
+        """Seconds since this process was last seen to do something. Sampled, to cost calls nil."""
+        groups = list(self._membership.groups.values())
+        count = sum(group.entered for group in groups) + self._messenger.activity
+        if count != self._activity[0]:
+            self._activity = (count, time.monotonic())
+        return time.monotonic() - self._activity[1]
+
+    def _status(self) -> Status:
+        active = frames.user_threads()
+        waits, main = self.waits(), threading.main_thread().ident or 0
+        # Another thread's heartbeats are no progress while the main one sits in a single wait.
+        main_waited = time.monotonic() - waits[main].started if main in waits else 0.0
+        sent, received = self._messenger.positions()
+        return Status(
+            waits=tuple(map(self.describe, waits.values())),
+            is_all_waiting=bool(waits) and active.keys() <= waits.keys(),
+            entered={key: group.entered for key, group in list(self._membership.groups.items())},
+            sent=sent,
+            received=received,
+            idle=max(self.idle_time(), main_waited),
+            line=frames.user_line(active.get(main)),
+            is_main_waiting=bool(waits) and (main in waits or main not in active),
+        )
+
+    def describe(self, work: Work) -> WaitStatus:
+        left = self._membership.left(work.group)
+        peers = work.group.members if work.number else work.peers
+        may_end_alone = (
+            work.timeout < math.inf
+            or bool(work.is_ready() or self._membership.ruinous_departures(work))
+            or (work.group.revocation is not None if work.number else work.is_moving_data)
+        )
+        departed = [(peer, left[peer].how) for peer in peers if peer in left]
+        return WaitStatus(
+            started=work.started,
+            waited=time.monotonic() - work.started,
+            key=work.group.key,
+            label=work.label,
+            number=work.number,
+            peer_bits=bits_of(peer for peer in peers if peer not in left),
+            may_end_alone=may_end_alone,
+            warnings=work.warnings,
+            line=work.line,
+            arrived_bits=bits_of(work.arrived()) if work.arrived else 0,
+            departed=tuple(departed[:MOST_LISTED]),
+        )

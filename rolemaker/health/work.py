@@ -1,0 +1,95 @@
+"""One call in progress, and the state of the group that it is made on."""
+
+import math
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from rolemaker._util.digests import digest
+from rolemaker.errors import RoleMakerError
+
+if TYPE_CHECKING:
+    from rolemaker.health.probes import Probe
+
+
+class Departure(NamedTuple):
+    """A peer's word that it will not come again."""
+
+    finished: dict[str, int]  # its last complete call in each group
+    how: str
+    is_failure: bool
+    takes_effect: float  # later than it was heard, if that peer has a traceback to show first
+
+
+class Revocation(NamedTuple):
+    """Why a group can no longer be used, from call ``number`` on."""
+
+    number: int
+    error: RoleMakerError
+    takes_effect: float = 0.0
+
+
+@dataclass(eq=False)
+class GroupState:
+    """It may hear from peers before this process names the group, and so knows its members."""
+
+    key: str
+    name: str = ""
+    members: tuple[int, ...] = ()
+    entered: int = 0  # collectives begun here
+    finished: int = 0
+    retries: int = 0  # of those, the ones that were begun again without the user's asking
+    is_closed: bool = False
+    revocation: Revocation | None = None
+    departures: dict[int, Departure] = field(default_factory=dict)  # of those that closed it
+    followers: set[int] = field(default_factory=set)  # have waited for this process
+    followed: set[int] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.id = digest(self.key)  # in the addresses of its messages
+
+
+class Work:
+    """A call that has to wait. A collective has a ``number``; a message's call has none.
+
+    All that only long waits need has a default on the class, so that making one costs little.
+    """
+
+    # The present wait, which ``Context.wait`` sets.
+    is_waiting = False
+    is_ready: Callable[[], object]  # has no side effect
+    peers: Collection[int] = ()  # whose move could end it
+    is_moving_data = False  # the peers have done their part, and only MPI is needed
+    arrived: Callable[[], Collection[int]] | None = None  # members known to be here without asking
+
+    # What the caller may choose.
+    advice = "Each send needs a receive with the same tag, before either side leaves."
+    silence_limit = math.inf  # for how long ``peers`` may leave every probe unanswered
+    committed_until = 0.0  # every member has promised to finish, whatever it says meanwhile
+
+    # The stall detector's notes.
+    line = ""
+    warnings: frozenset[str] = frozenset()
+    verdict: RoleMakerError | None = None
+    probe: "Probe | None" = None  # its roll call, or its latest ping
+    silence = 0.0  # seconds without an answer, less any for which this process was stopped
+    pinged_at = 0.0
+
+    def __init__(
+        self, group: GroupState, call: str, timeout: float, number: int = 0, started: float = 0.0
+    ) -> None:
+        self.group = group
+        self.call = call
+        self.timeout = timeout
+        self.number = number
+        self.started = started or time.monotonic()
+
+    @property
+    def label(self) -> str:
+        return self.call if "." in self.call else f"{self.group.name}.{self.call}"
+
+    @property
+    def position(self) -> str:
+        """Which of the user's calls this is. A group's own first call sets it up."""
+        return f"(call {max(1, self.number - 1 - self.group.retries)} on this group)"

@@ -1,0 +1,154 @@
+"""One ordered stream of eager messages between each pair of processes.
+
+So once "I have left" is read, so is everything sent before it. The Messenger's lock guards all of
+this. A packet that an interrupt leaves half handled is read again, and known by its serial number.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from rolemaker._util.interrupts import END
+from rolemaker.transport.message import (
+    CONTROL,
+    FRAGMENT,
+    NO_PAYLOAD,
+    PACKET,
+    Address,
+    Incoming,
+    Message,
+    Transfer,
+)
+from rolemaker.transport.wire import PACKET_TAG, Request, Wire
+
+_MOST_POSTED = 64  # receives kept posted; past this, one is posted when a probe finds its packet
+_HEAD = PACKET.size
+_ALWAYS_PACKET_TAG = itertools.repeat(PACKET_TAG)
+
+
+class Streams:
+    def __init__(self, wire: Wire, deliver: Callable[[Address, Message], None]) -> None:
+        """``deliver`` must set the message's ``is_delivered``. Until then it is called again."""
+        # By peer, the serial number of the last message that was not a control message.
+        self.sent: dict[int, int] = {}
+        self.received: dict[int, int] = {}
+        self.sending: dict[int, list[Request]] = defaultdict(list)  # has every peer ever sent to
+        self.backlog: set[int] = set()  # peers with packets that MPI has not taken yet
+        self._wire, self._deliver = wire, deliver
+        self._capacity = wire.packet_bytes - _HEAD
+        self._serials = itertools.count(1)
+        self._uncounted: dict[int, int] = {}
+        self._no_transfer = Transfer()
+        # One receive for each peer. MPICH 5.0 over TCP loses messages to one posted for any source.
+        self._posted: dict[int, Request] = {}
+        self._buffers: dict[int, bytearray] = {}
+        self._latest: dict[int, Message] = {}
+        self._fragments: dict[int, dict[int, bytearray]] = {}
+
+    def send(
+        self,
+        dest: int,
+        address: Address,
+        header: bytes,
+        eager: bytes,
+        payload: tuple[int, int, bool] = NO_PAYLOAD,
+        transfer: Transfer | None = None,
+        sends: Iterable[Request] = (),
+    ) -> bool:
+        """Send a message, and start the lazy ``sends`` of its payload, in one step.
+
+        True if MPI has taken its packets already.
+        """
+        serial, body, packets = next(self._serials), header + eager, []
+        if len(body) > self._capacity:
+            *fragments, body = (
+                body[at : at + self._capacity] for at in range(0, len(body), self._capacity)
+            )
+            packets = [
+                PACKET.pack(0, FRAGMENT, at, len(fragment), 0, 0, *NO_PAYLOAD) + fragment
+                for at, fragment in enumerate(fragments)
+            ]
+        head = PACKET.pack(serial, *address, len(body), len(header), len(packets), *payload)
+        packets.append(head + body)
+        queue, transfer = self.sending[dest], transfer or self._no_transfer
+        counted = self._uncounted if address[0] == CONTROL else self.sent
+        new = map(self._wire.isend, packets, itertools.repeat(dest), _ALWAYS_PACKET_TAG)
+        pieces = transfer.requests
+        queue[END], pieces[END], transfer.is_started, counted[dest] = new, sends, True, serial
+        if len(queue) == 1 and queue[0].Test():
+            queue[:] = filter(None, queue)
+            return True
+        self.backlog.add(dest)
+        return False
+
+    def flush(self, peers: Iterable[int]) -> bool:
+        """Forget the packets that MPI has taken. True if there were any."""
+        has_moved = False
+        for peer in list(peers):
+            queue = self.sending[peer]
+            while queue and queue[0].Test():
+                del queue[0]
+                has_moved = True
+            if not queue:
+                self.backlog.discard(peer)
+        return has_moved
+
+    def read_from(self, source: int) -> None:
+        """Read one packet from ``source``, if one has come."""
+        request = self._posted.get(source)
+        if request is None:
+            self._post_receive(source)
+        elif request.Test():
+            self._read(source)
+
+    def read_all(self) -> None:
+        posted, wire = self._posted, self._wire
+        while True:
+            wire.test_some(list(posted.values()))
+            if not all(posted.values()):
+                for source in [source for source, request in posted.items() if not request]:
+                    self._read(source)
+            elif (source := wire.probe()) is None or source in posted:  # type: ignore[assignment]
+                return
+            else:
+                self._post_receive(source)
+
+    def close(self) -> None:
+        for request in filter(None, self._posted.values()):
+            request.Cancel()
+            request.Test()
+
+    def _post_receive(self, source: int) -> None:
+        buffer = self._buffers.get(source)
+        if buffer is None:
+            buffer = self._buffers[source] = bytearray(self._wire.packet_bytes)
+        receive = map(self._wire.irecv, (buffer,), (source,), _ALWAYS_PACKET_TAG)
+        self._posted.update(zip((source,), receive))  # noqa: B905 (strict costs time)
+
+    def _read(self, source: int) -> None:
+        buffer = self._buffers[source]
+        serial, group, tag, length, split, fragments, mpi_tag, pieces, needs_seal = (
+            PACKET.unpack_from(buffer)
+        )
+        end, message = _HEAD + length, self._latest.get(source)
+        if group == FRAGMENT:
+            self._fragments.setdefault(source, {})[tag] = buffer[_HEAD:end]
+        else:
+            if message is None or message.serial != serial:
+                if fragments:
+                    parts = map(self._fragments[source].get, range(fragments))
+                    buffer = bytearray().join([buffer[:_HEAD], *parts, buffer[_HEAD:end]])  # type: ignore[list-item]
+                    end = len(buffer)
+                header, eager = bytes(buffer[_HEAD : _HEAD + split]), buffer[_HEAD + split : end]
+                payload = Incoming(source, mpi_tag, pieces, needs_seal) if pieces else None
+                message = self._latest[source] = Message(source, serial, header, eager, payload)
+            if not message.is_delivered:
+                self._deliver((group, tag), message)
+            if group != CONTROL:
+                self.received[source] = serial
+            if fragments:
+                self._fragments.pop(source, None)
+        if len(self._posted) <= _MOST_POSTED:
+            self._post_receive(source)
+        else:
+            del self._posted[source], self._buffers[source]
