@@ -11,7 +11,7 @@ from rolemaker.mpi import bootstrap
 from rolemaker.mpi.ticket import Ticket
 from rolemaker.net import network
 from rolemaker.rendezvous import RendezvousParameters, get_rendezvous_handler, static
-from rolemaker.rendezvous.embedded import open_c10d
+from rolemaker.rendezvous.embedded import is_hosting, open_c10d
 from rolemaker.rendezvous.parameters import join_timeout, network_endpoint, parse_url, roster
 from rolemaker.rendezvous.registry import is_backend
 from rolemaker.roles.endpoint import Endpoint
@@ -47,7 +47,7 @@ def form_world(settings: Settings, info: LaunchInfo) -> int:
         bootstrap.start_mpi(ticket, joined.rank, joined.world_size, settings.join_timeout)
         if joined.rank == 0:
             handler.set_closed()
-        if params.get("host") == "any" and params._is_hosting:
+        if params.get("host") == "any" and is_hosting(params):
             atexit.register(stack.pop_all().close)  # so a late scheduler sees that it is not needed
     return joined.rank
 
@@ -58,7 +58,7 @@ def serve_store(settings: Settings, info: LaunchInfo) -> None:
     if params.backend == "c10d":
         params.config["is_host"] = True
         with contextlib.closing(open_c10d(params)) as store:
-            if params._is_hosting:
+            if is_hosting(params):
                 static.await_end(store, params)
 
 

@@ -13,7 +13,7 @@ from rolemaker.errors import LaunchError
 from rolemaker.launch.config import LaunchConfig
 from rolemaker.launch.console import Console
 from rolemaker.launch.logs import ChildLog
-from rolemaker.launch.process import ProcessContext, terminate_all
+from rolemaker.launch.process import ChildProcess, terminate_all
 from rolemaker.mpi import lifecycle
 
 _MOST_LINES_REPEATED = 30
@@ -27,7 +27,7 @@ class Failure(NamedTuple):
 
 class Child(NamedTuple):
     name: str
-    process: ProcessContext
+    process: ChildProcess
     log: ChildLog
 
 
@@ -68,7 +68,7 @@ class Children:
             )
         except OSError as error:
             raise LaunchError(f"The output of {name} cannot be kept: {error}.") from None
-        process = ProcessContext(
+        process = ChildProcess(
             command,
             self._env,
             variables=variables,
@@ -114,7 +114,7 @@ class Children:
         if not self._children:
             return
         processes = [child.process for child in self._children]
-        for process in filter(ProcessContext.alive, processes):
+        for process in filter(ChildProcess.alive, processes):
             lifecycle.unlink_mpich_files(process.pid)
         terminate_all(processes, self._config.grace, is_urgent)
         until = time.monotonic() + self._config.grace

@@ -98,7 +98,8 @@ class ProcessContext:
     def terminate(self, force: bool = False) -> None:
         """SIGTERM to the child and its descendants, and SIGKILL after ``grace`` seconds (with
         ``force``, at once). Returns when they are gone."""
-        terminate_all([self], 0.0 if force else self.grace)
+        _end([self], {self._mark}, 0.0 if force else self.grace)
+        self._cleanup.close()
 
     def _environment(self) -> dict[str, str]:
         env = self._env | self._variables
@@ -117,11 +118,32 @@ class ProcessContext:
         return {name: value for name, value in env.items() if name not in moved}
 
 
+class ChildProcess(ProcessContext):
+    """One of a launcher's children, which are ended together."""
+
+    @property
+    def mark(self) -> str:
+        return self._mark
+
+    def remove_files(self) -> None:
+        self._cleanup.close()
+
+
 def terminate_all(
-    contexts: Sequence[ProcessContext], grace: float, is_urgent: Callable[[], bool] = bool
+    children: Sequence[ChildProcess], grace: float, is_urgent: Callable[[], bool]
 ) -> None:
     """``terminate`` several children within one grace period."""
-    marks = {context._mark for context in contexts}
+    _end(children, {child.mark for child in children}, grace, is_urgent)
+    for child in children:
+        child.remove_files()
+
+
+def _end(
+    contexts: Sequence[ProcessContext],
+    marks: set[str],
+    grace: float,
+    is_urgent: Callable[[], bool] = bool,
+) -> None:
     # An ended child's session lives on in its orphans, unless its id has gone to a stranger.
     started = [(context.pid, context.alive()) for context in contexts if context.pid]
     sessions = {
@@ -130,4 +152,3 @@ def terminate_all(
     descendants.end(lambda: descendants.find(marks, sessions), grace, is_urgent)
     for context in contexts:
         context.wait(timeout=1)
-        context._cleanup.close()

@@ -18,10 +18,10 @@ from rolemaker._util.polling import looks
 from rolemaker._util.wording import listed
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.net import network
+from rolemaker.rendezvous.embedded import hosting_doubt, is_hosting
 from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix
 from rolemaker.rendezvous.parameters import (
     RendezvousParameters,
-    hosting_doubt,
     join_timeout,
     roster,
 )
@@ -104,7 +104,7 @@ class DynamicRendezvous(RendezvousHandler):
                 self._replace(data, wanted)
             time.sleep(_POLL * len(record.members) / 8)  # each look reads every heartbeat
         absence = self._absence(record)
-        if self._params._is_hosting and self._id in record.ids:  # the store ends with this member
+        if is_hosting(self._params) and self._id in record.ids:  # the store ends with this member
             self._replace(data, _Record(record.generation, "closed", error=absence))
         raise RendezvousError(absence)
 

@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+import weakref
 
 from rolemaker import settings
 from rolemaker._util.polling import looks
@@ -17,6 +18,9 @@ from rolemaker.store.records import decode, encode
 
 DEFAULT_PORT = 29400  # as in torch
 _REFUSALS_TO_BELIEVE = 3.0  # seconds; the last job's store may be just closing
+
+# The members that have started a store, each with whether the endpoint is on another host.
+_hosting: weakref.WeakKeyDictionary[RendezvousParameters, bool] = weakref.WeakKeyDictionary()
 
 
 def open_c10d(params: RendezvousParameters) -> Store:
@@ -39,6 +43,20 @@ def open_c10d(params: RendezvousParameters) -> Store:
     return store
 
 
+def is_hosting(params: RendezvousParameters) -> bool:
+    """Whether this member has started the embedded store."""
+    return params in _hosting
+
+
+def hosting_doubt(params: RendezvousParameters) -> str:
+    """A sentence to add when members do not come, if they may be looking on another host."""
+    doubt = (
+        f" This member hosts the store, but {params.endpoint} is not on its host: "
+        "give rank 0 to the member there, and to no other."
+    )
+    return doubt if _hosting.get(params) else ""
+
+
 def _host(
     endpoint: Endpoint, secret: str | None, params: RendezvousParameters, must: bool
 ) -> c10d.C10dStore | None:
@@ -57,7 +75,7 @@ def _host(
             "Choose a free port, or end the program that holds this one."
         ) from None
     store.compare_set("owner", None, _owner(params))
-    params._is_hosting, params._is_forwarded = True, is_forwarded
+    _hosting[params] = is_forwarded
     return store
 
 

@@ -47,8 +47,6 @@ class RendezvousParameters:
         self.rank = rank
         self.plan = plan
         self.config = config
-        # Set once this member has started the embedded store, and if not at the endpoint itself.
-        self._is_hosting = self._is_forwarded = False
 
     def get(self, key: str, default: Any = None) -> Any:
         """An option as it was given."""
@@ -79,15 +77,6 @@ def read_timeout(params: RendezvousParameters) -> float:
 
 def roster(params: RendezvousParameters) -> Roster:
     return Roster((), params.plan)
-
-
-def hosting_doubt(params: RendezvousParameters) -> str:
-    """A sentence to add when members do not come, if they may be looking on another host."""
-    doubt = (
-        f" This member hosts the store, but {params.endpoint} is not on its host: "
-        "give rank 0 to the member there, and to no other."
-    )
-    return doubt if params._is_forwarded else ""
 
 
 def network_endpoint(params: RendezvousParameters) -> Endpoint | None:

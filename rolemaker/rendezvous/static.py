@@ -12,10 +12,10 @@ from typing import Any
 from rolemaker._util.polling import looks
 from rolemaker.errors import RendezvousError
 from rolemaker.net import network
+from rolemaker.rendezvous.embedded import hosting_doubt
 from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix
 from rolemaker.rendezvous.parameters import (
     RendezvousParameters,
-    hosting_doubt,
     join_timeout,
     roster,
 )
