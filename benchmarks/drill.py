@@ -30,7 +30,7 @@ LIMIT = 18  # seconds; a job that outlives this has hung
 # to the first error (or, where no rank sees one, to the end of the job).
 EXPECTED = {
     "raise": (r"{who} failed, so the job ends:.*RuntimeError: injected", 5),
-    "exit": (r"PeerError: .*\n  {who} +ended\n", 2),
+    "exit": (r"{who} called sys\.exit\(7\), so the job ends", 5),
     "return": (r"PeerError: .*\n  {who} +ended\n", 2),
     "mismatch": (r"MismatchError: .*\n  {who} ", 2),
     "sleep": (

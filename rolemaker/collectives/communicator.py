@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -136,7 +137,8 @@ class Communicator:
             context.membership.revoke(group, group.entered, error, FAILURE_GRACE)
 
     def _busy(self, name: str) -> RoleMakerError:
-        if frames.count_calls_of(Communicator.call) > 1:
+        stack = frames.stack(sys._getframe())
+        if sum(frame.f_code is Communicator.call.__code__ for frame in stack) > 1:
             return interrupts.refusal(f"{self.group.name}.{name}")
         return RoleMakerError(
             f"{self.group.name}.{name} was called while another thread is in a collective on that "

@@ -16,7 +16,7 @@ from rolemaker.collectives.buffers import OBJECT, Array, Spec, Unusable, as_byte
 from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.point_to_point import PointToPoint, Work
 from rolemaker.errors import ConfigError, MismatchError, PeerError
-from rolemaker.health import frames
+from rolemaker.health import threads
 from rolemaker.transport import backoff
 from rolemaker.transport.message import EAGER_BYTES, Address, Message, Outgoing
 
@@ -268,7 +268,9 @@ class Messages:
         )
 
     def _check_not_hopeless(self, label: str, address: Address) -> None:
-        if len(frames.user_threads()) == 1 and not self._messenger.peek(address, self._indexes):
+        has_come = functools.partial(self._messenger.peek, address, self._indexes)
+        # Look again last, since a thread may send just before it ends.
+        if not has_come() and len(threads.active_threads()) == 1 and not has_come():
             shown = self.peers.work(label, 0).label
             raise PeerError(f"{shown} has nobody to hear from. Start more processes.")
 

@@ -1,6 +1,42 @@
 """How the others are told why a process leaves."""
 
-from rolemaker.health import frames
+import sys
+import traceback
+
+from rolemaker.errors import PeerError
+from rolemaker.health import bytecode, exit_status, frames
+
+
+def passing_failure() -> str:
+    """``failure_of`` the exception that is passing through the caller, unless it is handled."""
+    error = sys.exc_info()[1]
+    if error is None or _is_handled(error):
+        return ""
+    if isinstance(error, SystemExit):
+        exit_status.follow(error)
+    return failure_of(error)
+
+
+def _is_handled(error: BaseException) -> bool:
+    """``sys.exc_info`` is the same in ``except`` as in ``finally``, so ask the handling frame."""
+    running = frames.stack(sys._getframe())
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame in running:
+            return bytecode.may_swallow(frame)
+    return False
+
+
+def peer_error_behind(error: BaseException | None) -> PeerError | None:
+    """The ``PeerError`` that this error is or came from, even if ``from None`` hides it."""
+    pending, seen = [error], set()
+    while pending:
+        error = pending.pop()
+        if isinstance(error, PeerError):
+            return error
+        if error is not None and id(error) not in seen:
+            seen.add(id(error))
+            pending += [error.__context__, error.__cause__]
+    return None
 
 
 def failure_of(error: BaseException | None) -> str:

@@ -1,10 +1,6 @@
 """Finding where the user's threads are."""
 
 import os
-import sys
-import threading
-import traceback
-from collections.abc import Callable
 from types import FrameType, TracebackType
 
 OWN_THREAD_PREFIX = "rolemaker-"
@@ -12,14 +8,22 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
-def user_threads() -> dict[int, FrameType]:
-    """The current frame of each thread that could still run the user's code."""
-    frames = sys._current_frames()
-    for thread in threading.enumerate():
-        # A main thread that has ended only waits for the others.
-        if thread.name.startswith(OWN_THREAD_PREFIX) or not thread.is_alive():
-            frames.pop(thread.ident or 0, None)
-    return frames
+def stack(frame: FrameType | None) -> list[FrameType]:
+    """A frame and its callers, from the innermost."""
+    found = []
+    while frame:
+        found.append(frame)
+        frame = frame.f_back
+    return found
+
+
+def is_in_rolemaker(top: FrameType) -> bool:
+    """Whether a thread runs our code, or the standard library's for us."""
+    for frame in stack(top):
+        path = frame.f_code.co_filename
+        if not path.startswith(_STANDARD_LIBRARY) or "-packages" in path:
+            return path.startswith(_PACKAGE)
+    return False
 
 
 def user_line(frame: FrameType | None) -> str:
@@ -56,9 +60,3 @@ def cut_at_library(trace: TracebackType | None) -> None:
         trace = trace.tb_next
     if last and last.tb_next:
         last.tb_next.tb_next = None
-
-
-def count_calls_of(function: Callable[..., object]) -> int:
-    """How often this thread is inside ``function``. More than once means a signal handler."""
-    stack = traceback.walk_stack(sys._getframe())
-    return sum(frame.f_code is function.__code__ for frame, _ in stack)

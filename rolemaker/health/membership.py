@@ -5,14 +5,13 @@ so it hears from them directly, after all that they sent before.
 """
 
 import enum
-import sys
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from rolemaker.errors import RoleMakerError, StallError
 from rolemaker.health import control, overlay
-from rolemaker.health.exit_reason import failure_of
+from rolemaker.health.exit_reason import passing_failure
 from rolemaker.health.work import Departure, GroupState, Revocation, Work
 from rolemaker.transport.messenger import Messenger
 
@@ -121,9 +120,8 @@ class Membership:
 
         A failure that is passing through replaces ``how``.
         """
-        error = sys.exc_info()[1]
-        failure = failure_of(error)
-        grace = FAILURE_GRACE if failure and not isinstance(error, SystemExit) else 0.0
+        failure = passing_failure()
+        grace = FAILURE_GRACE if failure else 0.0
         with self._messenger.lock:
             if self.has_left:
                 return

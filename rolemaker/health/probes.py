@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rolemaker._util.wording import MOST_LISTED
-from rolemaker.health import control, frames
+from rolemaker.health import control, frames, threads
 from rolemaker.health.membership import Membership
 from rolemaker.health.status import Status, WaitStatus, bits_of
 from rolemaker.health.work import Work
@@ -88,7 +88,7 @@ class Prober:
         return time.monotonic() - self._activity[1]
 
     def _status(self) -> Status:
-        active = frames.user_threads()
+        active = threads.active_threads()
         waits, main = self.waits(), threading.main_thread().ident or 0
         # Another thread's heartbeats are no progress while the main one sits in a single wait.
         main_waited = time.monotonic() - waits[main].started if main in waits else 0.0
@@ -100,7 +100,7 @@ class Prober:
             sent=sent,
             received=received,
             idle=max(self.idle_time(), main_waited),
-            line=frames.user_line(active.get(main)),
+            line=frames.user_line(threads.user_threads().get(main)),
             is_main_waiting=bool(waits) and (main in waits or main not in active),
         )
 

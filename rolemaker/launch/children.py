@@ -1,6 +1,7 @@
 """One generation's processes on this node."""
 
 import functools
+import os
 import queue
 import signal
 import threading
@@ -14,9 +15,10 @@ from rolemaker.launch.config import LaunchConfig
 from rolemaker.launch.console import Console
 from rolemaker.launch.logs import ChildLog
 from rolemaker.launch.process import ChildProcess, terminate_all
-from rolemaker.mpi import lifecycle
+from rolemaker.mpi import exit_note, lifecycle
 
 _MOST_LINES_REPEATED = 30
+_MEMORY_HINT = " Running out of memory is a common cause: see dmesg, or the job's memory limit."
 
 
 class Failure(NamedTuple):
@@ -29,6 +31,7 @@ class Child(NamedTuple):
     name: str
     process: ChildProcess
     log: ChildLog
+    note: Path  # where it says that it fails only because a peer has left
 
 
 class Children:
@@ -68,9 +71,10 @@ class Children:
             )
         except OSError as error:
             raise LaunchError(f"The output of {name} cannot be kept: {error}.") from None
+        note = Path(self._folder, f"exit_note.{os.urandom(4).hex()}")
         process = ChildProcess(
             command,
-            self._env,
+            {**self._env, exit_note.VARIABLE: str(note)},
             variables=variables,
             rank=rank,
             backup_dir=self._folder,
@@ -78,7 +82,7 @@ class Children:
             stderr=log.write_ends[1],
             pass_fds=pass_fds,
         )
-        child = Child(name, process, log)
+        child = Child(name, process, log, note)
         self._children.append(child)
         process.start()
         log.release_write_ends()
@@ -135,10 +139,14 @@ def _failure_of(child: Child) -> Failure:
     start = tail.rfind("Traceback (most recent call last):") if is_exception else -1
     lines = tail[max(0, start) :].splitlines()[-(_MOST_LINES_REPEATED if start >= 0 else 5) :]
     how = f"exited with status {code}" if code > 0 else f"was killed by {signal_name(-code)}"
-    parts = [f"{child.name} {how}.", *(f"  | {line[:500]}" for line in lines)]
+    is_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)  # a shell or mpirun gives 137
+    parts = [f"{child.name} {how}.{_MEMORY_HINT if is_killed else ''}"]
+    parts += [f"  | {line[:500]}" for line in lines]
+    peer_error = exit_note.read(child.note).splitlines()[:_MOST_LINES_REPEATED]
+    if not set(peer_error) <= set(lines):  # it was wrapped in another exception
+        parts += ["  That came from:", *(f"  | {line[:500]}" for line in peer_error)]
     parts += [f"  log: {child.log.path}"] if child.log.path else []
-    is_consequence = code == 1 and any(line.startswith("rolemaker.PeerError") for line in lines)
-    return Failure(code if code > 0 else 128 - code, "\n".join(parts), is_consequence)
+    return Failure(code if code > 0 else 128 - code, "\n".join(parts), bool(peer_error))
 
 
 def signal_name(number: int) -> str:

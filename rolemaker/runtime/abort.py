@@ -1,6 +1,7 @@
 """Ending the whole job at once, and having one rank say why."""
 
 import contextlib
+import io
 import os
 import sys
 import time
@@ -9,8 +10,10 @@ from typing import TYPE_CHECKING
 
 from rolemaker.errors import RoleMakerError
 from rolemaker.health import frames
-from rolemaker.mpi import lifecycle
+from rolemaker.health.exit_reason import peer_error_behind
+from rolemaker.mpi import exit_note, lifecycle
 from rolemaker.runtime.context import Context
+from rolemaker.settings import COORDINATOR, variable
 from rolemaker.transport import backoff
 
 if TYPE_CHECKING:
@@ -29,7 +32,11 @@ def on_uncaught(
 ) -> None:
     """``show`` the error, unless another rank does, and abort."""
     try:
+        # An outer hook, such as torch's, may collect the output to print it once we return.
+        if isinstance(sys.stderr, io.StringIO):
+            sys.stderr = sys.__stderr__
         flush()
+        tell_launcher(error)
         if context:
             _await_turn(context, error)
             say(f"rolemaker: {context.roster.name(context.rank)} failed, so the job ends:")
@@ -39,6 +46,27 @@ def on_uncaught(
     finally:
         reason = f"failed with {type(error).__name__}: {error}".partition("\n")[0].rstrip(": ")
         abort(130 if isinstance(error, KeyboardInterrupt) else 1, reason, death_watch)
+
+
+def on_exit(
+    status: int, error: SystemExit, context: Context | None, death_watch: "DeathWatch | None"
+) -> None:
+    """Abort with the status of a ``SystemExit`` that nobody caught."""
+    reason = f"called sys.exit({error.code!r:.80})"
+    try:
+        flush()
+        tell_launcher(error)
+        if context and not variable(COORDINATOR):  # rolemaker launch names the rank itself
+            _await_turn(context, error)
+            say(f"rolemaker: {context.roster.name(context.rank)} {reason}, so the job ends.")
+    finally:
+        abort(status, reason, death_watch)
+
+
+def tell_launcher(error: BaseException | None) -> None:
+    """Keep ``rolemaker launch`` from blaming this rank, if it fails because a peer has left."""
+    if cause := peer_error_behind(error):
+        exit_note.write(f"rolemaker.PeerError: {cause}")
 
 
 def on_death(who: str, reason: str, own_name: str) -> None:
@@ -56,7 +84,7 @@ def _await_turn(context: Context, error: BaseException) -> None:
     membership = context.membership
     # Errors of this library on several ranks are views of one event, and second to any other.
     cause = _users_exception(error)
-    is_ours = cause is None
+    is_ours = cause is None or peer_error_behind(cause) is not None
     summary = "" if is_ours else f"{type(cause).__name__}: {cause!s:.200}"
     context.messenger.progress()
     is_late = any(is_ours or other == summary for other in membership.failures.values())

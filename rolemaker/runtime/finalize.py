@@ -1,6 +1,5 @@
 """How a process leaves its jobs: at exit, on an uncaught exception, or in a forked child."""
 
-import atexit
 import contextlib
 import os
 import sys
@@ -9,11 +8,11 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from rolemaker.health import reports
+from rolemaker.health import exit_status, reports
 from rolemaker.health.membership import PeerState
 from rolemaker.mpi import LEFT, lifecycle
 from rolemaker.roles.roster import Roster
-from rolemaker.runtime import abort
+from rolemaker.runtime import abort, last_at_exit
 from rolemaker.runtime.connection import Connection
 from rolemaker.runtime.context import Context
 from rolemaker.settings import COORDINATOR, Settings, variable
@@ -111,7 +110,7 @@ def _install() -> None:
     _is_installed = True
     from mpi4py import MPI
 
-    atexit.register(_at_exit)
+    last_at_exit.register(_at_exit)  # the program's own handlers may still make calls
     if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
         util.Finalize(None, _at_exit, exitpriority=-100)  # its forked children skip atexit
     os.register_at_fork(after_in_child=_disown)
@@ -119,9 +118,12 @@ def _install() -> None:
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: _leave_all()), None)
     if MPI.COMM_WORLD.size > 1:
         sys.excepthook = _ending_the_job(sys.excepthook)
+        exit_status.watch(_on_failing_exit)
+        # An abort would lose whatever other ranks still hold in their buffers. Half a line is
+        # held back, or mpirun would mix it with others; rolemaker launch keeps them apart.
+        keeps_half_lines = bool(variable(COORDINATOR))
         with contextlib.suppress(AttributeError, ValueError, OSError):
-            # An abort would lose whatever other ranks still hold in their buffers.
-            sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
+            sys.stdout.reconfigure(line_buffering=True, write_through=keeps_half_lines)  # type: ignore[union-attr]
 
 
 def _disown() -> None:
@@ -134,14 +136,16 @@ def _disown() -> None:
 
 
 def _at_exit() -> None:
+    is_status_hidden = exit_status.finish()
     if lifecycle.is_running():
-        _leave_all()
+        abort.tell_launcher(getattr(sys, "last_value", None))  # if another hook replaced ours
+        _leave_all(is_status_hidden and not _death_watch)
         lifecycle.finalize()
     if _death_watch:
         _death_watch.end(LEFT)
 
 
-def _leave_all() -> None:
+def _leave_all(is_status_hidden: bool = False) -> None:
     """Announce the exit, then sleep until all have left: Finalize would spin or hang."""
     abort.flush()
     for context in _contexts:
@@ -151,8 +155,12 @@ def _leave_all() -> None:
     began, messenger = time.monotonic(), _contexts[-1].messenger if _contexts else None
 
     def check() -> None:
+        nonlocal is_status_hidden
+        waited = time.monotonic() - began
         for context in _contexts:
-            _check_stragglers(context, time.monotonic() - began)
+            _check_stragglers(context, waited)
+            if is_status_hidden and waited > context.settings.warn_after:
+                is_status_hidden = not _warn_of_hidden_status(context, waited)
 
     try:
         backoff.wait_until(
@@ -190,13 +198,37 @@ def _check_stragglers(context: Context, waited: float) -> None:
         )
 
 
+def _warn_of_hidden_status(context: Context, waited: float) -> bool:
+    """If this rank has failed, the others may be waiting for it in a call that is not ours."""
+    running = set(range(context.size)) - {context.rank} - context.membership.departures.keys()
+    if running:
+        is_known = running <= context.membership.neighbours  # only those say when they end
+        reports.warn(
+            f"{context.roster.name(context.rank)} has ended with a status that Python does not "
+            f"reveal, and has waited {waited:.0f} s for "
+            f"{context.roster.name(*running) if is_known else 'the others'} to end. "
+            "To have a failure end the job, write 'status = main()' and then 'sys.exit(status)'."
+        )
+    return bool(running)
+
+
+def _live_context() -> Context | None:
+    return next(
+        (context for context in reversed(_contexts) if not context.shutdown.has_begun), None
+    )
+
+
+def _on_failing_exit(status: int, error: SystemExit) -> None:
+    if lifecycle.is_running():
+        abort.on_exit(status, error, _live_context(), _death_watch)
+
+
 def _ending_the_job(show: _Hook) -> _Hook:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if lifecycle.is_running():
-            context = next(
-                (context for context in reversed(_contexts) if not context.shutdown.has_begun), None
+            abort.on_uncaught(
+                error, lambda: show(kind, error, trace), _live_context(), _death_watch
             )
-            abort.on_uncaught(error, lambda: show(kind, error, trace), context, _death_watch)
         else:
             show(kind, error, trace)
 

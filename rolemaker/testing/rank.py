@@ -10,6 +10,7 @@ from pathlib import Path
 import cloudpickle
 
 from rolemaker.errors import LaunchError
+from rolemaker.health.exit_reason import peer_error_behind
 from rolemaker.makers.auto import init
 from rolemaker.roles.roster import Roster
 
@@ -29,7 +30,8 @@ def main(folder: Path) -> None:
             data = cloudpickle.dumps(LaunchError(f"{who} ended by {error!r}") if is_exit else error)
         except Exception:
             data = b""
-        _write(folder / f"{os.getpid()}.failure", pickle.dumps((moment, who, trace, data)))
+        order = (peer_error_behind(error) is not None, moment)  # causes before consequences
+        _write(folder / f"{os.getpid()}.failure", pickle.dumps((order, who, trace, data)))
         raise
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from rolemaker._util.wording import folded, plural
-from rolemaker.errors import ConfigError, LaunchError, PeerError, StallError
+from rolemaker.errors import ConfigError, LaunchError, StallError
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.mpi import launcher
 from rolemaker.roles.layout import LayoutSpec
@@ -81,12 +81,12 @@ def run(
 def _raise_first_failure(folder: Path) -> None:
     failures = []
     for path in folder.glob("*.failure"):
-        moment, who, trace, data = pickle.loads(path.read_bytes())
+        order, who, trace, data = pickle.loads(path.read_bytes())
         try:
             error = pickle.loads(data)
         except Exception:
             error = LaunchError(f"{who} raised {trace.splitlines()[-1]}")
-        failures.append(((isinstance(error, PeerError), moment), who, trace, error))
+        failures.append((order, who, trace, error))
     if failures:
         _, who, trace, error = min(failures, key=lambda failure: failure[0])
         raise error from RankTraceback(f"on {who}\n{trace}")

@@ -85,7 +85,7 @@ def test_a_latecomer_never_gets_a_wrong_result(path):
     assert run(body, 3, env=path) == [[True] * 6] * 3
 
 
-@pytest.mark.parametrize("leaving", ["sys.exit(7)", "pass"])
+@pytest.mark.parametrize("leaving", ["sys.exit(0)", "pass"])
 def test_waiting_for_a_rank_that_ends(tmp_path, path, leaving):
     source = f"""
     job = rolemaker.init("symmetric")
@@ -132,12 +132,12 @@ def test_a_rank_that_nobody_needs_may_end_early(tmp_path, path):
     source = """
     job = rolemaker.init("server:1,worker:*")
     if job.is_server():
-        sys.exit(7)
+        sys.exit(0)
     time.sleep(4)
     print(job.workers.all_reduce(111))
     """
     outcome = mpirun(3, write_script(tmp_path, source), env=path)
-    assert (outcome.status, outcome.stdout.count("222")) == (7, 2)
+    assert (outcome.status, outcome.stdout.count("222")) == (0, 2)
 
 
 def test_groups_entered_in_different_orders_are_a_deadlock(tmp_path, path):
