@@ -59,6 +59,8 @@ def on_exit(
         if context and not variable(COORDINATOR):  # rolemaker launch names the rank itself
             _await_turn(context, error)
             say(f"rolemaker: {context.roster.name(context.rank)} {reason}, so the job ends.")
+        if not isinstance(error.code, int):
+            say(str(error.code))  # Python would print this only after we return
     finally:
         abort(status, reason, death_watch)
 
