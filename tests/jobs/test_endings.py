@@ -161,3 +161,20 @@ def test_a_killed_rank_keeps_its_half_line_and_memory_is_suggested(mpich, tmp_pa
     outcome = execute([*LAUNCH, "-n", 2, write_script(tmp_path, source)])
     assert (outcome.status, outcome.stdout.strip()) == (137, "[rank 1] loading...")
     assert "was killed by SIGKILL. Running out of memory" in outcome.stderr
+
+
+def test_os_exit_under_the_launcher_is_a_departure(mpich, tmp_path):
+    source = """
+    job = rolemaker.init()
+    job.world.barrier()
+    if job.rank == 1:
+        job.world.send("last words", 0)
+        os._exit(0)
+    try:
+        print(job.world.recv(1))
+        job.world.barrier()
+    except rolemaker.PeerError as error:
+        print(error.missing)
+    """
+    outcome = execute([*LAUNCH, "-n", 2, write_script(tmp_path, source)])
+    assert re.search(r"last words\n.*\[1\]\n", succeeded(outcome))

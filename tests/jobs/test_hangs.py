@@ -346,3 +346,50 @@ def test_closing_a_group_under_another_threads_collective():
         return str(error)
 
     assert "was waiting when this process closed the group" in run(body, 2)[0]
+
+
+def test_a_deadlock_report_names_those_who_left():
+    def body(job):
+        return None if job.rank == 2 else str(caught(job.world.recv_any))
+
+    report = run(body, 3)[0]
+    assert re.search(r"worker 0 \(.* in world.recv_any at \S+, for worker 1\n", report)
+    assert re.search(r"worker 2 \(.* has gone: ended", report)
+
+
+def test_a_deadlock_that_another_thread_might_break_is_logged_as_probable(tmp_path):
+    source = """
+    import logging, threading
+    job, logged = rolemaker.init(), threading.Event()
+    logging.getLogger("rolemaker").addFilter(lambda record: logged.set() or True)
+    if job.rank == 0:
+        threading.Thread(target=lambda: logged.wait(40) and job.world.send(None, 1)).start()
+    job.world.recv(1 - job.rank)
+    job.world.send(None, 0)
+    """
+    outcome = mpirun(2, write_script(tmp_path, source))
+    assert (outcome.status, outcome.stderr.count("probable deadlock")) == (0, 1)
+    assert re.search(r"worker 1 .* in world.recv at job.py:9, for worker 0", outcome.stderr)
+
+
+def test_the_overlay_of_a_large_job_on_real_ranks(tmp_path):
+    """With so few neighbours, most ranks hear of a departure only by following."""
+    source = """
+    from rolemaker.health import overlay
+    overlay.FANOUT = 2
+    overlay.neighbours = lambda members, rank: {members[members.index(rank) - 1]}
+    job = rolemaker.init()
+    group = job.world.split(0)
+    if job.rank == 2:
+        group.send("last words", 4)
+        sys.exit()
+    if job.rank == 4:
+        assert group.recv(2) == "last words"
+    for call in (lambda: group.recv(2), job.world.barrier):
+        try:
+            call()
+        except rolemaker.PeerError as error:
+            print(error.missing)
+    """
+    outcome = mpirun(6, write_script(tmp_path, source))
+    assert (outcome.status, outcome.stdout.count("[2]"), outcome.stderr) == (0, 10, "")

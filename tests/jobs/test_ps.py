@@ -1,4 +1,6 @@
 import contextlib
+import ctypes
+import math
 import os
 import re
 import signal
@@ -409,3 +411,14 @@ def test_a_reader_never_sees_a_torn_table_and_may_sync_late(path):
         return all(first == second for first, second in pulls)
 
     assert run(body, 4, "server:2,worker:1,evaluator:1", env=path)[-1] is True
+
+
+def test_a_client_with_no_time_limit_waits_for_a_server_that_holds_the_gil():
+    def body(job):
+        if job.is_server():
+            busy = ps.SGD(lambda step: ctypes.PyDLL(None).sleep(8) + 1)
+            return ps.serve(job, {"w": ps.Dense(1, busy)}) and None
+        with ps.connect(job) as client:
+            return client.push_pull("w", [1], step=True, timeout=math.inf).tolist()
+
+    assert run(body, 2, "symmetric", env={"ROLEMAKER_HOST_TIMEOUT": "1"})[1] == [-1]

@@ -1,0 +1,65 @@
+"""What messages may cost their two ends."""
+
+import gc
+import time
+import tracemalloc
+
+import numpy as np
+from support import caught
+
+from rolemaker.testing import run
+
+
+def test_a_sender_waits_at_the_limit_and_a_closed_group_frees_its_messages():
+    def body(job):
+        world, group, x = job.world, job.world.split(0), np.ones(8000)
+        if job.rank == 0:
+            count = 1
+            while not (error := caught(group.send, x, 1, timeout=1)):
+                count += 1
+            world.send(count, 1)
+            for _ in range(200):  # the receiver takes some, which makes room
+                group.send(x, 1)
+            world.barrier()
+            return str(error)
+        tracemalloc.start()
+        count = world.recv(0)
+        held = tracemalloc.get_traced_memory()[0]
+        assert all(group.recv(0).sum() == 8000 for _ in range(400))
+        world.barrier()
+        group.close()
+        gc.collect()
+        return count * x.nbytes >> 20, held >> 20, tracemalloc.get_traced_memory()[0] >> 20
+
+    error, (sent, held, kept) = run(body, 2)
+    assert "It has not received 64 MiB of earlier messages" in error
+    assert 64 <= sent <= held < 80
+    assert kept < 2
+
+
+def test_a_blocking_send_makes_no_copy_and_nobody_sleeps_while_it_moves(path):
+    def body(job):
+        world, x, sleeps = job.world, np.ones(4 << 20), []
+        moving = job._context.messenger._moving
+        sleep, doorbell = time.sleep, type(job._context.messenger.bells.get(job.rank))
+        time.sleep = lambda seconds: (sleeps.append(bool(moving)), sleep(seconds))
+        if hasattr(doorbell, "sleep"):
+            doorbell.sleep = lambda *arguments: time.sleep(min(arguments[-1], 0.005))
+        world.barrier()
+        tracemalloc.start()
+        if job.rank == 0:
+            world.send(x, 1, timeout=30)
+            peak = tracemalloc.get_traced_memory()[1]
+            world.isend(x, 1)
+            world.barrier()  # which has to drive the isend
+        else:
+            sleep(0.2)
+            world.recv(0, out=x)
+            peak = tracemalloc.get_traced_memory()[1]
+            world.recv(0, out=x)
+            world.barrier()
+        return peak < x.nbytes / 8, set(sleeps)
+
+    (is_lean, sleeps), (is_lean_too, sleeps_too) = run(body, 2, env=path)
+    assert is_lean and is_lean_too
+    assert sleeps | sleeps_too == {False}
