@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rolemaker.collectives.buffers import Array, share_bounds
-from rolemaker.collectives.group import Group
+from rolemaker.collectives.group import Group, ReduceOp
 
 COLLECTIVES = ("barrier", "all_reduce", "all_gather", "broadcast", "reduce_scatter")
 OURS, RAW, COPY, GLOO = "rolemaker", "mpi4py", "copy", "gloo"
@@ -30,7 +30,7 @@ def _repeated(pattern: Array, length: int) -> Array:
     return np.tile(pattern, -(-length // pattern.size))[:length]
 
 
-def make_case(group: Group, name: str, size: int, dtype: np.dtype, op: str, gloo: Any) -> Case:
+def make_case(group: Group, name: str, size: int, dtype: np.dtype, op: ReduceOp, gloo: Any) -> Case:
     """``gloo`` is ``torch.distributed``, started over the group, or None."""
     n, rank, comm = group.size, group.rank, group.comm
     if name == "barrier":

@@ -13,7 +13,7 @@ from rolemaker import __version__
 from rolemaker._util.wording import counted, listed
 from rolemaker.bench.cases import COPY, GLOO, OURS, RAW, make_case
 from rolemaker.bench.timing import interleaved
-from rolemaker.collectives.group import Group, context_of
+from rolemaker.collectives.group import Group, ReduceOp, context_of
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.mpi import library
 from rolemaker.net import network
@@ -71,7 +71,7 @@ def gloo_over(job: RoleMakerBase, group: Group, is_wanted: bool) -> Iterator[Any
 
 
 def measure(
-    group: Group, name: str, size: int, dtype: str, op: str, seconds: float, gloo: Any = None
+    group: Group, name: str, size: int, dtype: str, op: ReduceOp, seconds: float, gloo: Any = None
 ) -> Row:
     """One row of the report. Times are in microseconds, and bandwidths in GB/s."""
     case = make_case(group, name, size, np.dtype(dtype), op, gloo)

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from rolemaker.backends import selection
 from rolemaker.collectives import (
@@ -31,6 +31,16 @@ from rolemaker.runtime.context import Context
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+
+    from rolemaker.collectives.overloads import GroupCalls
+
+ReduceOp = Literal["sum", "prod", "min", "max", "mean", "any", "all"]
+_Method = TypeVar("_Method")
+
+
+def typed_as(overloads: Callable[[], _Method]) -> Callable[[object], _Method]:
+    """Give a method overloads that are kept in another file. Changes nothing at run time."""
+    return lambda method: cast(_Method, method)
 
 
 class Group:
@@ -118,10 +128,11 @@ class Group:
         """Return once every member has called."""
         (self._comm or self._join("barrier")).call("barrier", timeout, barrier.bind)
 
+    @typed_as(lambda: GroupCalls.all_reduce)
     def all_reduce(
         self,
         x: Any,
-        op: str = "sum",
+        op: ReduceOp = "sum",
         out: Any = None,
         weight: float | None = None,
         timeout: float | None = None,
@@ -134,10 +145,11 @@ class Group:
         comm = self._comm or self._join("all_reduce")
         return comm.call("all_reduce", timeout, all_reduce.bind, x, op, out, weight)
 
+    @typed_as(lambda: GroupCalls.all_reduce_many)
     def all_reduce_many(
         self,
         xs: Any,
-        op: str = "sum",
+        op: ReduceOp = "sum",
         out: Any = None,
         weight: float | None = None,
         timeout: float | None = None,
@@ -146,20 +158,28 @@ class Group:
         comm = self._comm or self._join("all_reduce_many")
         return comm.call("all_reduce_many", timeout, all_reduce_many.bind, xs, op, out, weight)
 
+    @typed_as(lambda: GroupCalls.reduce)
     def reduce(
-        self, x: Any, op: str = "sum", root: int = 0, out: Any = None, timeout: float | None = None
+        self,
+        x: Any,
+        op: ReduceOp = "sum",
+        root: int = 0,
+        out: Any = None,
+        timeout: float | None = None,
     ) -> Any:
         """As ``all_reduce``, but only ``root`` gets the result; the others get None."""
         comm = self._comm or self._join("reduce")
         return comm.call("reduce", timeout, reduce.bind, x, op, root, out)
 
+    @typed_as(lambda: GroupCalls.reduce_scatter)
     def reduce_scatter(
-        self, x: Any, op: str = "sum", out: Any = None, timeout: float | None = None
+        self, x: Any, op: ReduceOp = "sum", out: Any = None, timeout: float | None = None
     ) -> Any:
         """This member's rows of the ``all_reduce``, cut as by ``np.array_split``."""
         comm = self._comm or self._join("reduce_scatter")
         return comm.call("reduce_scatter", timeout, reduce_scatter.bind, x, op, out)
 
+    @typed_as(lambda: GroupCalls.all_gather)
     def all_gather(self, x: Any, out: Any = None, timeout: float | None = None) -> Any:
         """A list of every member's array or picklable object.
 
@@ -168,6 +188,7 @@ class Group:
         comm = self._comm or self._join("all_gather")
         return comm.call("all_gather", timeout, all_gather.bind, x, out)
 
+    @typed_as(lambda: GroupCalls.broadcast)
     def broadcast(
         self, x: Any = None, root: int = 0, out: Any = None, timeout: float | None = None
     ) -> Any:
@@ -175,6 +196,7 @@ class Group:
         comm = self._comm or self._join("broadcast")
         return comm.call("broadcast", timeout, broadcast.bind, x, root, out)
 
+    @typed_as(lambda: GroupCalls.gather)
     def gather(
         self, x: Any, root: int = 0, timeout: float | None = None, *, out: Any = None
     ) -> Any:
@@ -182,6 +204,7 @@ class Group:
         comm = self._comm or self._join("gather")
         return comm.call("gather", timeout, gather.bind, x, root, out)
 
+    @typed_as(lambda: GroupCalls.scatter)
     def scatter(
         self, x: Any = None, root: int = 0, timeout: float | None = None, *, out: Any = None
     ) -> Any:
@@ -189,6 +212,7 @@ class Group:
         comm = self._comm or self._join("scatter")
         return comm.call("scatter", timeout, scatter.bind, x, root, out)
 
+    @typed_as(lambda: GroupCalls.all_to_all)
     def all_to_all(self, x: Any, timeout: float | None = None, *, out: Any = None) -> Any:
         """Every member scatters ``x``. Returns a list of what each one sent to this member.
 

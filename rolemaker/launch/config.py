@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from rolemaker._util.text import is_count
 from rolemaker.errors import ConfigError
@@ -37,7 +37,7 @@ class LaunchConfig:
     workers: int | None = None
     role: str | None = None
     layout: LayoutSpec = None
-    run_mode: str | None = None
+    run_mode: Literal["collective", "ps", "rpc"] | None = None
     nnodes: int | str = 1
     node_rank: int | None = None
     rdzv_backend: str | None = None

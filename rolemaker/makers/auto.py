@@ -5,7 +5,7 @@ from typing import Any
 from rolemaker.bootstrap import connect
 from rolemaker.cluster import detection
 from rolemaker.makers import env
-from rolemaker.makers.base import RoleMakerBase
+from rolemaker.makers.base import RoleMakerBase, Transport
 from rolemaker.makers.mpi import MPIRoleMaker
 from rolemaker.roles.layout import LayoutSpec
 from rolemaker.settings import LAYOUT, variable
@@ -16,7 +16,7 @@ def init(
     *,
     timeout: float | None = None,
     join_timeout: float | None = None,
-    transport: str = "auto",
+    transport: Transport = "auto",
     warn_after: float | None = None,
     rendezvous: str | None = None,
 ) -> RoleMakerBase:

@@ -3,13 +3,19 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from rolemaker._util.wording import plural
 from rolemaker.bootstrap import connect, handshake
 from rolemaker.cluster import LaunchInfo
 from rolemaker.cluster.variables import c10d_url
-from rolemaker.collectives.group import Group, make_users_comm, release_with_splits
+from rolemaker.collectives.group import (
+    Group,
+    ReduceOp,
+    make_users_comm,
+    release_with_splits,
+    typed_as,
+)
 from rolemaker.errors import ConfigError, RoleMakerError
 from rolemaker.makers.paddle_forms import PaddleForms
 from rolemaker.roles.endpoint import Endpoint
@@ -17,8 +23,13 @@ from rolemaker.roles.plan import Plan, Role, role_name
 from rolemaker.runtime.context import Context
 from rolemaker.settings import Settings, restart_count
 
+if TYPE_CHECKING:
+    from rolemaker.collectives.overloads import RoleMakerCalls
+
+_Item = TypeVar("_Item")
 _Self = TypeVar("_Self", bound="RoleMakerBase")
 GroupSpec = Group | str | int | Sequence[str | int]
+Transport = Literal["auto", "mpi"]
 
 
 class RoleMakerBase(PaddleForms, ABC):
@@ -37,7 +48,7 @@ class RoleMakerBase(PaddleForms, ABC):
         *,
         timeout: float | None = None,
         join_timeout: float | None = None,
-        transport: str = "auto",
+        transport: Transport = "auto",
         warn_after: float | None = None,
         rendezvous: str | None = None,
     ) -> None:
@@ -294,13 +305,16 @@ class RoleMakerBase(PaddleForms, ABC):
         """``Group.barrier`` over a role, a list of roles, or "all"."""
         chosen_group(self, group).barrier(timeout)
 
+    @typed_as(lambda: RoleMakerCalls.all_reduce)
     def all_reduce(
-        self, x: Any, op: str = "sum", group: GroupSpec = "all", timeout: float | None = None
+        self, x: Any, op: ReduceOp = "sum", group: GroupSpec = "all", timeout: float | None = None
     ) -> Any:
         """``Group.all_reduce`` over a role, a list of roles, or "all"."""
         return chosen_group(self, group).all_reduce(x, op, timeout=timeout)
 
-    def all_gather(self, x: Any, group: GroupSpec = "all", timeout: float | None = None) -> Any:
+    def all_gather(
+        self, x: _Item, group: GroupSpec = "all", timeout: float | None = None
+    ) -> list[_Item]:
         """``Group.all_gather`` over a role, a list of roles, or "all"."""
         return chosen_group(self, group).all_gather(x, timeout=timeout)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rolemaker.bootstrap import connect, handshake
 from rolemaker.cluster import LaunchInfo, detection, labels, slurm
@@ -13,6 +13,11 @@ from rolemaker.mpi import lifecycle
 from rolemaker.roles.layout import Layout, LayoutSpec, Place
 from rolemaker.roles.plan import Plan, Role
 from rolemaker.settings import LAYOUT, variable
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from rolemaker.makers.options import CommonOptions
 
 _ALONE = LaunchInfo(1, 0, plan=Plan([Role.WORKER]), is_outsider=True, source="none")
 
@@ -29,7 +34,7 @@ class EnvRoleMaker(RoleMakerBase):
         source: str | None = None,
         layout: LayoutSpec = None,
         rendezvous: str | None = None,
-        **options: Any,
+        **options: "Unpack[CommonOptions]",
     ) -> None:
         super().__init__(rendezvous=rendezvous, **options)
         self._source, self._layout = source, layout

@@ -1,6 +1,6 @@
 """Role makers that lay roles over an MPI communicator."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rolemaker.bootstrap import connect, handshake
 from rolemaker.errors import ConfigError
@@ -13,6 +13,9 @@ from rolemaker.runtime.context import Context
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+    from typing_extensions import Unpack
+
+    from rolemaker.makers.options import BaseOptions
 
 
 class MPIRoleMaker(RoleMakerBase):
@@ -24,7 +27,10 @@ class MPIRoleMaker(RoleMakerBase):
     _connects_when_generated = True
 
     def __init__(
-        self, layout: LayoutSpec = None, comm: "Intracomm | None" = None, **options: Any
+        self,
+        layout: LayoutSpec = None,
+        comm: "Intracomm | None" = None,
+        **options: "Unpack[BaseOptions]",
     ) -> None:
         super().__init__(**options)
         self._layout = layout
@@ -65,7 +71,7 @@ class MPISymmetricRoleMaker(MPIRoleMaker):
 
     _proc_per_node = 2  # as Paddle has it
 
-    def __init__(self, comm: "Intracomm | None" = None, **options: Any) -> None:
+    def __init__(self, comm: "Intracomm | None" = None, **options: "Unpack[BaseOptions]") -> None:
         super().__init__("symmetric", comm, **options)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from rolemaker._util.text import split_list
-from rolemaker.collectives.group import Group
+from rolemaker.collectives.group import Group, ReduceOp
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.plan import Role
 from rolemaker.settings import variable
@@ -64,7 +64,7 @@ class PaddleForms:
         if workers := self._if_member(Role.WORKER, warn_of="barrier_worker"):
             workers.barrier()
 
-    def all_reduce_worker(self, input: Any, output: Any, mode: str = "sum") -> None:
+    def all_reduce_worker(self, input: Any, output: Any, mode: ReduceOp = "sum") -> None:
         """Reduce over the workers into ``output``. On another role it warns and returns."""
         if workers := self._if_member(Role.WORKER, warn_of="all_reduce_worker"):
             _reduce_into(workers, input, output, mode)
@@ -108,7 +108,7 @@ class PaddleForms:
         return workers and workers.all_gather(obj)
 
     def _all_reduce(
-        self, input: Any, output: Any = None, mode: str = "sum", comm_world: str = "worker"
+        self, input: Any, output: Any = None, mode: ReduceOp = "sum", comm_world: str = "worker"
     ) -> Any:
         """``(input, output, mode)`` within the caller's role, or the newer
         ``(input, mode, comm_world)``, which returns the result."""
@@ -238,7 +238,7 @@ class PaddleForms:
     _server_num = _alias("server_num")
 
 
-def _reduce_into(group: Group, input: Any, output: Any, mode: str) -> None:
+def _reduce_into(group: Group, input: Any, output: Any, mode: ReduceOp) -> None:
     if isinstance(output, list):
         output[:] = np.atleast_1d(group.all_reduce(input, mode)).tolist()
         return

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rolemaker.cluster.variables import c10d_url
 from rolemaker.collectives.group import Group
@@ -13,6 +13,11 @@ from rolemaker.roles.plan import Plan
 from rolemaker.runtime.context import Context
 from rolemaker.settings import variable
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from rolemaker.makers.options import EnvOptions, PaddleCloudOptions
+
 
 class PaddleCloudRoleMaker(EnvRoleMaker):
     """Roles from Paddle's variables, or from any other launcher's.
@@ -20,7 +25,7 @@ class PaddleCloudRoleMaker(EnvRoleMaker):
     The variables decide the mode. ``is_collective=True`` refuses a job that has servers.
     """
 
-    def __init__(self, is_collective: bool = False, **options: Any) -> None:
+    def __init__(self, is_collective: bool = False, **options: "Unpack[EnvOptions]") -> None:
         super().__init__(**options)
         self._is_collective = is_collective
 
@@ -56,7 +61,7 @@ class GeneralRoleMaker(PaddleCloudRoleMaker):
         run_timeout_seconds: float | None = None,
         use_metric: bool = False,
         use_ps_gpu: bool = False,
-        **options: Any,
+        **options: "Unpack[PaddleCloudOptions]",
     ) -> None:
         options.setdefault("join_timeout", init_timeout_seconds)
         options.setdefault("timeout", run_timeout_seconds)

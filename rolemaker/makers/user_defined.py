@@ -1,11 +1,16 @@
 """Role makers whose roles are given as arguments."""
 
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rolemaker.errors import ConfigError
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.roles.plan import Plan, Role, role_name
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from rolemaker.makers.options import BaseOptions
 
 
 class UserDefinedRoleMaker(RoleMakerBase):
@@ -17,7 +22,7 @@ class UserDefinedRoleMaker(RoleMakerBase):
         role: str | int = Role.WORKER,
         worker_num: int = 0,
         server_endpoints: list[str] | None = None,
-        **options: Any,
+        **options: "Unpack[BaseOptions]",
     ) -> None:
         super().__init__(**options)
         servers = _endpoints("server_endpoints", server_endpoints)
@@ -39,7 +44,10 @@ class UserDefinedCollectiveRoleMaker(RoleMakerBase):
     _is_collective = True
 
     def __init__(
-        self, current_id: int = 0, worker_endpoints: list[str] | None = None, **options: Any
+        self,
+        current_id: int = 0,
+        worker_endpoints: list[str] | None = None,
+        **options: "Unpack[BaseOptions]",
     ) -> None:
         super().__init__(**options)
         workers = _endpoints("worker_endpoints", worker_endpoints)

@@ -7,10 +7,11 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import EllipsisType
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from rolemaker._util import interrupts
 from rolemaker._util.wording import table
+from rolemaker.collectives.group import typed_as
 from rolemaker.collectives.point_to_point import PointToPoint, Work, failure_of
 from rolemaker.errors import ConfigError, RoleMakerError
 from rolemaker.makers.base import GroupSpec, RoleMakerBase
@@ -23,6 +24,9 @@ from rolemaker.ps.session import Session
 from rolemaker.ps.splitting import Names, Splitter, named_pushes, pulls_after, split_pulls
 from rolemaker.ps.tables import Dense, Sparse, Table, spec_of
 
+if TYPE_CHECKING:
+    from rolemaker.ps.overloads import ClientCalls
+
 _MOST_BLIND_PULLS = 20  # more than a step that accumulates gradients is likely to make
 
 
@@ -34,7 +38,7 @@ def connect(
     group: GroupSpec = "all",
     timeout: float | None = None,
     staleness: int | EllipsisType | None = ...,
-    combine: str | None = None,
+    combine: Literal["sum", "mean"] | None = None,
     restore: str | os.PathLike[str] | None = None,
 ) -> "Client":
     """Connect to the servers of ``group``. A ``readonly`` client only pulls, and counts in no step.
@@ -155,6 +159,7 @@ class Client:
         """This client's measurements so far."""
         return self._connection.stats
 
+    @typed_as(lambda: ClientCalls.pull)
     def pull(
         self, names: Names, ids: Any = None, *, out: Any = None, timeout: float | None = None
     ) -> Any:
@@ -174,6 +179,7 @@ class Client:
             "push", timeout, named_pushes(name, values, ids), False, None, is_blocking=True
         )
 
+    @typed_as(lambda: ClientCalls.push_pull)
     def push_pull(
         self,
         name: str | Mapping[str, Any],

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from rolemaker.collectives.buffers import Array, as_bytes
 from rolemaker.collectives.point_to_point import FAILURE_GRACE, warn
@@ -28,7 +28,7 @@ def serve(
     tables: Mapping[str, Dense | Sparse],
     staleness: int | None = 0,
     *,
-    combine: str = "sum",
+    combine: Literal["sum", "mean"] = "sum",
     restore: str | os.PathLike[str] | None = None,
     group: GroupSpec = "all",
     timeout: float | None = None,

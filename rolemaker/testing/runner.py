@@ -15,7 +15,7 @@ import cloudpickle
 
 from rolemaker._util.wording import folded, plural
 from rolemaker.errors import ConfigError, LaunchError, StallError
-from rolemaker.makers.base import RoleMakerBase
+from rolemaker.makers.base import RoleMakerBase, Transport
 from rolemaker.mpi import launcher
 from rolemaker.roles.layout import LayoutSpec
 from rolemaker.settings import LAYOUT, seconds
@@ -43,7 +43,7 @@ def run(
     layout: LayoutSpec = None,
     timeout: float = 60.0,
     *,
-    transport: str = "auto",
+    transport: Transport = "auto",
     env: Mapping[str, str] | None = None,
 ) -> list[_Result]:
     """Call ``fn(job)`` on ``n`` ranks under ``mpirun``, and return the results by rank.

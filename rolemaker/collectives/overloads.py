@@ -1,0 +1,265 @@
+"""What each collective gives for what it takes. Only type checkers read this; see ``typed_as``.
+
+No overload takes just anything where another takes arrays: most array types hold an ``Any``, and
+mypy gives ``Any`` when such an argument matches two overloads.
+"""
+
+# mypy: disable-error-code="overload-overlap"
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeVar, overload
+
+import numpy as np
+
+from rolemaker.collectives.buffers import Array
+from rolemaker.collectives.group import Group, ReduceOp
+
+
+class Tensor(Protocol):
+    """Enough to tell torch's tensors without importing it."""
+
+    def detach(self) -> Any: ...
+
+
+class HasArray(Protocol):
+    def __array__(self) -> Any: ...
+
+
+ArrayLike = HasArray | Sequence[Any]
+Opaque = Tensor | np.generic  # these keep their kind, but maybe not their class
+ExactOp = Literal["sum", "prod", "min", "max", "any", "all"]  # ints stay ints
+Seconds = float | None
+Roles = Group | str | int | Sequence[str | int]
+
+T = TypeVar("T")
+Number = TypeVar("Number", float, complex)
+Out = TypeVar("Out", bound=Array | Tensor)
+Outs = TypeVar("Outs", bound=Sequence[Any] | Mapping[Any, Any])
+
+
+class GroupCalls(Protocol):
+    @overload
+    def all_reduce(
+        self: Any,
+        x: Opaque,
+        op: ReduceOp = ...,
+        out: None = ...,
+        weight: float | None = ...,
+        timeout: Seconds = ...,
+    ) -> Any: ...
+    @overload
+    def all_reduce(
+        self: Any,
+        x: int,
+        op: ExactOp = ...,
+        out: None = ...,
+        weight: float | None = ...,
+        timeout: Seconds = ...,
+    ) -> int: ...
+    @overload
+    def all_reduce(
+        self: Any,
+        x: Number,
+        op: ReduceOp = ...,
+        out: None = ...,
+        weight: float | None = ...,
+        timeout: Seconds = ...,
+    ) -> Number: ...
+    @overload
+    def all_reduce(
+        self: Any,
+        x: ArrayLike,
+        op: ReduceOp = ...,
+        out: None = ...,
+        weight: float | None = ...,
+        timeout: Seconds = ...,
+    ) -> Array: ...
+    @overload
+    def all_reduce(
+        self: Any,
+        x: object,
+        op: ReduceOp = ...,
+        *,
+        out: Out,
+        weight: float | None = ...,
+        timeout: Seconds = ...,
+    ) -> Out: ...
+    @overload
+    def all_reduce(
+        self: Any,
+        x: object,
+        op: ReduceOp,
+        out: Out,
+        weight: float | None = ...,
+        timeout: Seconds = ...,
+    ) -> Out: ...
+
+    @overload
+    def all_reduce_many(
+        self: Any,
+        xs: Mapping[T, Any],
+        op: ReduceOp = ...,
+        out: None = ...,
+        weight: float | None = ...,
+        timeout: Seconds = ...,
+    ) -> dict[T, Any]: ...
+    @overload
+    def all_reduce_many(
+        self: Any,
+        xs: Sequence[Any],
+        op: ReduceOp = ...,
+        out: None = ...,
+        weight: float | None = ...,
+        timeout: Seconds = ...,
+    ) -> list[Any]: ...
+    @overload
+    def all_reduce_many(
+        self: Any,
+        xs: object,
+        op: ReduceOp = ...,
+        *,
+        out: Outs,
+        weight: float | None = ...,
+        timeout: Seconds = ...,
+    ) -> Outs: ...
+    @overload
+    def all_reduce_many(
+        self: Any,
+        xs: object,
+        op: ReduceOp,
+        out: Outs,
+        weight: float | None = ...,
+        timeout: Seconds = ...,
+    ) -> Outs: ...
+
+    @overload
+    def reduce(
+        self: Any,
+        x: Opaque,
+        op: ReduceOp = ...,
+        root: int = ...,
+        out: None = ...,
+        timeout: Seconds = ...,
+    ) -> Any: ...
+    @overload
+    def reduce(
+        self: Any,
+        x: int,
+        op: ExactOp = ...,
+        root: int = ...,
+        out: None = ...,
+        timeout: Seconds = ...,
+    ) -> int | None: ...
+    @overload
+    def reduce(
+        self: Any,
+        x: Number,
+        op: ReduceOp = ...,
+        root: int = ...,
+        out: None = ...,
+        timeout: Seconds = ...,
+    ) -> Number | None: ...
+    @overload
+    def reduce(
+        self: Any,
+        x: ArrayLike,
+        op: ReduceOp = ...,
+        root: int = ...,
+        out: None = ...,
+        timeout: Seconds = ...,
+    ) -> Array | None: ...
+    @overload
+    def reduce(
+        self: Any,
+        x: object,
+        op: ReduceOp = ...,
+        root: int = ...,
+        *,
+        out: Out,
+        timeout: Seconds = ...,
+    ) -> Out | None: ...
+    @overload
+    def reduce(
+        self: Any, x: object, op: ReduceOp, root: int, out: Out, timeout: Seconds = ...
+    ) -> Out | None: ...
+
+    @overload
+    def reduce_scatter(
+        self: Any, x: Tensor, op: ReduceOp = ..., out: None = ..., timeout: Seconds = ...
+    ) -> Any: ...
+    @overload
+    def reduce_scatter(
+        self: Any, x: ArrayLike, op: ReduceOp = ..., out: None = ..., timeout: Seconds = ...
+    ) -> Array: ...
+    @overload
+    def reduce_scatter(
+        self: Any, x: object, op: ReduceOp = ..., *, out: Out, timeout: Seconds = ...
+    ) -> Out: ...
+    @overload
+    def reduce_scatter(
+        self: Any, x: object, op: ReduceOp, out: Out, timeout: Seconds = ...
+    ) -> Out: ...
+
+    @overload
+    def all_gather(self: Any, x: T, out: None = ..., timeout: Seconds = ...) -> list[T]: ...
+    @overload
+    def all_gather(self: Any, x: object, out: Out, timeout: Seconds = ...) -> Out: ...
+
+    @overload
+    def broadcast(
+        self: Any, x: None = ..., root: int = ..., out: None = ..., timeout: Seconds = ...
+    ) -> Any: ...
+    @overload
+    def broadcast(
+        self: Any, x: T | None, root: int = ..., out: None = ..., timeout: Seconds = ...
+    ) -> T: ...
+    @overload
+    def broadcast(
+        self: Any, x: object = ..., root: int = ..., *, out: Out, timeout: Seconds = ...
+    ) -> Out: ...
+    @overload
+    def broadcast(self: Any, x: object, root: int, out: Out, timeout: Seconds = ...) -> Out: ...
+
+    @overload
+    def gather(
+        self: Any, x: T, root: int = ..., timeout: Seconds = ..., *, out: None = ...
+    ) -> list[T] | None: ...
+    @overload
+    def gather(
+        self: Any, x: object, root: int = ..., timeout: Seconds = ..., *, out: Out
+    ) -> Out | None: ...
+
+    @overload
+    def scatter(
+        self: Any, x: object = ..., root: int = ..., timeout: Seconds = ..., *, out: None = ...
+    ) -> Any: ...
+    @overload
+    def scatter(
+        self: Any, x: object = ..., root: int = ..., timeout: Seconds = ..., *, out: Out
+    ) -> Out: ...
+
+    @overload
+    def all_to_all(
+        self: Any, x: object, timeout: Seconds = ..., *, out: None = ...
+    ) -> list[Any]: ...
+    @overload
+    def all_to_all(self: Any, x: object, timeout: Seconds = ..., *, out: Out) -> Out: ...
+
+
+class RoleMakerCalls(Protocol):
+    @overload
+    def all_reduce(
+        self: Any, x: Opaque, op: ReduceOp = ..., group: Roles = ..., timeout: Seconds = ...
+    ) -> Any: ...
+    @overload
+    def all_reduce(
+        self: Any, x: int, op: ExactOp = ..., group: Roles = ..., timeout: Seconds = ...
+    ) -> int: ...
+    @overload
+    def all_reduce(
+        self: Any, x: Number, op: ReduceOp = ..., group: Roles = ..., timeout: Seconds = ...
+    ) -> Number: ...
+    @overload
+    def all_reduce(
+        self: Any, x: ArrayLike, op: ReduceOp = ..., group: Roles = ..., timeout: Seconds = ...
+    ) -> Array: ...
