@@ -174,12 +174,17 @@ def all_leave(size):
 
 def all_fail_alike(size):
     with job(size) as simulated:
-        for rank in simulated.ranks:
-            rank.membership.claim_failure("ZeroDivisionError")
-        seconds = simulated.run(0.25)
-        simulated.run(1)
-    speakers = [r.rank for r in simulated.ranks if min(r.membership.failures) > r.rank]
-    assert speakers == [0]
+        began, undecided, claimants = simulated.now, set(simulated.ranks), []
+        while undecided:
+            for rank in [r for r in undecided if simulated.now >= began + r.membership.claim_delay()]:
+                undecided.remove(rank)
+                if not rank.membership.failures:
+                    rank.membership.claim_failure("ZeroDivisionError")
+                    claimants.append(rank)
+            simulated.run(TICK / 2)
+        seconds = simulated.now - began
+    speakers = [r for r in claimants if min(r.membership.failures, default=size) > r.rank]
+    assert len(speakers) == 1
     return simulated.network.packets, seconds
 
 

@@ -204,6 +204,10 @@ class Membership:
         takes_effect = 0.0 if is_ours else time.monotonic() + news.grace
         group.revocation = Revocation(news.number, news.error, takes_effect)
 
+    def claim_delay(self) -> float:
+        """Up to a second in a large job. Of many that fail at once, most then hear of another."""
+        return 0.0 if overlay.is_small(self.size) else overlay.turn(self.rank, self.size)
+
     def claim_failure(self, summary: str) -> None:
         """Say that this process has an exception to show, so that higher ranks need not."""
         self._topic.tell(

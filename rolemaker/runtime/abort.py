@@ -88,7 +88,7 @@ def _await_turn(context: Context, error: BaseException) -> None:
     cause = _users_exception(error)
     is_ours = cause is None or peer_error_behind(cause) is not None
     summary = "" if is_ours else f"{type(cause).__name__}: {cause!s:.200}"
-    context.messenger.progress()
+    _listen_for(context, membership.claim_delay())
     is_late = any(is_ours or other == summary for other in membership.failures.values())
     if not is_late:
         membership.claim_failure(summary)

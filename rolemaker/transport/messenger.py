@@ -83,8 +83,8 @@ class Messenger:
             if not message.is_started and dest not in self._unreachable:
                 pieces = pieces_of(message.payload)
                 if pieces:
-                    message.tag = tag = 1 + next(self._tags) % self._wire.tag_limit
-                    self._outgoing[tag] = message
+                    message.tag = message.tag or 1 + next(self._tags) % self._wire.tag_limit
+                    self._outgoing[message.tag] = message
                 self.activity += 1
                 payload = (message.tag, len(pieces), message.needs_seal)
                 sends = map(self._wire.isend, pieces, *map(itertools.repeat, (dest, message.tag)))
