@@ -1,38 +1,42 @@
 """Calls on one host, against another commit: python benchmarks/against_commit.py COMMIT [RANKS...]
 
-Jobs of the two versions take turns. Each figure is the other's best time divided by this one's.
+Both versions run in the same processes, in batches that take turns. A ratio is the median, over the
+turns, of the other's time divided by this one's.
 """
 
-import json
-import os
+import functools
+import importlib
+import io
+import re
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 
-import rolemaker
-from rolemaker import ps
+from rolemaker.testing import run
 
 ROOT = Path(__file__).resolve().parent.parent
-TURNS, SECONDS = 3, 0.02
+REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
+MOVES = ("all_gather", "broadcast", "gather", "scatter", "all_to_all")
+TURNS, SECONDS = 15, 0.005
 
 
-def best_time(group, call):
-    """Of five batches, on the slowest member."""
+def batch(group, call, count):
+    """The seconds of one call, on the slowest member."""
+    group.barrier()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return group.all_reduce((time.perf_counter() - start) / count, "max")
 
-    def batch(count):
-        group.barrier()
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        return group.all_reduce((time.perf_counter() - start) / count, "max")
 
+def count_for(group, call):
     call()
-    count = max(1, int(SECONDS / batch(2)))
-    return min(batch(count) for _ in range(5))
+    return max(2, int(SECONDS / batch(group, call, 2)))
 
 
 def group_calls(group):
@@ -55,14 +59,12 @@ def group_calls(group):
             if group.rank < partner
             else (lambda x=x: (group.recv(partner), group.send(x, partner))),
         }
-        for name in "all_reduce reduce reduce_scatter all_gather broadcast gather scatter all_to_all".split():
+        for name in (*REDUCTIONS, *MOVES):
             calls[name] = lambda x=x, name=name: getattr(group, name)(x)
         yield from ((f"{name}, {label}", call) for name, call in calls.items())
 
 
-def measure(path):
-    job = rolemaker.init("symmetric")
-    times = {name: best_time(job.world, call) for name, call in group_calls(job.world)}
+def push_pulls(job, ps):
     tables = {"4 KB": ps.Dense(1000), "16 MiB": ps.Dense(4 << 20), "sparse": ps.Sparse(16)}
     if job.is_server():
         ps.serve(job, tables)
@@ -70,43 +72,41 @@ def measure(path):
     with ps.connect(job) as client:
         for name, table in tables.items():
             ids = np.arange(10_000) if name == "sparse" else None
-            x = np.ones(table.shape if ids is None else (ids.size, 16), "f4")
-            call = lambda: client.push_pull(name, x, ids, step=True, out=x)  # noqa: B023, E731
-            x[:] = 0
-            times[f"push_pull, {name}"] = best_time(job.workers, call)
-    if job.is_first_worker():
-        Path(path).write_text(json.dumps(times))
+            x = np.zeros(table.shape if ids is None else (ids.size, 16), "f4")
+            call = functools.partial(client.push_pull, name, x, ids, step=True, out=x)
+            yield f"push_pull, {name}", batch(job.workers, call, count_for(job.workers, call))
+
+
+def measure(job, folder):
+    sys.path.append(folder)
+    jobs = {"rolemaker": job, "other": importlib.import_module("other").init("symmetric")}
+    times = {}
+    for (name, ours), (_, theirs) in zip(
+        *(group_calls(j.world) for j in jobs.values()), strict=True
+    ):
+        theirs()
+        count = count_for(job.world, ours)
+        times[name] = [batch(job.world, call, count) for call in [ours, theirs] * TURNS]
+    for package in list(jobs) * TURNS:
+        for name, seconds in push_pulls(jobs[package], importlib.import_module(f"{package}.ps")):
+            times.setdefault(name, []).append(seconds)
+    return {name: np.reshape(each, (TURNS, 2)) for name, each in times.items()}
 
 
 def main(commit, *counts):
-    from rolemaker.mpi import launcher
-
-    ratios = {}
-    with tempfile.TemporaryDirectory() as other:
-        archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit, "rolemaker"])
-        subprocess.run(["tar", "-x", "-C", other], input=archive, check=True)
-        result = Path(other, "times.json")
-        for n in counts or ("2", "4"):
-            runs = {ROOT: [], other: []}
-            for source in [ROOT, other] * TURNS:
-                command = [
-                    launcher.find_mpirun(),
-                    "-n",
-                    n,
-                    sys.executable,
-                    __file__,
-                    "--rank",
-                    result,
-                ]
-                env = launcher.environment(os.environ) | {"PYTHONPATH": str(source)}
-                subprocess.run(command, env=env, check=True, timeout=600, stdin=subprocess.DEVNULL)
-                runs[source].append(json.loads(result.read_text()))
-            for name in runs[ROOT][0]:
-                ours, theirs = (min(times[name] for times in runs[source]) for source in runs)
-                ratios.setdefault(name, []).append(f"{ours * 1e6:9.1f} µs {theirs / ours:5.2f}x")
-    for name, cells in ratios.items():
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", f"{commit}:rolemaker"])
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        for member in filter(tarfile.TarInfo.isfile, tar):
+            path = Path(folder, "other", member.name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(re.sub(rb"\brolemaker\b", b"other", tar.extractfile(member).read()))
+        task = functools.partial(measure, folder=folder)
+        results = [run(task, int(n), "symmetric", timeout=900)[1] for n in counts or (2, 4)]
+    for name in results[0]:
+        columns = (times[name].T for times in results)
+        cells = (f"{np.median(a) * 1e6:9.1f} µs {np.median(b / a):5.2f}x" for a, b in columns)
         print(f"{name:30}", *cells)
 
 
 if __name__ == "__main__":
-    measure(sys.argv[2]) if sys.argv[1] == "--rank" else main(*sys.argv[1:])
+    main(*sys.argv[1:])

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import dis
 import functools
+import itertools
 import os
 import random
 import signal
@@ -34,7 +35,7 @@ def _places(code):
     starts = {offset for offset, _ in dis.findlinestarts(code)}
     return {
         each.offset
-        for before, each in zip(instructions, instructions[1:], strict=False)
+        for before, each in itertools.pairwise(instructions)
         if (each.offset in starts and each.opname != "NOP")
         or (before.opname.startswith("CALL") and each.opname.startswith(("STORE", "POP_")))
         if lines.get(each.offset) not in skipped

@@ -176,7 +176,9 @@ def all_fail_alike(size):
     with job(size) as simulated:
         began, undecided, claimants = simulated.now, set(simulated.ranks), []
         while undecided:
-            for rank in [r for r in undecided if simulated.now >= began + r.membership.claim_delay()]:
+            for rank in [
+                r for r in undecided if simulated.now >= began + r.membership.claim_delay()
+            ]:
                 undecided.remove(rank)
                 if not rank.membership.failures:
                     rank.membership.claim_failure("ZeroDivisionError")

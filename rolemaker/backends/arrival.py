@@ -2,7 +2,6 @@
 
 import marshal
 from collections.abc import Sequence
-from typing import Any
 
 from rolemaker.backends.base import Member
 from rolemaker.transport.message import Message
@@ -19,27 +18,27 @@ class Arrival:
         self._messenger = member.context.messenger
         count, self._index = len(ranks), ranks.index(member.context.rank)
         distances = [1 << bit for bit in range((count - 1).bit_length())]
-        self._steps = [
-            (ranks[self._index - far], (ranks[(self._index + far) % count],), count - far)
+        self._steps = [  # whom to send to, whom to hear from, and how many records
+            (ranks[self._index - far], (ranks[(self._index + far) % count],), min(far, count - far))
             for far in distances
         ]
         self._rounds = 0
 
-    def check_in(self, fingerprint: int, record: Any) -> list[Any] | None:
-        """Every member's record, or None if fingerprints differ. A record is bytes, or a list of
-        them, of any size."""
+    def check_in(self, fingerprint: int, record: bytes) -> list[bytes] | None:
+        """Every member's record, of any size, or None if fingerprints differ."""
         messenger, records, slow = self._messenger, [record], []
         header = fingerprint.to_bytes(8, "little", signed=True)
         self._rounds += 1
         address = (self._group_id, -self._rounds)
-        for dest, sources, wanted in self._steps:
-            if not messenger.post(dest, address, header, marshal.dumps(records[:wanted], 2)):
+        for dest, sources, count in self._steps:
+            body = record if count == 1 else marshal.dumps(records[:count], 2)
+            if not messenger.post(dest, address, header, body):
                 slow.append(dest)
             taken: list[Message] = []
             self._context.take_message(address, sources, taken, self._work)
             if taken[0].header != header:
                 header = _DISAGREED
-            records += marshal.loads(taken[0].eager)
+            records += (bytes(taken[0].eager),) if count == 1 else marshal.loads(taken[0].eager)
         if slow:  # the caller may go on to compute, and then MPI would move nothing
             self._flush(slow)
         if header == _DISAGREED:

@@ -70,6 +70,7 @@ class Move(NamedTuple):
 class Backend(Protocol):
     name: str
     record_bytes: int  # the most that may ride in a check-in
+    moved_record_bytes: int  # the most that is worth it, for arrays that only move
 
     def barrier(self, fingerprint: int, /) -> bool:
         """Wait for every member. True if all show the same fingerprint."""

@@ -55,7 +55,7 @@ class HierarchicalBackend:
         leaders_comm: "Intracomm | None",
     ) -> None:
         """``hosts`` lists ranks in the group. The first on each leads, and has ``leaders_comm``."""
-        self.record_bytes = segment.slot_bytes
+        self.record_bytes = self.moved_record_bytes = segment.slot_bytes
         # Each of these bytes crosses the network once anyway, so a leader would only add copies.
         self.all_to_all = direct.all_to_all
         self._hosts, self._segment, self._direct = hosts, segment, direct
@@ -79,8 +79,9 @@ class HierarchicalBackend:
     def check_in(self, fingerprint: int, record: bytes) -> list[bytes] | None:
         local, records = self._segment.check_in(fingerprint, record), None
         if self._arrival:
-            if gathered := self._arrival.check_in(fingerprint if local else DISAGREED, local):
-                by_host = list(itertools.chain(*gathered))
+            fingerprint = fingerprint if local else DISAGREED
+            if gathered := self._arrival.check_in(fingerprint, marshal.dumps(local, 2)):
+                by_host = list(itertools.chain(*map(marshal.loads, gathered)))
                 records = [by_host[place] for place in self._places]
             data = marshal.dumps(records, 2)
             self._records[: len(data)] = data

@@ -21,15 +21,13 @@ from rolemaker.backends.base import (
     as_bytes,
     share_bounds,
 )
-from rolemaker.backends.nonblocking import Incomplete, Nonblocking, Step
+from rolemaker.backends.nonblocking import MOST_COUNTED, Incomplete, Nonblocking, Step
 from rolemaker.errors import RoleMakerError
 from rolemaker.runtime.context import loan_patience
 from rolemaker.transport.wire import Bytes
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
-
-_MOST_COUNTED = 2**31 - 1  # bytes that an MPI without large counts can address in one buffer
 
 
 class MpiBackend:
@@ -38,7 +36,9 @@ class MpiBackend:
 
     def __init__(self, member: Member, comm: "Intracomm") -> None:
         ranks = member.group.members
-        self.record_bytes = tuning.slot_bytes(len(ranks), is_on_one_host=False)
+        self.record_bytes = self.moved_record_bytes = tuning.slot_bytes(
+            len(ranks), is_on_one_host=False
+        )
         arrival = Arrival(member, ranks)
         self.barrier, self.check_in = arrival.barrier, arrival.check_in
         self._member, self._mpi = member, Nonblocking(member, ranks, comm)
@@ -58,7 +58,7 @@ class MpiBackend:
             starts = [0, *itertools.accumulate(lengths)]
             for source, _, into in move.reads:
                 into[:] = whole[starts[source] : starts[source + 1]]
-        elif len(senders) > 1 and whole is not None and total <= _MOST_COUNTED:
+        elif len(senders) > 1 and whole is not None and total <= MOST_COUNTED:
             self._gather_in_place(move)
         else:
 

@@ -17,6 +17,9 @@ from rolemaker.transport.wire import Bytes
 if TYPE_CHECKING:
     from mpi4py.MPI import Datatype, Intracomm
 
+MOST_COUNTED = 2**31 - 1  # bytes that an MPI without large counts can address in one buffer
+_NO_BYTES = bytearray(2)
+
 
 class Step(Transfer):
     """One MPI call, described but not yet made."""
@@ -72,17 +75,27 @@ class Nonblocking:
         return Step(self._comm.Iallgatherv, (self._mpi.IN_PLACE, [whole, list(lengths)]), [whole])
 
     def all_to_all(self, sends: Mapping[int, Bytes], rooms: Mapping[int, Bytes]) -> Step:
-        """By member. A datatype says where each lies, so that none has to be packed first."""
-        mpi, arguments, made = self._mpi, [], []
-        for buffers in (sends, rooms):
-            counts, datatypes = [0] * self.count, [mpi.BYTE] * self.count
-            for member, buffer in buffers.items():
-                if buffer.size:
-                    datatype = mpi.BYTE.Create_hindexed([buffer.size], [mpi.Get_address(buffer)])
-                    counts[member], datatypes[member] = 1, datatype.Commit()
-                    made.append(datatype)
-            arguments.append([mpi.BOTTOM, counts, [0] * self.count, datatypes])
-        return Step(self._comm.Ialltoallw, tuple(arguments), [sends, rooms], made)
+        """By member. The buffers may lie anywhere, so none has to be packed first."""
+        made: list[Datatype] = []
+        arguments = self._describe(sends, 0, made), self._describe(rooms, 1, made)
+        return Step(self._comm.Ialltoallw, arguments, [sends, rooms], made)
+
+    def _describe(
+        self, buffers: Mapping[int, Bytes], side: int, made: "list[Datatype]"
+    ) -> list[object]:
+        mpi, count = self._mpi, self.count
+        counts, offsets, datatypes = [0] * count, [0] * count, [mpi.BYTE] * count
+        addresses = {at: mpi.Get_address(buffer) for at, buffer in buffers.items() if buffer.size}
+        # MPI refuses one address for both sides, even if nothing is there.
+        base = min(addresses.values()) if addresses else mpi.Get_address(_NO_BYTES) + side
+        for member, address in addresses.items():
+            size, offset = buffers[member].size, address - base
+            if offset <= MOST_COUNTED:
+                counts[member], offsets[member] = size, offset
+            else:  # only here, since MPICH copies twice for a derived datatype
+                made.append(mpi.BYTE.Create_hindexed([size], [offset]).Commit())
+                counts[member], datatypes[member] = 1, made[-1]
+        return [mpi.buffer.fromaddress(base, 1), counts, offsets, datatypes]
 
     # Making them
 
@@ -93,8 +106,10 @@ class Nonblocking:
         return step
 
     def wait(self, step: Step) -> None:
+        context = self._member.context
+        context.messenger.poll_transfer(step, context.quick_polls)
         if not step.is_done:
-            context, work = self._member.context, self._member.work()
+            work = self._member.work()
             context.wait(work, lambda: step.is_done, self._predecessor, is_moving_data=True)
         while step.datatypes:
             step.datatypes.pop().Free()

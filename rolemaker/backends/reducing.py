@@ -1,7 +1,5 @@
 """The parts of a reduction that are the same on every backend."""
 
-import math
-
 import numpy as np
 
 from rolemaker.backends.base import Array, Backend, ReduceKernel, Rule, Shares
@@ -44,15 +42,23 @@ def piecewise_target(x: Array, room: Array) -> Array:
 
 def in_records(backend: Backend, rule: Rule, shape: tuple[int, ...], start: int) -> ReduceKernel:
     """For small arrays: each rides in the check-in, and whoever keeps a result combines them."""
-    size, work, reduce = math.prod(shape), rule.work, rule.combine.reduce
+    dtype, combine = rule.work, rule.combine
+    is_final = rule.op != "mean" and dtype == rule.result
 
     def kernel(fingerprint: int, x: Array, room: Array, divisor: float) -> bool:
-        records = backend.check_in(fingerprint, np.asarray(x, work).tobytes())
+        records = backend.check_in(
+            fingerprint, (x if x.dtype is dtype else x.astype(dtype)).tobytes()
+        )
         if records is None:
             return False
-        if size and room.size:
-            stack: Array = np.ndarray((len(records), *shape), work, b"".join(records))
-            deliver(rule, reduce(stack, 0, work), room, divisor, start)
+        if room.size:
+            stack: Array = np.ndarray((len(records), *shape), dtype, b"".join(records))
+            if len(records) > 2:
+                deliver(rule, combine.reduce(stack, 0, dtype), room, divisor, start)
+            elif is_final and room.shape == shape and room.dtype is dtype:
+                combine(stack[0], stack[1], out=room)
+            else:  # a ufunc's reduce costs three times as much to start
+                deliver(rule, combine(stack[0], stack[1]), room, divisor, start)
         return True
 
     return kernel

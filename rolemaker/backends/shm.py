@@ -16,6 +16,7 @@ class ShmBackend:
     def __init__(self, segment: Segment) -> None:
         self.name = "shm" if segment.count > 1 else "local"
         self.record_bytes = segment.slot_bytes
+        self.moved_record_bytes = min(segment.slot_bytes, tuning.MOVED_IN_RECORD_BYTES)
         self.barrier, self.check_in = segment.barrier, segment.check_in
         self._segment = segment
         self._last = 0  # the block that was used last
@@ -31,11 +32,14 @@ class ShmBackend:
 
     def _one_shot_reduction(self, rule: Rule, shape: tuple[int, ...], start: int) -> ReduceKernel:
         """One wait: each member fills its slot, then combines all of them."""
-        segment, combine = self._segment, rule.combine
-        is_plain_pair = segment.count == 2 and rule.op != "mean" and rule.work == rule.result
+        segment, combine, dtype = self._segment, rule.combine, rule.work
+        is_final, is_pair = rule.op != "mean" and rule.work == rule.result, segment.count == 2
         is_oversubscribed = segment.is_oversubscribed
         views = [
-            (*(rows[at].reshape(shape) for at in (segment.index, 0, 1, -1)), rows[:-1])
+            (
+                *(rows[at].reshape(shape) for at in (segment.index, 0, 1, -1)),
+                rows[:-1].reshape(segment.count, *shape),
+            )
             for rows in segment.slots(rule.work, math.prod(shape))
         ]
 
@@ -44,12 +48,15 @@ class ShmBackend:
             own[...] = x
             if not segment.barrier(fingerprint):
                 return False
-            if is_plain_pair and room.shape == shape:
-                combine(first, second, out=room, casting="unsafe")
+            is_direct = is_final and room.shape == shape and room.dtype is dtype
+            if is_direct and is_pair:
+                combine(first, second, out=room)
+            elif is_direct and not is_oversubscribed:
+                combine.reduce(stack, 0, dtype, room)
             elif is_oversubscribed and segment.is_result_shared():
                 deliver(rule, shared, room, divisor, start)
             elif room.size:
-                total = combine.reduce(stack, 0, rule.work).reshape(shape)
+                total = combine.reduce(stack, 0, dtype)
                 if (
                     is_oversubscribed
                 ):  # members take turns on the cores, so the first saves the rest

@@ -2,11 +2,11 @@
 
 # A payload that fits its member's slot rides in the arrival round, which saves all further waits.
 # Each member then reads every slot, so their total is capped too. Between hosts all those bytes
-# cross the network, and the limits are lower.
+# cross the network, and the total is lower. The odd kilobytes leave room for a description.
 SLOT_BYTES, SLOTS_TOTAL = 64 << 10, 512 << 10
-SLOT_BYTES_ACROSS_HOSTS, SLOTS_TOTAL_ACROSS_HOSTS = 16 << 10, 256 << 10
+SLOT_BYTES_ACROSS_HOSTS, SLOTS_TOTAL_ACROSS_HOSTS = 65 << 10, 132 << 10
 
-# Arrays that only move ride in the arrival round up to this size; past it, the extra copies cost
+# On one host, arrays that only move ride along up to this size; past it, the extra copies cost
 # more than the wait that they save.
 MOVED_IN_RECORD_BYTES = 16 << 10
 

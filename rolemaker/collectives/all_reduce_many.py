@@ -43,10 +43,15 @@ class _Side(NamedTuple):
 def bind(comm: Communicator, hint: None, xs: Any, op: str, out: Any, weight: Any) -> Bound:
     keys, values, outs = _in_order(xs, out)
     inputs, side = _viewed(keys, values, is_out=False, has_numbers=out is None)
-    targets, out_side = _viewed(keys, outs, is_out=True) if out is not None else ([], None)
+    targets: Sequence[Array] = ()
+    out_side = None
+    if out is xs and side.forms is None and all(map(_IS_WRITABLE, inputs)):
+        targets, out_side = inputs, side
+    elif out is not None:
+        targets, out_side = _viewed(keys, outs, is_out=True)
     names = None if keys is None else tuple(map(repr, keys))  # 1 == True, but they are shown apart
     op = op if type(op) is str else op_name(op)
-    prepared = comm.prepare(_Fusion, names, side, op, out_side, weight is not None)
+    prepared = comm.prepared[_Fusion, names, side, op, out_side, weight is not None]
     if weight is not None:
         weight = checked_weight(weight, prepared.op)
         works = [each.rule.work if each else None for each in prepared.operands]
@@ -212,7 +217,7 @@ def _prepare_bucket(
             places, rule, comm.backend.prepare_reduction(rule, shapes[0], None), None, []
         )
     size = sum(map(math.prod, shapes))
-    staging = comm.prepare(_scratch)[: size * rule.work.itemsize].view(rule.work)
+    staging = comm.prepared[(_scratch,)][: size * rule.work.itemsize].view(rule.work)
     kernel = comm.backend.prepare_reduction(rule, (size,), None)
     return _Bucket(places, rule, kernel, staging, _cut(staging, shapes))
 

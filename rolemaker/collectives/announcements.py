@@ -5,14 +5,16 @@ for each destination, or a single one if all get the same. So a member reads one
 sender, however many there are. A table that does not fit the record is sent cell by cell.
 """
 
+import functools
 import pickle
 import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolemaker.backends import tuning
+from rolemaker.backends.base import Backend
 from rolemaker.collectives import buffers
 from rolemaker.collectives.buffers import OBJECT, SMALL_OBJECT, Spec
 
@@ -37,24 +39,27 @@ class Head(NamedTuple):
     width: int  # of a cell
 
 
-class Piece(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Piece:
     """One value that is addressed to this member."""
 
     source: int
     spec: Spec
     cut: slice  # of the source's record, or else of its sends
     is_in_record: bool
+    load: Callable[[Any], Any]  # makes the value from its bytes
 
 
 class Announcement:
     """This member's own."""
 
     def __init__(
-        self, rank: int, dest: int, specs: Sequence[Spec], wanted: Spec | None, record_bytes: int
+        self, rank: int, dest: int, specs: Sequence[Spec], wanted: Spec | None, backend: Backend
     ) -> None:
         self.lengths = lengths = list(map(buffers.nbytes, specs))
         has_objects = any(spec[0] == OBJECT for spec in specs)
-        most = record_bytes if has_objects else tuning.MOVED_IN_RECORD_BYTES
+        record_bytes = backend.record_bytes
+        most = record_bytes if has_objects else backend.moved_record_bytes
         self.cells = _cells(specs, lengths)
         size = _padded(_HEAD.size + sum(map(len, self.cells)))
         self.has_bytes = size <= _LONGEST and sum(lengths) <= min(most, record_bytes - size)
@@ -98,7 +103,7 @@ class Plan:
         self.all_have_out = all(head.wanted for head in heads)
         layouts = {layout for head in heads for layout in (head.wanted, head.offered) if layout}
         self.may_not_fit = len(layouts) > 1 and any(head.wanted for head in heads)
-        self._rank, self._starts = rank, starts
+        self._rank, self.starts = rank, starts
         self.pieces = [] if self.untabled else self.read({})
 
     def read(self, cells: dict[int, bytes]) -> list[Piece]:
@@ -107,13 +112,14 @@ class Plan:
         for source, head in enumerate(self.heads):
             if head.offered and head.dest in (EVERYONE, EACH, self._rank):
                 at = _HEAD.size + head.width * self._rank * (head.dest == EACH)
-                cell = cells.get(source) or self._starts[source][at : at + head.width]
+                cell = cells.get(source) or self.starts[source][at : at + head.width]
                 (form, dtype, shape), offset = pickle.loads(cell)
                 spec = (form, np.dtype(dtype), shape)
                 start = offset + (head.units << UNIT_BITS) * head.has_bytes
                 is_to_the_end = (form, dtype, shape) == SMALL_OBJECT
                 cut = slice(start, None if is_to_the_end else start + buffers.nbytes(spec))
-                pieces.append(Piece(source, spec, cut, head.has_bytes))
+                load = pickle.loads if form == OBJECT else functools.partial(buffers.unpack, spec)
+                pieces.append(Piece(source, spec, cut, head.has_bytes, load))
         return pieces
 
 

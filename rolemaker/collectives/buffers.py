@@ -40,7 +40,7 @@ def is_plain_array(value: Any) -> bool:
     """Whether it travels as its bytes, and is not pickled."""
     if type(value) is np.ndarray or type(value) is np.memmap:
         return not value.dtype.hasobject and value.itemsize > 0
-    return type(value) not in _PLAIN and is_tensor(value)
+    return is_tensor(value)
 
 
 def view(value: Any) -> tuple[Array, str]:
@@ -102,9 +102,11 @@ def writable(out: Any) -> tuple[Array, str]:
 
 def pack(value: Any, most_small: int = 0) -> tuple[Spec, Any]:
     """Describe a value, and give its bytes in a contiguous array or, if pickled, as ``bytes``."""
-    if is_plain_array(value):
+    if type(value) is np.ndarray and value.dtype.kind in "biufc":  # the usual case, kept short
+        return (ARRAY, value.dtype, value.shape), value.ravel()
+    if type(value) not in _PLAIN and is_plain_array(value):
         array, form = view(value)
-        return (form, array.dtype, array.shape), array.ravel().view(_BYTE)
+        return (form, array.dtype, array.shape), as_bytes(array)
     try:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except Exception as error:
@@ -115,8 +117,8 @@ def pack(value: Any, most_small: int = 0) -> tuple[Spec, Any]:
 
 
 def flat(data: Any) -> Bytes:
-    """What ``pack`` gave, as an array."""
-    return np.frombuffer(data, _BYTE) if isinstance(data, bytes) else data
+    """What ``pack`` gave, as an array of bytes."""
+    return np.frombuffer(data, _BYTE) if isinstance(data, bytes) else data.view(_BYTE)
 
 
 def portable(spec: Spec) -> Spec:
@@ -164,6 +166,8 @@ def describe(spec: Spec) -> str:
 
 def check_rank(name: str, rank: Any, size: int) -> int:
     """A root or a peer: a rank in a group of ``size``."""
+    if type(rank) is int and 0 <= rank < size:
+        return rank
     if not isinstance(rank, (int, np.integer)) or not 0 <= rank < size:
         raise ConfigError(
             f"{name} is {rank!r}. Give a rank in the group, from 0 to {size - 1}; "

@@ -1,13 +1,12 @@
 """The one way into a collective."""
 
 import copy
-import functools
 import pickle
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -41,12 +40,18 @@ Bind = Callable[..., Bound]
 """Takes the communicator, a hint from a ``Retry`` or None, and the caller's arguments. It does not
 communicate, so it may raise."""
 
-_Op = TypeVar("_Op")
 
+class _PreparedOps(dict[tuple[Any, ...], Any]):
+    """The one cache. ``prepared[make, *key]`` is ``make(communicator, *key)``, made once."""
 
-class _Prepare(Protocol):
-    def __call__(self, make: Callable[..., _Op], /, *key: Any) -> _Op:
-        """``make(communicator, *key)``, from the cache if it has been made before."""
+    def __init__(self, communicator: "Communicator") -> None:
+        self._communicator = communicator
+
+    def __missing__(self, key: tuple[Any, ...]) -> Any:
+        if len(self) >= tuning.PREPARED_OPS:
+            self.clear()
+        made = self[key] = key[0](self._communicator, *key[1:])
+        return made
 
 
 # Raised only when no round is under way, so the group is as usable as before.
@@ -64,10 +69,7 @@ class Communicator:
         self.context, self.group = context, group
         self.size, self.rank = len(group.members), group.members.index(context.rank)
         self.is_open = False
-        self._cache = functools.lru_cache(tuning.PREPARED_OPS, typed=True)(
-            lambda make, *key: make(self, *key)
-        )
-        self.prepare: _Prepare = self._cache
+        self.prepared = _PreparedOps(self)
         self._member = Member(context, group, self.work)
         self._users_comm: Intracomm | None = None
         self._in_use = threading.Lock()
@@ -216,7 +218,7 @@ class Communicator:
             self.is_open = False
             if lifecycle.is_running():
                 self.backend.close()
-            self._cache.cache_clear()
+            self.prepared.clear()
             del self.backend
 
     # For prepared ops

@@ -1,5 +1,6 @@
 """The prepared ops of all_gather, broadcast, gather, scatter and all_to_all."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ def bind_one(comm: Communicator, call: str, root: int | None, dest: int, x: Any,
     if out is not None and type(x) is not np.ndarray and not buffers.is_tensor(x):
         x = buffers.view(x)[0]
     spec, data = buffers.pack(x, comm.backend.record_bytes - announcements.ROOM_FOR_SMALL_OBJECT)
+    if out is None:
+        return comm.prepared[Movement, call, root, dest, (spec,), False, None].run, ((data,),)
     return _bind(comm, call, root, dest, (spec,), (data,), out)
 
 
@@ -62,7 +65,7 @@ def _bind(
     if out is not None:
         target, form = buffers.writable(out)
         out_spec = (form, target.dtype, target.shape)
-    prepared = comm.prepare(Movement, call, root, dest, specs, is_rows, out_spec)
+    prepared = comm.prepared[Movement, call, root, dest, specs, is_rows, out_spec]
     return prepared.run, (data, out, target)
 
 
@@ -70,7 +73,7 @@ def signature_of(call: str, root: int | None) -> Signature:
     return signature(call) if root is None else signature(call, f"root {root}")
 
 
-def _plan(comm: Communicator, *starts: bytes) -> Plan:
+def _plan(comm: Communicator, starts: Sequence[bytes]) -> Plan:
     return Plan(comm.rank, starts)
 
 
@@ -99,20 +102,27 @@ class Movement:
         if out_spec and not self._gives_one:
             self._wanted = _check_stacked(out_spec, specs[self._own], comm.size)
         self._signature = signature_of(call, root)
-        record_bytes = comm.backend.record_bytes
-        self._announced = Announcement(comm.rank, dest, specs, self._wanted, record_bytes)
+        self._announced = Announcement(comm.rank, dest, specs, self._wanted, comm.backend)
+        self._plan: Plan | None = None  # of the last call; the next usually has the same
+        stops = list(itertools.accumulate(self._announced.lengths))
+        self._cuts = list(map(slice, [0, *stops], stops))
 
-    def run(self, data: Sequence[Any], out: Any, target: Array | None) -> Any:
+    def run(self, data: Sequence[Any], out: Any = None, target: Array | None = None) -> Any:
         comm, announced = self._comm, self._announced
         record = b"".join((announced.start, *data)) if announced.has_bytes else announced.start
         records = comm.backend.check_in(self._signature.fingerprint, record)
         if records is None:
             comm.disagree(self._signature)
-        plan = comm.prepare(_plan, *[each[: each[0] << UNIT_BITS] for each in records])
+        plan = self._plan
+        if plan is None or not all(map(bytes.startswith, records, plan.starts)):
+            starts = tuple(each[: each[0] << UNIT_BITS] for each in records)
+            plan = self._plan = comm.prepared[_plan, starts]
         pieces = plan.read(self._exchange_cells(plan)) if plan.untabled else plan.pieces
         if plan.may_not_fit:
             self._check_outs(pieces)
-        contents: list[Any] = [records[piece[0]][piece[2]] for piece in pieces]
+        contents: list[Any] = []
+        for piece in pieces:
+            contents.append(records[piece.source][piece.cut])
         if not plan.is_all_in_records:
             self._move(plan, pieces, data, contents, target)
         elif target is not None:
@@ -120,15 +130,17 @@ class Movement:
         if target is not None:
             return out
         comm.finish_communicating()
-        values = []
-        for (source, spec, _, _), content in zip(pieces, contents, strict=True):
-            try:
-                values.append(buffers.unpack(spec, content))
-            except Exception as error:
-                if not interrupts.is_repeatable(error, buffers.unpack, spec, content):
-                    raise
-                raise buffers.unreadable(comm.work().label, comm.name_of(source), error) from error
-        return values[0] if self._gives_one else values or None
+        at = 0
+        try:
+            for piece in pieces:
+                contents[at] = piece.load(contents[at])
+                at += 1
+        except Exception as error:
+            if not interrupts.is_repeatable(error, piece.load, contents[at]):
+                raise
+            sender = comm.name_of(piece.source)
+            raise buffers.unreadable(comm.work().label, sender, error) from error
+        return contents[0] if self._gives_one else contents or None
 
     def _move(
         self,
@@ -141,7 +153,7 @@ class Movement:
         """Fill ``target``, or else replace the ``contents`` that were not in the records."""
         comm, values = self._comm, list(map(buffers.flat, data))
         if self._is_rows:
-            values = np.split(values[0], np.cumsum(self._announced.lengths[:-1], dtype=int))
+            values = [values[0][cut] for cut in self._cuts]
         whole = None
         if target is None:
             for at, piece in enumerate(pieces):
@@ -151,7 +163,8 @@ class Movement:
             whole = as_bytes(
                 target if target.flags.c_contiguous else np.empty_like(target, order="C")
             )
-            rooms = list(whole.reshape(len(pieces), whole.size // len(pieces)))
+            size = whole.size // len(pieces)
+            rooms = [whole[at * size : (at + 1) * size] for at in range(len(pieces))]
             values = self._apart_from(whole, values, pieces, rooms)
         reads = []
         for piece, room, content in zip(pieces, rooms, contents, strict=True):

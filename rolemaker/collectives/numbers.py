@@ -33,7 +33,7 @@ _ON_INTS: dict[str, Callable[[Sequence[int]], Any]] = {
 
 
 def bind(comm: Communicator, x: Any, op: str, out: Any, weight: Any, root: int | None) -> Bound:
-    prepared = comm.prepare(_NumberReduction, op, root, weight is not None)
+    prepared = comm.prepared[_NumberReduction, op, root, weight is not None]
     if out is not None:
         _into(out, x, op, is_trial=True)
     if isinstance(x, np.timedelta64):  # NumPy counts it as an integer
@@ -97,7 +97,7 @@ def combine(comm: Communicator, op: str, values: Sequence[Any], divisor: float) 
         return combine(comm, op, list(map(int, values)), divisor)  # NumPy would round them
     if stack.dtype.hasobject:  # a huge int among other numbers
         stack = np.array([value + 0.0 for value in values])
-    rule = comm.prepare(_rule, op, stack.dtype)
+    rule = comm.prepared[_rule, op, stack.dtype]
     result = rule.combine.reduce(stack, dtype=rule.work)
     result = rule.result.type(result / divisor if op == "mean" else result)
     return result if any(issubclass(kind, np.generic) for kind in kinds) else result.item()

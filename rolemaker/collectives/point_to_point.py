@@ -26,6 +26,7 @@ class PointToPoint:
         self.warn_after = context.settings.warn_after
         self.take_message, self.see_through = context.take_message, context.see_through
         self.wait, self.time_limit = context.wait, context.time_limit
+        self.wake_monitor = context.wake_monitor
         self._comm, self._context, self._group = comm, context, comm.group
 
     def address(self, *name: Hashable) -> Address:

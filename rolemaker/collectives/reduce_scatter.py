@@ -7,4 +7,4 @@ from rolemaker.collectives.communicator import Bound, Communicator
 
 
 def bind(comm: Communicator, hint: Any, x: Any, op: str, out: Any) -> Bound:
-    return reduction.bind(comm, hint, "reduce_scatter", x, op, out)
+    return reduction.bind(comm, hint, x, op, out, None, "reduce_scatter")

@@ -9,7 +9,14 @@ from rolemaker.backends.base import Array, Share, Shares, share_bounds
 from rolemaker.collectives import buffers, numbers
 from rolemaker.collectives.buffers import ARRAY, Spec, Unusable
 from rolemaker.collectives.communicator import Bound, Communicator
-from rolemaker.collectives.operands import Operand, as_array, checked_weight, op_name, weighted
+from rolemaker.collectives.operands import (
+    NUMBERS,
+    Operand,
+    as_array,
+    checked_weight,
+    op_name,
+    weighted,
+)
 from rolemaker.collectives.signatures import signature
 
 _LIST = "list"  # as a form: an array whose dtype NumPy has guessed
@@ -18,28 +25,34 @@ _LIST = "list"  # as a form: an array whose dtype NumPy has guessed
 def bind(
     comm: Communicator,
     dtype: np.dtype | None,
-    call: str,
     x: Any,
     op: str,
     out: Any,
     weight: Any = None,
+    call: str = "all_reduce",
     root: int | None = None,
 ) -> Bound:
     """``dtype`` is the common one, on a second try with lists."""
     if type(x) is np.ndarray:
         array, form = x, ARRAY
+    elif isinstance(x, NUMBERS) and call != "reduce_scatter":
+        return numbers.bind(comm, x, op_name(op), out, weight, root)
     elif dtype is not None:
         array, form = np.asarray(x, dtype), ARRAY
     else:
         array, form = as_array(x)
         form = _LIST if isinstance(x, list | tuple) else form
     target = out_spec = None
-    if out is not None:
+    if type(out) is np.ndarray and out.flags.writeable:
+        target, out_spec = out, (ARRAY, out.dtype, out.shape)
+    elif out is not None:
         target, out_form = buffers.writable(out)
         out_spec = (out_form, target.dtype, target.shape)
     op = op if type(op) is str else op_name(op)
     spec = (form, array.dtype, array.shape)
-    prepared = comm.prepare(Reduction, call, spec, op, out_spec, root, weight is not None)
+    prepared: Reduction = comm.prepared[
+        Reduction, call, spec, op, out_spec, root, weight is not None
+    ]
     if weight is not None:
         rule = prepared.operand.rule
         weight = checked_weight(weight, rule.op)

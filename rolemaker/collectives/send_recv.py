@@ -3,7 +3,7 @@
 import functools
 import pickle
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 
 from rolemaker._util import interrupts
 from rolemaker.collectives import buffers
-from rolemaker.collectives.buffers import OBJECT, Array, Spec, Unusable, as_bytes, check_rank
+from rolemaker.collectives.buffers import Array, Spec, Unusable, as_bytes, check_rank
 from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.point_to_point import PointToPoint, Work
 from rolemaker.errors import ConfigError, MismatchError, PeerError
@@ -62,6 +62,7 @@ class _Route(NamedTuple):
     peer: int
     address: Address
     header: bytes
+    has_payload: bool
 
 
 class _Inbox(NamedTuple):
@@ -76,8 +77,9 @@ class Messages:
         self._comm, self._messenger = comm, peers.messenger
         self._indexes = {rank: index for index, rank in enumerate(peers.members)}
         # By peer, running totals of the bytes of small messages.
-        self._sent, self._credit = Counter[int](), Counter[int]()
-        self._taken, self._reported = Counter[int](), Counter[int]()
+        self._sent, self._credit = defaultdict[int, int](int), defaultdict[int, int](int)
+        self._taken, self._reported = defaultdict[int, int](int), defaultdict[int, int](int)
+        self._left_job, self._left_group = comm.context.membership.departures, comm.group.departures
         self._credits = peers.address("credit")
         self._messenger.subscribe(self._credits, self._note_credit)
 
@@ -85,8 +87,10 @@ class Messages:
         return self.peers.address("message", tag if isinstance(tag, str) else int(tag))
 
     def _route(self, comm: Communicator, dest: int, tag: int | str, spec: Spec) -> _Route:
+        check_rank("dest", dest, comm.size)
         header = pickle.dumps(buffers.portable(spec), pickle.HIGHEST_PROTOCOL)
-        return _Route(self.peers.members[dest], self._address(tag), header)
+        has_payload = buffers.nbytes(spec) > EAGER_BYTES and dest != comm.rank
+        return _Route(self.peers.members[dest], self._address(tag), header, has_payload)
 
     def _inbox(self, comm: Communicator, source: int | None, tag: int | str) -> _Inbox:
         call = "recv_any" if source is None else "recv"
@@ -102,8 +106,10 @@ class Messages:
             peers.time_limit(timeout)
         route, data = self._prepare(x, dest, tag)
         peer = route.peer
-        if len(data) > EAGER_BYTES and peer != peers.rank:
-            message = Outgoing(*route, [buffers.flat(data)], is_borrowed=type(data) is not bytes)
+        if route.has_payload:
+            message = Outgoing(
+                *route[:3], [buffers.flat(data)], is_borrowed=type(data) is not bytes
+            )
             try:
                 self._messenger.start(message)
                 peers.await_sent(peers.work("send", timeout), message)
@@ -116,6 +122,8 @@ class Messages:
             backoff.wait_until(lambda: request.test() or time.monotonic() > until)
             if self._messenger.backlog(peer) >= _MOST_BACKLOG:
                 request.wait(timeout)
+            elif self._messenger.backlog(peer):
+                peers.wake_monitor()
         if not self._has_credit(peer):
             work = peers.work("send", timeout)
             work.advice = (
@@ -127,34 +135,38 @@ class Messages:
     def isend(self, x: Any, dest: int, tag: int | str) -> SendRequest:
         route, data = self._prepare(x, dest, tag)
         message = None
-        if len(data) > EAGER_BYTES and route.peer != self.peers.rank:
-            message = Outgoing(*route, [buffers.flat(data)])
+        if route.has_payload:
+            message = Outgoing(*route[:3], [buffers.flat(data)])
             if type(data) is not bytes:
                 message.copy_payload()
             self._messenger.start(message)
         else:
             self._post(route, data)
+        if self._messenger.has_sends_pending():
+            self.peers.wake_monitor()
         return SendRequest(self.peers, route.peer, message)
 
     def _prepare(self, x: Any, dest: int, tag: int | str) -> tuple[_Route, Any]:
         comm = self._comm
         comm.check_usable("send", False)
-        dest = check_rank("dest", dest, comm.size)
-        if type(tag) is not int:
+        if type(dest) is not int or type(tag) is not int:  # whole numbers are checked when prepared
+            dest = check_rank("dest", dest, comm.size)
             _check_tag(tag)
         try:
             spec, data = buffers.pack(x, EAGER_BYTES)
         except Unusable as error:
             raise MismatchError(f"{comm.group.name}.send was given {error}.") from None
-        route = comm.prepare(self._route, dest, tag, spec)
-        if route.peer in self.peers.departures():
+        route = comm.prepared[self._route, dest, tag, spec]
+        if route.peer in self._left_job or route.peer in self._left_group:
             self.peers.raise_if_left(lambda: self.peers.work("send", 0), route.peer)
         return route, data
 
     def _post(self, route: _Route, data: Any) -> bool:
-        is_out = self._messenger.post(*route, data if type(data) is bytes else data.tobytes())
-        if route.peer != self.peers.rank:
-            self._sent[route.peer] += len(data) + _MESSAGE_COST
+        peer, address, header, _ = route
+        data = data if type(data) is bytes else data.tobytes()
+        is_out = self._messenger.post(peer, address, header, data)
+        if peer != self.peers.rank:
+            self._sent[peer] += len(data) + _MESSAGE_COST
         return is_out
 
     def _has_credit(self, peer: int) -> bool:
@@ -176,7 +188,7 @@ class Messages:
         comm.check_usable("recv_any" if source is None else "recv", False)
         if type(tag) is not int:
             _check_tag(tag)
-        address, senders, label = comm.prepare(self._inbox, source, tag)
+        address, senders, label = comm.prepared[self._inbox, source, tag]
         if timeout is not None:
             peers.time_limit(timeout)
         target = None if out is None else self._target(label, out)
@@ -192,8 +204,8 @@ class Messages:
         try:
             peers.take_message(address, senders, taken, get_work)
             message = taken[0]
-            spec = comm.prepare(_decode, message.header)
-            if target and not comm.prepare(_fits, spec, target[1]):
+            spec, fits = comm.prepared[_decode, message.header, target and target[1]]
+            if target and not fits:
                 raise self._misfit(get_work(), message, spec, target[1])
             if message.payload:
                 content: Any = self._receive_payload(
@@ -280,13 +292,11 @@ def _check_tag(tag: object) -> None:
         raise ConfigError(f"tag is {tag!r}. Give a whole number or a string.")
 
 
-def _decode(comm: Communicator, header: bytes) -> Spec:
+def _decode(comm: Communicator, header: bytes, out_spec: Spec | None) -> tuple[Spec, bool]:
+    """What a message holds, and whether that fits ``out``."""
     form, dtype, shape = pickle.loads(header)
-    return form, np.dtype(dtype), shape
-
-
-def _fits(comm: Communicator, spec: Spec, out_spec: Spec) -> bool:
-    return spec[0] != OBJECT and buffers.layout(spec) == buffers.layout(out_spec)
+    spec = (form, np.dtype(dtype), shape)
+    return spec, out_spec is not None and buffers.layout(spec) == buffers.layout(out_spec)
 
 
 def _keep_copy(message: Message, target: Array) -> None:

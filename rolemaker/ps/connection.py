@@ -116,6 +116,8 @@ class Remote:
         try:
             self._unanswered[number], request.id, self.steps = request, number, steps
             self._send(request)
+            if not request.is_borrowed and self._messenger.has_sends_pending():
+                self._peers.wake_monitor()
         except BaseException:
             if request.id == number:
                 interrupts.shielded(lambda: self._send(request))

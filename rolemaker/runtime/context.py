@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 TICK = 0.1  # how soon a process that computes or sleeps answers its peers
 BUSY_TICK = 0.005  # while it has sends pending, and no wait drives them
 LOAN_PATIENCE = 5.0  # for which an interrupt is held while MPI writes to the caller's array
-_QUICK_POLLS = 12  # about 20 µs, in which most messages that are expected come
+_QUICK_POLLS = 128  # 40 µs or more, in which most messages that are expected come
 
 _kept_for_mpi: list[object] = []  # memory that abandoned requests may still use
 
@@ -60,8 +60,9 @@ class Context:
         self.shutdown = Shutdown(messenger, self.membership, may_exit_early)
         self.stalls = StallDetector(messenger, self.membership, self.roster, settings.warn_after)
         self._spin = 0.0 if self.is_oversubscribed else backoff.SPIN
-        self._quick_polls = range(1 if self.is_oversubscribed else _QUICK_POLLS)
-        self._stopping = threading.Event()
+        self.quick_polls = range(1 if self.is_oversubscribed else _QUICK_POLLS)
+        self._is_freed = self._is_monitor_dozing = False
+        self._alarm = threading.Lock()  # the monitor sleeps on it; an Event is not interrupt-safe
         self._monitor: threading.Thread | None = None
         if self.size > 1 and connection.allows_threads:
             name = frames.OWN_THREAD_PREFIX + "monitor"
@@ -130,10 +131,9 @@ class Context:
     ) -> None:
         """Wait for a message from any of ``sources``, and move it to ``taken``."""
         messenger = self.messenger
-        source = next(iter(sources)) if len(sources) == 1 else None
-        for _ in self._quick_polls:
-            messenger.progress(source)
-            if messenger.take(address, sources, taken):
+        if len(sources) == 1:
+            (source,) = sources
+            if messenger.poll(address, source, taken, self.quick_polls):
                 return
         work, has_come = get_work(), functools.partial(messenger.peek, address, sources)
         while not messenger.take(address, sources, taken):
@@ -175,11 +175,18 @@ class Context:
         finally:
             work.is_waiting = False
 
+    def wake_monitor(self) -> None:
+        """A call is returning with sends pending, which only the monitor may be there to drive."""
+        with self.messenger.lock:
+            if self._is_monitor_dozing and self._alarm.locked():
+                self._alarm.release()
+
     def _answer_peers(self) -> None:
         messenger, prober = self.messenger, self.stalls.prober
-        while not self._stopping.wait(
-            BUSY_TICK if messenger.has_sends_pending() and not prober.waits() else TICK
-        ):
+        while not self._is_freed:
+            self._is_monitor_dozing = not messenger.has_sends_pending() or bool(prober.waits())
+            self._alarm.acquire(timeout=TICK if self._is_monitor_dozing else BUSY_TICK)
+            self._is_monitor_dozing = False
             messenger.progress()
             prober.idle_time()
             polls = messenger.polls
@@ -209,8 +216,11 @@ class Context:
         return self.shutdown.is_complete()
 
     def free(self) -> None:
-        self._stopping.set()
         _kept_for_mpi.extend(self.messenger.detach())
+        with self.messenger.lock:
+            self._is_freed = True
+            if self._alarm.locked():
+                self._alarm.release()
         if self._monitor:
             self._monitor.join()
         self._connection.free()

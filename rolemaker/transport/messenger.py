@@ -4,6 +4,7 @@ No call here waits, since the peer may be stopped. MPI moves data only while it 
 wait calls ``progress``, and does not sleep while ``is_transferring``.
 """
 
+import functools
 import itertools
 import time
 from collections import OrderedDict, defaultdict
@@ -30,8 +31,10 @@ from rolemaker.transport.streams import Streams
 from rolemaker.transport.wire import Bytes, MemoryNetwork, Request, Wire
 
 # A transfer that has not moved for this long is taken to wait for its peer, and sleep is allowed.
-_PAYLOAD_STILLNESS, _PACKET_STILLNESS = 1.0, 0.005
+_PAYLOAD_STILLNESS, _PACKET_STILLNESS = 1.0, 0.02
 _DROPPED = b"dropped"  # a receipt's header
+_ONCE, _PROGRESS = range(1), "A call of rolemaker"
+_NOTHING: tuple[None, list[Message]] = (None, [])
 
 Handler = Callable[[Message], None]
 
@@ -46,9 +49,10 @@ class Messenger:
         self._section = Section()
         self.lock = self._section.lock  # handlers run under it, so it guards their state too
         self._wire = wire
-        self._streams = Streams(wire, self._deliver)
+        self._streams = self._new_streams()
         self._queues: dict[Address, OrderedDict[int, list[Message]]] = defaultdict(OrderedDict)
         self._handlers: dict[Address, Handler] = {}
+        self._expected: tuple[Address | None, list[Message]] = _NOTHING  # by a ``poll``
         self._closed_groups: set[int] = set()
         self._is_closed = False
         self._unreachable: set[int] = set()
@@ -57,6 +61,10 @@ class Messenger:
         self._unsealed: dict[tuple[int, int], Incoming] = {}  # by source and tag
         self._moving: dict[Transfer, None] = {}  # both ends have started these
         self._abandoned: list[object] = []  # MPI may use this memory for as long as it runs
+
+    def _new_streams(self) -> Streams:
+        on_fragment = functools.partial(self._stay_awake, _PACKET_STILLNESS)
+        return Streams(self._wire, self._deliver, on_fragment, self.bells)
 
     # Sending
 
@@ -72,8 +80,8 @@ class Messenger:
             is_out = self._streams.send(dest, address, header, eager)
             if not is_out:
                 self._stay_awake(_PACKET_STILLNESS)
-        if bell := self.bells.get(dest):
-            bell.ring()
+        if dest in self.bells:
+            self._ring(dest)
         return is_out
 
     def start(self, message: Outgoing) -> None:
@@ -94,8 +102,7 @@ class Messenger:
                     self._stay_awake(_PACKET_STILLNESS)
             if not message.payload:
                 message.is_done = True
-        if bell := self.bells.get(dest):
-            bell.ring()
+        self._ring(dest)
 
     def give_back(self, message: Outgoing) -> None:
         """End the loan of a borrowed payload. If it is not all sent, a copy follows it."""
@@ -150,6 +157,21 @@ class Messenger:
                 del by_source[source]
             return True
 
+    def poll(self, address: Address, source: int, taken: list[Message], polls: range) -> bool:
+        """As ``take``, but it also polls for the next packet, and takes that if it fits."""
+        with self.lock:
+            if address in self._queues and self.take(address, (source,), taken):
+                return True
+            count = len(taken)
+            with self._section.entry(_PROGRESS):
+                try:
+                    self._expected = address, taken
+                    self.polls += 1
+                    self._streams.read_from(source, polls)
+                finally:
+                    self._expected = _NOTHING
+            return len(taken) > count
+
     def put_back(self, address: Address, taken: list[Message]) -> None:
         """Undo ``take``."""
         with self.lock:
@@ -189,6 +211,10 @@ class Messenger:
         group, tag = address
         if (incoming := message.payload) and incoming.needs_seal:
             self._unsealed[message.source, incoming.tag] = incoming
+        if address == self._expected[0] and message.serial and not self._is_closed:
+            self._expected[1][END], message.is_delivered = (message,), True
+            self.activity += 1
+            return
         if group == RECEIPT:
             if outgoing := self._outgoing.get(tag):
                 outgoing.is_taken, self._moving[outgoing] = message.header != _DROPPED, None
@@ -206,8 +232,8 @@ class Messenger:
             queue = self._queues[address].setdefault(message.source, [])
             queue[END], message.is_delivered = (message,), True
         message.is_delivered = True
-        if group != CONTROL and (bell := self.bells.get(self.rank)):
-            bell.ring()  # the message may be for another thread
+        if group != CONTROL:
+            self._ring(self.rank)  # the message may be for another thread
 
     # Progress
 
@@ -223,20 +249,31 @@ class Messenger:
 
     def progress(self, source: int | None = None) -> None:
         """Drive MPI, and sort the messages that have come: all, or the next from ``source``."""
-        with self.lock, self._section.entry("A call of rolemaker"):
+        with self.lock, self._section.entry(_PROGRESS):
             self.polls += 1
             streams = self._streams
             if source is None:
                 streams.read_all()
             else:
-                streams.read_from(source)
+                streams.read_from(source, _ONCE)
             if streams.backlog and streams.flush(streams.backlog):
                 self._stay_awake(_PACKET_STILLNESS)
             if self._moving:
                 for transfer in list(self._moving):
                     self._advance(transfer)
-            if self.awake_until and not (self._moving or streams.backlog):
+            elif self.awake_until and not streams.is_busy():
                 self.awake_until = 0.0
+
+    def poll_transfer(self, transfer: Transfer, polls: range) -> None:
+        """Drive only this transfer, for so many polls at most."""
+        with self.lock, self._section.entry(_PROGRESS):
+            self.polls += 1
+            if transfer in self._moving:
+                test = transfer.requests[-1].Test
+                for _ in polls:
+                    if test():
+                        self._advance(transfer)
+                        return
 
     def is_transferring(self) -> bool:
         """Whether data is on its way to or from this process, which therefore must not sleep."""
@@ -244,6 +281,10 @@ class Messenger:
 
     def has_sends_pending(self) -> bool:
         return bool(self._outgoing or self._streams.backlog)
+
+    def _ring(self, rank: int) -> None:
+        if bell := self.bells.get(rank):
+            bell.ring()
 
     def _stay_awake(self, seconds: float) -> None:
         self.awake_until = max(self.awake_until, time.monotonic() + seconds)
@@ -264,8 +305,9 @@ class Messenger:
             self._unsealed.pop((transfer.source, transfer.tag), None)
         transfer.is_done, transfer.buffers = True, ()
         del self._moving[transfer]
-        if bell := self.bells.get(self.rank):
-            bell.ring()
+        if not (self._moving or self._streams.is_busy()):
+            self.awake_until = 0.0
+        self._ring(self.rank)
 
     def _is_sealed(self, incoming: Incoming) -> bool:
         if incoming.seal and (copy := incoming.seal.payload):
@@ -327,7 +369,7 @@ class Messenger:
 
     def is_idle(self) -> bool:
         """Whether every message is through. A collective that was given up may never be."""
-        with self.lock, self._section.entry("A call of rolemaker"):
+        with self.lock, self._section.entry(_PROGRESS):
             self._streams.flush(self._streams.sending)
             return not (
                 any(self._streams.sending.values())
@@ -344,7 +386,7 @@ class Messenger:
             self._streams.close()
             kept = [*self._abandoned, *self._moving]
             self._wire = MemoryNetwork(1).wires[0]
-            self._streams = Streams(self._wire, self._deliver)
+            self._streams = self._new_streams()
             self._unreachable, self._moving, self.bells = set(range(self.size)), {}, {}
             self.awake_until = 0.0
             return kept

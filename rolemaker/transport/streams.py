@@ -6,7 +6,7 @@ this. A packet that an interrupt leaves half handled is read again, and known by
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from rolemaker._util.interrupts import END
 from rolemaker.transport.message import (
@@ -22,25 +22,34 @@ from rolemaker.transport.message import (
 from rolemaker.transport.wire import PACKET_TAG, Request, Wire
 
 _MOST_POSTED = 64  # receives kept posted; past this, one is posted when a probe finds its packet
-_HEAD = PACKET.size
+_HEAD, _pack, _unpack = PACKET.size, PACKET.pack, PACKET.unpack_from
+_ONE_READ = 7 << 10  # UCX reads 8 KiB from a socket in one call
 _ALWAYS_PACKET_TAG = itertools.repeat(PACKET_TAG)
 
 
 class Streams:
-    def __init__(self, wire: Wire, deliver: Callable[[Address, Message], None]) -> None:
+    def __init__(
+        self,
+        wire: Wire,
+        deliver: Callable[[Address, Message], None],
+        on_fragment: Callable[[], None],
+        with_bells: Container[int],
+    ) -> None:
         """``deliver`` must set the message's ``is_delivered``. Until then it is called again."""
         # By peer, the serial number of the last message that was not a control message.
         self.sent: dict[int, int] = {}
         self.received: dict[int, int] = {}
         self.sending: dict[int, list[Request]] = defaultdict(list)  # has every peer ever sent to
         self.backlog: set[int] = set()  # peers with packets that MPI has not taken yet
-        self._wire, self._deliver = wire, deliver
+        self._wire, self._deliver, self._on_fragment = wire, deliver, on_fragment
+        self._with_bells = with_bells
         self._capacity = wire.packet_bytes - _HEAD
+        self._most_at_once = min(self._capacity, _ONE_READ)
         self._serials = itertools.count(1)
         self._uncounted: dict[int, int] = {}
-        self._no_transfer = Transfer()
         # One receive for each peer. MPICH 5.0 over TCP loses messages to one posted for any source.
         self._posted: dict[int, Request] = {}
+        self._is_read: dict[int, bool] = {}  # then the next poll posts again, while it waits anyway
         self._buffers: dict[int, bytearray] = {}
         self._latest: dict[int, Message] = {}
         self._fragments: dict[int, dict[int, bytearray]] = {}
@@ -59,27 +68,44 @@ class Streams:
 
         True if MPI has taken its packets already.
         """
-        serial, body, packets = next(self._serials), header + eager, []
-        if len(body) > self._capacity:
-            *fragments, body = (
-                body[at : at + self._capacity] for at in range(0, len(body), self._capacity)
-            )
-            packets = [
-                PACKET.pack(0, FRAGMENT, at, len(fragment), 0, 0, *NO_PAYLOAD) + fragment
-                for at, fragment in enumerate(fragments)
-            ]
-        head = PACKET.pack(serial, *address, len(body), len(header), len(packets), *payload)
+        serial, (group, tag), body = next(self._serials), address, header + eager
+        packets: list[bytes] = []
+        if len(body) > self._most_at_once:
+            packets, body = self._leading_fragments(body, dest)
+        head = _pack(serial, group, tag, len(body), len(header), len(packets), *payload)
         packets.append(head + body)
-        queue, transfer = self.sending[dest], transfer or self._no_transfer
-        counted = self._uncounted if address[0] == CONTROL else self.sent
-        new = map(self._wire.isend, packets, itertools.repeat(dest), _ALWAYS_PACKET_TAG)
-        pieces = transfer.requests
-        queue[END], pieces[END], transfer.is_started, counted[dest] = new, sends, True, serial
+        queue, counted = self.sending[dest], self._uncounted if group == CONTROL else self.sent
+        new = map(self._wire.isend, packets, (dest,) * len(packets), _ALWAYS_PACKET_TAG)
+        if transfer is None:
+            queue[END], counted[dest] = new, serial
+        else:
+            pieces = transfer.requests
+            queue[END], pieces[END], transfer.is_started, counted[dest] = new, sends, True, serial
         if len(queue) == 1 and queue[0].Test():
-            queue[:] = filter(None, queue)
+            if queue and not queue[-1]:  # unless a signal handler has just sent another
+                del queue[:]
             return True
         self.backlog.add(dest)
         return False
+
+    def _leading_fragments(self, body: bytes, dest: int) -> tuple[list[bytes], bytes]:
+        """The packets before a message's last, and what is left for that.
+
+        MPI reads a long packet over several calls, and shows nothing until the last. So an empty
+        fragment goes first, which keeps awake a receiver that no bell can wake.
+        """
+        size = self._capacity
+        *parts, last = (body[at : at + size] for at in range(0, len(body), size))
+        if dest not in self._with_bells:
+            parts.insert(0, b"")
+        heads = (
+            _pack(0, FRAGMENT, at, len(part), 0, 0, *NO_PAYLOAD) for at, part in enumerate(parts)
+        )
+        return list(map(bytes.__add__, heads, parts)), last
+
+    def is_busy(self) -> bool:
+        """Whether some message is partly sent or partly received."""
+        return bool(self.backlog or self._fragments)
 
     def flush(self, peers: Iterable[int]) -> bool:
         """Forget the packets that MPI has taken. True if there were any."""
@@ -93,13 +119,15 @@ class Streams:
                 self.backlog.discard(peer)
         return has_moved
 
-    def read_from(self, source: int) -> None:
-        """Read one packet from ``source``, if one has come."""
-        request = self._posted.get(source)
-        if request is None:
+    def read_from(self, source: int, polls: range) -> None:
+        """Read one packet from ``source``, if one comes within so many polls."""
+        if self._is_read.get(source, True):
             self._post_receive(source)
-        elif request.Test():
-            self._read(source)
+        test = self._posted[source].Test
+        for _ in polls:
+            if test():
+                self._read(source)
+                return
 
     def read_all(self) -> None:
         posted, wire = self._posted, self._wire
@@ -107,7 +135,12 @@ class Streams:
             wire.test_some(list(posted.values()))
             if not all(posted.values()):
                 for source in [source for source, request in posted.items() if not request]:
-                    self._read(source)
+                    if not self._is_read[source]:
+                        self._read(source)
+                    if len(posted) <= _MOST_POSTED:
+                        self._post_receive(source)
+                    else:
+                        del posted[source], self._buffers[source]
             elif (source := wire.probe()) is None or source in posted:  # type: ignore[assignment]
                 return
             else:
@@ -123,16 +156,15 @@ class Streams:
         if buffer is None:
             buffer = self._buffers[source] = bytearray(self._wire.packet_bytes)
         receive = map(self._wire.irecv, (buffer,), (source,), _ALWAYS_PACKET_TAG)
-        self._posted.update(zip((source,), receive))  # noqa: B905 (strict costs time)
+        (self._posted[source],), self._is_read[source] = receive, False
 
     def _read(self, source: int) -> None:
         buffer = self._buffers[source]
-        serial, group, tag, length, split, fragments, mpi_tag, pieces, needs_seal = (
-            PACKET.unpack_from(buffer)
-        )
+        serial, group, tag, length, split, fragments, mpi_tag, pieces, needs_seal = _unpack(buffer)
         end, message = _HEAD + length, self._latest.get(source)
         if group == FRAGMENT:
             self._fragments.setdefault(source, {})[tag] = buffer[_HEAD:end]
+            self._on_fragment()
         else:
             if message is None or message.serial != serial:
                 if fragments:
@@ -148,7 +180,4 @@ class Streams:
                 self.received[source] = serial
             if fragments:
                 self._fragments.pop(source, None)
-        if len(self._posted) <= _MOST_POSTED:
-            self._post_receive(source)
-        else:
-            del self._posted[source], self._buffers[source]
+        self._is_read[source] = True
