@@ -15,7 +15,11 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_generate_tests(metafunc):
     if "path" in metafunc.fixturenames:
-        paths = ["shm", "plain", *["cliques"] * is_mpich(), *["tcp"] * IN_CI]
+        # Cliques only stand in for two hosts, where real ones are not asked for.
+        spread = ["tcp"] if IN_CI else ["cliques"] if is_mpich() else []
+        paths = ["shm", "plain", *spread]
+        if metafunc.definition.get_closest_marker("one_path"):
+            paths = paths[-1:]
         metafunc.parametrize("path", paths, indirect=True)
 
 

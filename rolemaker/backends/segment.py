@@ -61,6 +61,7 @@ class Segment:
         self._counters = [_WORDS_IN_LINE * (1 + at) for at in range(count)]
         self._ranks = dict(zip(self._counters, ranks, strict=True))
         self._own = self._counters[self.index]
+        self._others = [counter for counter in self._counters if counter != self._own]
         start, end = LINE * (count + 1), segment_bytes(count, slot_bytes, 0)
         everything = np.frombuffer(memory, np.uint8)
         self._slots = everything[start:end].reshape(2, count + 1, -1)
@@ -84,7 +85,7 @@ class Segment:
         words[own + at] = fingerprint
         words[own] = self._step = step = self._step + 1
         is_agreed = True
-        for counter in self._counters:
+        for counter in self._others:
             if words[counter] < step:
                 self._await(counter, step)
             if words[counter + at] != fingerprint:
@@ -156,7 +157,7 @@ class Segment:
 
     def _await_all(self) -> None:
         words, step = self._words, self._step
-        for counter in self._counters:
+        for counter in self._others:
             if words[counter] < step:
                 self._await(counter, step)
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from rolemaker.collectives.signatures import signature
 _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 _IS_WRITABLE = operator.attrgetter("flags.writeable")
 _NUMBER = "number"  # as a form
+_IN_PLACE = "in place"  # as the outputs' side, which saves comparing them too
 
 
 class _Side(NamedTuple):
@@ -44,9 +45,9 @@ def bind(comm: Communicator, hint: None, xs: Any, op: str, out: Any, weight: Any
     keys, values, outs = _in_order(xs, out)
     inputs, side = _viewed(keys, values, is_out=False, has_numbers=out is None)
     targets: Sequence[Array] = ()
-    out_side = None
+    out_side: _Side | str | None = None
     if out is xs and side.forms is None and all(map(_IS_WRITABLE, inputs)):
-        targets, out_side = inputs, side
+        targets, out_side = inputs, _IN_PLACE
     elif out is not None:
         targets, out_side = _viewed(keys, outs, is_out=True)
     names = None if keys is None else tuple(map(repr, keys))  # 1 == True, but they are shown apart
@@ -97,6 +98,7 @@ class _Bucket(NamedTuple):
     """Arrays that are reduced as one. One that is alone is not copied, and has no ``staging``."""
 
     places: list[int]  # among the call's values
+    pick: Callable[[Sequence[Array]], Any]  # gives those
     rule: Rule
     kernel: ReduceKernel
     staging: Array | None
@@ -112,10 +114,11 @@ class _Fusion:
         names: Sequence[str] | None,
         side: _Side,
         op: str,
-        out_side: _Side | None,
+        out_side: Any,
         is_weighted: bool,
     ) -> None:
         self._comm, self.op, count = comm, op_name(op), len(side.layouts)
+        out_side = side if out_side == _IN_PLACE else out_side
         # A dict's order must not depend on how each member filled it.
         order = sorted(range(count), key=names.__getitem__) if names else range(count)
         shown = names or list(map(str, range(count)))
@@ -162,7 +165,7 @@ class _Fusion:
                 totals = self._reduce(bucket, inputs, targets, divisor)
                 if self._fills_out:
                     if bucket.staging is not None:
-                        _copy_each(map(targets.__getitem__, bucket.places), totals)
+                        _copy_each(bucket.pick(targets), totals)
                     continue
                 for at, total in zip(bucket.places, totals, strict=True):
                     given = (outs[at], targets[at]) if outs else (None, None)
@@ -177,13 +180,13 @@ class _Fusion:
     def _reduce(
         self, bucket: _Bucket, inputs: Sequence[Array], targets: Sequence[Array], divisor: float
     ) -> list[Array]:
-        places, rule, kernel, source, pieces = bucket
+        places, pick, rule, kernel, source, pieces = bucket
         if source is None:
             source = inputs[places[0]]
             room = targets[places[0]] if self._fills_out else np.empty(source.shape, rule.result)
             pieces = [room]
         else:
-            _copy_each(pieces, map(inputs.__getitem__, places))
+            _copy_each(pieces, pick(inputs))
             room = source
             if not targets or rule.work != rule.result:
                 room = np.empty(source.size, rule.result)
@@ -212,14 +215,13 @@ def _prepare_bucket(
     comm: Communicator, places: list[int], operands: Mapping[int, Operand]
 ) -> _Bucket:
     rule, shapes = operands[places[0]].rule, [operands[at].shape for at in places]
+    pick, size = operator.itemgetter(*places), sum(map(math.prod, shapes))
     if len(places) == 1:
-        return _Bucket(
-            places, rule, comm.backend.prepare_reduction(rule, shapes[0], None), None, []
-        )
-    size = sum(map(math.prod, shapes))
+        kernel = comm.backend.prepare_reduction(rule, shapes[0], None)
+        return _Bucket(places, pick, rule, kernel, None, [])
     staging = comm.prepared[(_scratch,)][: size * rule.work.itemsize].view(rule.work)
     kernel = comm.backend.prepare_reduction(rule, (size,), None)
-    return _Bucket(places, rule, kernel, staging, _cut(staging, shapes))
+    return _Bucket(places, pick, rule, kernel, staging, _cut(staging, shapes))
 
 
 def _scratch(comm: Communicator) -> Array:

@@ -73,7 +73,8 @@ class Communicator:
         self._member = Member(context, group, self.work)
         self._users_comm: Intracomm | None = None
         self._in_use = threading.Lock()
-        self._call = ("", 0.0, 0.0)  # the latest one's name, time limit and start
+        # The latest one's name, timeout and start. A start of 0 means "when it first waits".
+        self._call: tuple[str, float | None, float] = ("", None, 0.0)
         self._work: Work | None = None
 
     def call(self, name: str, timeout: float | None, bind: Bind, *arguments: Any) -> Any:
@@ -81,14 +82,17 @@ class Communicator:
         if self._in_use.locked():
             raise self._busy(name)
         with self._in_use:
-            group, hint = self.group, None
+            group, context, hint = self.group, self.context, None
             try:
-                limit = self.context.settings.timeout if timeout is None else seconds(timeout)
+                self._call = name, None if timeout is None else seconds(timeout), 0.0
             except ConfigError as error:
-                limit, bind, arguments = self.context.settings.timeout, _raise, (error,)
-            self._call = name, limit, time.monotonic()
-            is_sound = group.finished == group.entered and not group.revocation
-            if not (is_sound and self.is_open) or self.context.refusal:
+                self._call, bind, arguments = (name, None, 0.0), _raise, (error,)
+            if (
+                group.finished != group.entered
+                or group.revocation
+                or context.refusal
+                or not self.is_open
+            ):
                 self._open()
             while True:
                 try:
@@ -120,7 +124,8 @@ class Communicator:
     def work(self) -> Work:
         """The call under way. Only one that has to wait needs this."""
         if self._work is None:
-            name, limit, started = self._call
+            name, timeout, started = self._call
+            limit = self.context.time_limit(timeout)
             self._work = Work(self.group, name, limit, self.group.entered, started)
         return self._work
 
@@ -164,14 +169,15 @@ class Communicator:
     def open(self, call: str, timeout: float | None) -> None:
         """Set up the backend and the user's communicator, unless done. A collective."""
         with self._in_use:
-            self._call = call, self.context.time_limit(timeout), time.monotonic()
+            self._call = call, timeout, 0.0
             self._open()
 
     def _open(self) -> None:
         if not self.group.revocation:  # a second interrupt may have cut the last revoking short
             self._revoke(KeyboardInterrupt())
         self.check_usable(self._call[0])
-        if not self.is_open:
+        if not self.is_open:  # this and the call itself share one deadline
+            self._call = (*self._call[:2], time.monotonic())
             self._run(self._set_up, ())
 
     def _set_up(self) -> None:
@@ -185,7 +191,7 @@ class Communicator:
 
     def gather_unopened(self, call: str, timeout: float, item: object) -> list[Any]:
         """An all-gather for connecting, which needs no backend."""
-        self._call = call, timeout, time.monotonic()
+        self._call = call, timeout, 0.0
         self.check_usable(call)
         return list(self._run(selection.object_gatherer(self._member), (item,)))
 

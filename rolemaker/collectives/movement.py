@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -120,27 +120,46 @@ class Movement:
         pieces = plan.read(self._exchange_cells(plan)) if plan.untabled else plan.pieces
         if plan.may_not_fit:
             self._check_outs(pieces)
-        contents: list[Any] = []
-        for piece in pieces:
-            contents.append(records[piece.source][piece.cut])
         if not plan.is_all_in_records:
-            self._move(plan, pieces, data, contents, target)
-        elif target is not None:
-            target[...] = np.ndarray(target.shape, target.dtype, b"".join(contents))
+            return self._run_in_bulk(plan, pieces, records, data, out, target)
         if target is not None:
+            joined = b"".join([records[piece.source][piece.cut] for piece in pieces])
+            target[...] = np.ndarray(target.shape, target.dtype, joined)
             return out
-        comm.finish_communicating()
-        at = 0
+        values = []
         try:
             for piece in pieces:
-                contents[at] = piece.load(contents[at])
-                at += 1
+                values.append(piece.load(records[piece.source][piece.cut]))
         except Exception as error:
-            if not interrupts.is_repeatable(error, piece.load, contents[at]):
-                raise
-            sender = comm.name_of(piece.source)
-            raise buffers.unreadable(comm.work().label, sender, error) from error
+            self._fail_to_load(piece, records[piece.source][piece.cut], error)
+        return values[0] if self._gives_one else values or None
+
+    def _run_in_bulk(
+        self,
+        plan: Plan,
+        pieces: Sequence[Piece],
+        records: Sequence[bytes],
+        data: Sequence[Any],
+        out: Any,
+        target: Array | None,
+    ) -> Any:
+        contents: list[Any] = [records[piece.source][piece.cut] for piece in pieces]
+        self._move(plan, pieces, data, contents, target)
+        if target is not None:
+            return out
+        for at, piece in enumerate(pieces):
+            try:
+                contents[at] = piece.load(contents[at])
+            except Exception as error:
+                self._fail_to_load(piece, contents[at], error)
         return contents[0] if self._gives_one else contents or None
+
+    def _fail_to_load(self, piece: Piece, content: Any, error: Exception) -> NoReturn:
+        comm = self._comm
+        comm.finish_communicating()
+        if not interrupts.is_repeatable(error, piece.load, content):
+            raise error
+        raise buffers.unreadable(comm.work().label, comm.name_of(piece.source), error) from error
 
     def _move(
         self,

@@ -57,7 +57,7 @@ def bind(
         rule = prepared.operand.rule
         weight = checked_weight(weight, rule.op)
         array = weighted(array, weight, rule.work)
-    room = target if prepared.fills_out else np.empty(*prepared.result)
+    room = target if prepared.fills_out else np.empty(prepared.shape, prepared.dtype)
     return prepared.run, (array, weight, room, out, target)
 
 
@@ -77,8 +77,9 @@ class Reduction:
         self.operand = operand = Operand(spec, op, out_spec, out_sets_dtype=call == "all_reduce")
         shares, kept_shape = _shares(comm, call, shape, root)
         operand.check_out(kept_shape)
-        self.fills_out, self.result = operand.fills_out, (kept_shape, operand.rule.result)
+        self.fills_out, self.shape, self.dtype = operand.fills_out, kept_shape, operand.rule.result
         self._comm, self._is_kept = comm, root in (None, comm.rank)
+        self._is_room_the_result = self._is_kept and spec[0] == ARRAY and not out_spec
         self._kernel = comm.backend.prepare_reduction(operand.rule, shape, shares)
         suffix = numbers.suffix(root, is_weighted)
         self._signature = signature(call, operand.text + suffix)
@@ -95,6 +96,8 @@ class Reduction:
             comm.disagree(agreed)
         if self.fills_out:
             return out
+        if self._is_room_the_result:
+            return room
         return self.operand.finish(room, out, target) if self._is_kept else None
 
 

@@ -1,7 +1,7 @@
 """A client's requests on their way to the servers, or to an engine in its own process.
 
 A request is one message to each server: its id and its ops, with their arrays. The replies carry
-that id. Each says which parts of which pulls it holds, and the last has the ops' results.
+that id. Each says which pulls it holds, and the last has the ops' results.
 """
 
 import functools
@@ -134,7 +134,7 @@ class Remote:
             if message.payload:
                 request.replies[server, message.serial] = message
             parts = request.parts[server]
-            rooms = [as_bytes(parts[at].room)[start:stop] for at, start, stop in places]
+            rooms = [as_bytes(parts[at].room) for at in places]
             self._messenger.receive_into(message, rooms)
         else:
             self._messenger.drop(message)

@@ -17,7 +17,7 @@ from rolemaker.ps.engine import Engine, Op, ServerStats
 from rolemaker.ps.session import LONGEST_SLEEP, Session
 from rolemaker.ps.shards import DenseShard
 from rolemaker.ps.tables import Dense, Sparse
-from rolemaker.transport.message import EAGER_BYTES, Message, Outgoing
+from rolemaker.transport.message import PIECE, Message, Outgoing
 from rolemaker.transport.wire import Bytes
 
 _TIME_TO_READ = 0.05
@@ -64,9 +64,7 @@ class _Request:
     message: Message | None = None  # None for the close of a client that left without one
     arrays: list[list[Array]] | None = None  # by op, once they are being received
     results: list[Any] = field(default_factory=list)
-    pulled: list[tuple[int, int, Bytes]] = field(
-        default_factory=list
-    )  # op, offset and unsent bytes
+    pulled: list[tuple[int, Bytes]] = field(default_factory=list)  # by op, and not yet sent
     held_since: float = 0.0
 
     @property
@@ -221,26 +219,32 @@ class _Server:
     def _send_pulled(
         self, client: int, request: _Request, at: int, pieces: Iterable[Array]
     ) -> None:
-        """A large piece leaves at once, so that it travels while the next is updated."""
-        self._pulled_at[client], offset = time.monotonic(), 0
-        for piece in map(as_bytes, pieces):
-            request.pulled.append((at, offset, piece))
-            offset += piece.size
-            if piece.size > EAGER_BYTES:
+        """A large dense table leaves at once: each piece travels while the next is updated."""
+        shard = self._engine.shards[request.ops[at].table]
+        self._pulled_at[client] = time.monotonic()
+        if isinstance(shard, DenseShard) and shard.values.nbytes > PIECE:
+            values = as_bytes(shard.values)
+            if request.pulled:
                 self._reply(client, request)
-        self._engine.stats.bytes_sent += offset
+            request.pulled.append((at, values))
+            message = self._reply(client, request, is_paced=True)
+            for _ in pieces:
+                self._messenger.send_piece(message)
+        else:
+            (values,) = map(as_bytes, pieces)
+            request.pulled.append((at, values))
+        self._engine.stats.bytes_sent += values.size
 
-    def _reply(self, client: int, request: _Request) -> None:
-        pulled, request.pulled = request.pulled, []
-        if client in self._left:
-            return
+    def _reply(self, client: int, request: _Request, is_paced: bool = False) -> Outgoing:
+        pulled, request.pulled = dict(request.pulled), []
         results = request.results if len(request.results) == len(request.ops) else None
-        places = [(at, offset, offset + piece.size) for at, offset, piece in pulled]
-        header = pickle.dumps((request.id, places, results))
-        message = Outgoing(client, self._session.replies, header, [piece for *_, piece in pulled])
-        self._messenger.start(message)
+        header = pickle.dumps((request.id, list(pulled), results))
+        message = Outgoing(client, self._session.replies, header, list(pulled.values()))
+        if client not in self._left:
+            self._messenger.start(message, is_paced)
         if message.payload and message.is_started:
-            for table in {request.ops[at].table for at, _, _ in pulled}:
+            for table in {request.ops[at].table for at in pulled}:
                 if isinstance(shard := self._engine.shards[table], DenseShard):
                     shard.add_reader(message)
                     self._read_at[table] = time.monotonic()
+        return message

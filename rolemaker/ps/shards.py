@@ -36,6 +36,11 @@ class DenseShard:
             indexes = np.arange(self.start + at, min(self.start + at + _BATCH, self.stop))
             self._arrays[0][at : at + _BATCH] = initial_values(table, name, indexes)
 
+    @property
+    def values(self) -> Array:
+        """Each piece is up to date once ``pull`` has given it."""
+        return self._arrays[0]
+
     def rooms(self, is_push: bool, rows: int) -> list[Array]:
         """For the arrays that come with a request."""
         if not is_push:
@@ -43,7 +48,7 @@ class DenseShard:
         return [self._spares.pop() if self._spares else np.empty_like(self._arrays[0])]
 
     def pull(self, arrays: Sequence[Array]) -> Iterator[Array]:
-        """The values, in pieces. Take them all before any other call."""
+        """The values, cut as the messenger cuts them. Take them all before any other call."""
         due, self._due = self._due, None
         for piece in self._pieces:
             if due:

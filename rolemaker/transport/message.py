@@ -56,6 +56,7 @@ class Outgoing(Transfer):
         self.dest, self.address, self.header = dest, address, header
         self.eager = b"".join(eager)  # type: ignore[arg-type]
         self.tag = 0
+        self.unsent: list[Bytes] = []  # pieces that are still being made
         self.needs_seal = is_borrowed and bool(self.payload)
         self.seal: Outgoing | None = None
         self.is_taken: bool | None = None  # False if the receiver dropped it

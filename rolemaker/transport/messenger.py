@@ -84,8 +84,11 @@ class Messenger:
             self._ring(dest)
         return is_out
 
-    def start(self, message: Outgoing) -> None:
-        """Send a message to another process, unless that has been done."""
+    def start(self, message: Outgoing, is_paced: bool = False) -> None:
+        """Send a message to another process, unless that has been done.
+
+        If it ``is_paced``, each piece of its payload waits for a call of ``send_piece``.
+        """
         dest = message.dest
         with self.lock:
             if not message.is_started and dest not in self._unreachable:
@@ -95,6 +98,8 @@ class Messenger:
                     self._outgoing[message.tag] = message
                 self.activity += 1
                 payload = (message.tag, len(pieces), message.needs_seal)
+                if is_paced:
+                    message.unsent, pieces = pieces, []
                 sends = map(self._wire.isend, pieces, *map(itertools.repeat, (dest, message.tag)))
                 if not self._streams.send(
                     dest, message.address, message.header, message.eager, payload, message, sends
@@ -103,6 +108,13 @@ class Messenger:
             if not message.payload:
                 message.is_done = True
         self._ring(dest)
+
+    def send_piece(self, message: Outgoing) -> None:
+        with self.lock:
+            if message.unsent:
+                piece = message.unsent.pop(0)
+                message.requests.append(self._wire.isend(piece, message.dest, message.tag))
+        self._ring(message.dest)
 
     def give_back(self, message: Outgoing) -> None:
         """End the loan of a borrowed payload. If it is not all sent, a copy follows it."""
@@ -297,6 +309,8 @@ class Messenger:
             transfer.finished += 1
             self._stay_awake(_PAYLOAD_STILLNESS)
         if isinstance(transfer, Outgoing):
+            if transfer.unsent:
+                return
             self.give_back(transfer)
             self._outgoing.pop(transfer.tag, None)
         elif isinstance(transfer, Incoming) and transfer.needs_seal:

@@ -68,12 +68,12 @@ class Streams:
 
         True if MPI has taken its packets already.
         """
-        serial, (group, tag), body = next(self._serials), address, header + eager
+        serial, (group, tag), split = next(self._serials), address, len(header)
         packets: list[bytes] = []
-        if len(body) > self._most_at_once:
-            packets, body = self._leading_fragments(body, dest)
-        head = _pack(serial, group, tag, len(body), len(header), len(packets), *payload)
-        packets.append(head + body)
+        if split + len(eager) > self._most_at_once:
+            packets, header, eager = self._leading_fragments(header, eager, dest)
+        head = _pack(serial, group, tag, len(header) + len(eager), split, len(packets), *payload)
+        packets.append(b"".join((head, header, eager)))
         queue, counted = self.sending[dest], self._uncounted if group == CONTROL else self.sent
         new = map(self._wire.isend, packets, (dest,) * len(packets), _ALWAYS_PACKET_TAG)
         if transfer is None:
@@ -88,20 +88,24 @@ class Streams:
         self.backlog.add(dest)
         return False
 
-    def _leading_fragments(self, body: bytes, dest: int) -> tuple[list[bytes], bytes]:
-        """The packets before a message's last, and what is left for that.
+    def _leading_fragments(
+        self, header: bytes, eager: bytes, dest: int
+    ) -> tuple[list[bytes], bytes, bytes]:
+        """The packets before a message's last, and the two parts that are left for that.
 
         MPI reads a long packet over several calls, and shows nothing until the last. So an empty
         fragment goes first, which keeps awake a receiver that no bell can wake.
         """
-        size = self._capacity
-        *parts, last = (body[at : at + size] for at in range(0, len(body), size))
-        if dest not in self._with_bells:
-            parts.insert(0, b"")
-        heads = (
-            _pack(0, FRAGMENT, at, len(part), 0, 0, *NO_PAYLOAD) for at, part in enumerate(parts)
-        )
-        return list(map(bytes.__add__, heads, parts)), last
+        size, parts = self._capacity, [] if dest in self._with_bells else [memoryview(b"")]
+        if len(header) + len(eager) > size:
+            body = memoryview(header + eager)
+            parts += (body[at : at + size] for at in range(0, len(body), size))
+            header, eager = b"", bytes(parts.pop())
+        fragments = [
+            _pack(0, FRAGMENT, at, len(part), 0, 0, *NO_PAYLOAD) + part
+            for at, part in enumerate(parts)
+        ]
+        return fragments, header, eager
 
     def is_busy(self) -> bool:
         """Whether some message is partly sent or partly received."""
@@ -167,7 +171,7 @@ class Streams:
             self._on_fragment()
         else:
             if message is None or message.serial != serial:
-                if fragments:
+                if fragments and any(self._fragments[source].values()):
                     parts = map(self._fragments[source].get, range(fragments))
                     buffer = bytearray().join([buffer[:_HEAD], *parts, buffer[_HEAD:end]])  # type: ignore[list-item]
                     end = len(buffer)

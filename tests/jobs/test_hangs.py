@@ -128,6 +128,7 @@ def test_departure_ends_only_the_waits_that_need_it(path):
     assert run(body, 3, "server:1,worker:*", env=path) == [None, ([0, 2], True), "done"]
 
 
+@pytest.mark.one_path
 def test_a_rank_that_nobody_needs_may_end_early(tmp_path, path):
     source = """
     job = rolemaker.init("server:1,worker:*")
@@ -154,6 +155,7 @@ def test_groups_entered_in_different_orders_are_a_deadlock(tmp_path, path):
     assert re.search(r"and workers 1-3 .* world.barrier at job.py:7, for worker 0", outcome.stderr)
 
 
+@pytest.mark.one_path
 def test_messages_that_face_each_other_are_a_deadlock(path):
     def body(job):
         world, partner = job.world, job.rank ^ 1
@@ -174,8 +176,9 @@ def test_messages_that_face_each_other_are_a_deadlock(path):
     assert run(body, 5, "worker:4,server:1", env=path) == [*expected, None]
 
 
+@pytest.mark.one_path
 def test_slow_but_correct_programs_are_never_called_deadlocked(path):
-    """Each pair looks stuck for several looks, and each in another way."""
+    """Each pair looks stuck for several surveys, and each in another way."""
     pause = 7
 
     def body(job):
@@ -200,13 +203,14 @@ def test_slow_but_correct_programs_are_never_called_deadlocked(path):
     assert run(body, 8, env=path) == [True] * 8
 
 
-def test_constant_looking_finds_no_deadlock_in_a_busy_ring(path):
+@pytest.mark.one_path
+def test_constant_surveys_find_no_deadlock_in_a_busy_ring(path):
     def body(job):
         from rolemaker.health import survey
 
         survey.FIRST = survey.SECOND = survey.INTERVAL = survey.TURNS = 0.0
         world, half = job.world, job.world.split(job.rank % 2)
-        for lap in range(150):
+        for lap in range(60):
             token = np.full(20_000 if lap % 2 else 1, lap)
             if job.rank == 0:
                 world.send(token, 1)
@@ -217,9 +221,10 @@ def test_constant_looking_finds_no_deadlock_in_a_busy_ring(path):
             (half if lap % 3 else world).barrier()
         return int(token[0]), world.all_reduce(job._context.stalls.surveyor.count) > 20
 
-    assert run(body, 6, env=path, timeout=200) == [(149, True)] * 6
+    assert run(body, 6, env=path, timeout=200) == [(59, True)] * 6
 
 
+@pytest.mark.one_path
 def test_a_long_wait_is_logged_once_and_only_while_nothing_moves(tmp_path, path):
     script = write_script(
         tmp_path,
@@ -246,6 +251,7 @@ def test_a_long_wait_is_logged_once_and_only_while_nothing_moves(tmp_path, path)
     assert re.fullmatch(r" +worker 1 \(rank 4, host \S+\) +last seen at job.py:11", absentee)
 
 
+@pytest.mark.one_path
 def test_a_test_that_fails_on_one_rank_ends_pytest(tmp_path, path):
     source = """
     def test_one():

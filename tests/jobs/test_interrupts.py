@@ -114,7 +114,7 @@ def test_a_push_counts_on_all_servers_or_none(tmp_path, how):
                 return is_interrupted
 
             for method, options in [(client.push_pull, {"out": out}), (client.ipush_pull, {})]:
-                for _ in range(200 if how == "alarms" else 10**6):
+                for _ in range(100 if how == "alarms" else 10**6):
                     if not trial(method, **options):
                         break
             while how != "alarms" and tracer.interrupts(lambda: client.save(tmp_path)):

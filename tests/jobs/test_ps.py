@@ -296,6 +296,7 @@ def test_an_evaluator_that_is_not_read_only_is_named(tmp_path):
     assert len(re.findall(r"evaluator 0 .* went on pulling", outcome.stderr)) == 1
 
 
+@pytest.mark.one_path
 def test_checkpoints_are_consistent_while_others_push(path, tmp_path):
     def body(job):
         if job.is_server():
@@ -341,6 +342,7 @@ def test_a_kill_while_saving_leaves_the_last_checkpoint_whole(tmp_path):
     assert (client.steps, client.pull("w").tolist()) == (1, [1, 1])
 
 
+@pytest.mark.one_path
 def test_a_paused_server_is_named_with_no_timeout_set(tmp_path, path):
     source = """
     import signal
@@ -393,6 +395,7 @@ def test_an_evaluator_follows_training_and_settings_must_agree():
     assert run(body, 3, "server:1,worker:1,evaluator:1") == [[0, 5], (5, True), (5, True)]
 
 
+@pytest.mark.one_path
 def test_a_reader_never_sees_a_torn_table_and_may_sync_late(path):
     def body(job):
         if job.is_server():

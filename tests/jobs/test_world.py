@@ -6,8 +6,8 @@ import pytest
 from support import ROOT, mpirun, succeeded
 
 
-def run_world_tests(n, env):
-    options = ["--with-mpi", "-q", "-x", "-p", "no:cacheprovider", "--tb=short"]
+def run_world_tests(n, env, only=""):
+    options = ["--with-mpi", "-q", "-x", "-p", "no:cacheprovider", "--tb=short", "-k", only]
     outcome = mpirun(n, "-m", "pytest", *options, ROOT / "tests/world", env=env, timeout=280)
     assert len(re.findall(r"\d+ passed", succeeded(outcome))) == n
 
@@ -17,6 +17,16 @@ def test_five_ranks_on_each_path(path, request):
     run_world_tests(5, path | {"EXPECTED_TRANSPORT": expected})
 
 
-@pytest.mark.parametrize(("n", "expected"), [(1, "local"), (2, "shm")])
+@pytest.mark.parametrize(("n", "expected"), [(1, "local"), (2, "shm"), (2, "mpi")])
 def test_small_worlds(n, expected):
-    run_world_tests(n, {"EXPECTED_TRANSPORT": expected})
+    transport = "mpi" if expected == "mpi" else "auto"
+    run_world_tests(n, {"EXPECTED_TRANSPORT": expected, "ROLEMAKER_TRANSPORT": transport})
+
+
+def test_the_paths_for_members_that_have_a_core_each():
+    run_world_tests(3, {"A_CORE_EACH": "1"}, "not thousands")
+
+
+def test_three_hosts_whose_ranks_interleave(mpich):
+    env = {"MPIR_CVAR_NUM_CLIQUES": "3", "EXPECTED_TRANSPORT": "shm+mpi"}
+    run_world_tests(4, env, "(reductions or movement or expected) and not many")

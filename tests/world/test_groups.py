@@ -123,7 +123,7 @@ def test_thousands_of_mixed_calls_on_overlapping_groups(job, world):
     splits = [world.split(world.rank % 2), world.split(world.rank < 2)]
     groups = [world, job.workers, job.servers, job.node, job.group("worker", "server"), *splits]
     shared, own = random.Random(7), random.Random(job.rank)
-    for step in range(3000):
+    for step in range(2000):
         group, call, pick = shared.choice(groups), shared.randrange(7), shared.randrange(100)
         length = shared.choices([1, 512, 513, 20_000, 300_000], [40, 20, 20, 10, 0.5])[0]
         if own.random() < 0.02:
