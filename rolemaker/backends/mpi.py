@@ -124,7 +124,8 @@ class MpiBackend:
                 work.committed_until = 0.0
                 return
         except BaseException as error:
-            if steps or (vote.is_started and not isinstance(error, RoleMakerError)):
+            has_promised = vote.is_started and work.timeout == math.inf
+            if steps or (has_promised and not isinstance(error, RoleMakerError)):
                 self._member.context.see_through(work, is_promise_kept, nbytes)
             raise
         private = [np.empty_like(room) for room in rooms] if move.is_lent else rooms

@@ -51,12 +51,12 @@ class ShmBackend:
             is_direct = is_final and room.shape == shape and room.dtype is dtype
             if is_direct and is_pair:
                 combine(first, second, out=room)
-            elif is_direct and not is_oversubscribed:
+            elif is_direct and not is_oversubscribed and room.flags.c_contiguous:
                 combine.reduce(stack, 0, dtype, room)
             elif is_oversubscribed and segment.is_result_shared():
                 deliver(rule, shared, room, divisor, start)
             elif room.size:
-                total = combine.reduce(stack, 0, dtype)
+                total = combine(first, second) if is_pair else combine.reduce(stack, 0, dtype)
                 if (
                     is_oversubscribed
                 ):  # members take turns on the cores, so the first saves the rest

@@ -44,8 +44,11 @@ OWN_WINDOW_BYTES = 128 << 10
 # so many seconds of yielding. A count of yields would last far longer beside a rank that computes.
 QUICK_SPINS, QUICK_YIELDING = 600, 2e-3
 
-# Working out a call costs more than a small one takes, so a group keeps this many.
-PREPARED_OPS = 512
+
+def prepared_ops(members: int) -> int:
+    """How many a group keeps, since preparing costs more than a small call. Some take a kilobyte
+    for each member."""
+    return max(64, min(512, (16 << 10) // members))
 
 
 def slot_bytes(members: int, is_on_one_host: bool) -> int:

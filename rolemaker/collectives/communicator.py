@@ -48,7 +48,7 @@ class _PreparedOps(dict[tuple[Any, ...], Any]):
         self._communicator = communicator
 
     def __missing__(self, key: tuple[Any, ...]) -> Any:
-        if len(self) >= tuning.PREPARED_OPS:
+        if len(self) >= tuning.prepared_ops(self._communicator.size):
             self.clear()
         made = self[key] = key[0](self._communicator, *key[1:])
         return made

@@ -199,7 +199,7 @@ class Movement:
             sends = [(dest, values[at]) for at, dest in self._announced.sends]
             is_lent = target is not None and target.flags.c_contiguous
             if self._is_for_all:
-                is_packed = plan.all_have_out and not self._gives_one
+                is_packed = plan.all_have_out and all(plan.lengths)  # so none came in a record
                 sends = [(dest, rooms[comm.rank] if is_packed else data) for dest, data in sends]  # type: ignore[misc]
                 move = Move(plan.lengths, plan.longest, sends, reads, is_lent)
                 comm.backend.all_gather(move._replace(whole=whole) if is_packed else move)

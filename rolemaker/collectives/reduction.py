@@ -98,6 +98,7 @@ class Reduction:
             return out
         if self._is_room_the_result:
             return room
+        comm.finish_communicating()
         return self.operand.finish(room, out, target) if self._is_kept else None
 
 

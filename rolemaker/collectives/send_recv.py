@@ -84,10 +84,11 @@ class Messages:
         self._messenger.subscribe(self._credits, self._note_credit)
 
     def _address(self, tag: int | str) -> Address:
-        return self.peers.address("message", tag if isinstance(tag, str) else int(tag))
+        """An enum's member or a NumPy scalar counts as the plain value that it equals."""
+        return self.peers.address("message", str.__str__(tag) if isinstance(tag, str) else int(tag))
 
     def _route(self, comm: Communicator, dest: int, tag: int | str, spec: Spec) -> _Route:
-        check_rank("dest", dest, comm.size)
+        self.peers.follow([self.peers.members[check_rank("dest", dest, comm.size)]])
         header = pickle.dumps(buffers.portable(spec), pickle.HIGHEST_PROTOCOL)
         has_payload = buffers.nbytes(spec) > EAGER_BYTES and dest != comm.rank
         return _Route(self.peers.members[dest], self._address(tag), header, has_payload)

@@ -24,6 +24,7 @@ def bind(comm: Communicator, hint: None, color: Hashable, key: Any) -> Bound:
 def _run(comm: Communicator, color: Hashable, key: Any) -> list[int]:
     """The ranks that chose this member's colour, in their new order."""
     choices = comm.gather_objects(_SIGNATURE, (color, key))
+    comm.finish_communicating()
     if color is None:
         return []
     ranks = [rank for rank, (theirs, _) in enumerate(choices) if theirs in {color}]

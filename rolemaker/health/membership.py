@@ -91,8 +91,19 @@ class Membership:
         """Any one that stays is reason to end the job, so a few are enough to follow."""
         self.follow(self.group("absentees"), sorted(self.absentees)[: overlay.FANOUT])
 
+    def staying_absentees(self) -> set[int]:
+        """Of those that would have said so if they had left."""
+        heard = self.neighbours | self.group("absentees").followed
+        return (self.absentees & heard) - self.departures.keys()
+
     def _handle(self, source: int, news: object) -> None:
         match news:
+            case _Follow(key) if key in self._farewells:
+                self._topic.tell([source], self._farewells[key])
+            case _Left(key) | _Revoked(key) if (
+                key and key in self._farewells and key not in self.groups
+            ):
+                pass  # about a large group that this process has closed
             case _Follow(key):
                 self._welcome_follower(source, self.group(key))
             case _Left():
@@ -106,7 +117,7 @@ class Membership:
         group.followers.add(source)
         if revocation := group.revocation:
             self._topic.tell([source], _Revoked(group.key, *revocation[:2], 0.0))
-        if farewell := self._farewells.get(group.key) or self._farewells.get(None):
+        if farewell := self._farewells.get(None):
             self._topic.tell([source], farewell)
 
     # Leaving
@@ -127,6 +138,8 @@ class Membership:
                 return
             groups = [group] if group else list(self.groups.values())
             finished = {each.key: each.finished for each in groups}
+            for closed in () if group else self._farewells.values():
+                finished |= closed.finished
             key = group.key if group else None
             farewell = _Left(key, finished, failure or how, bool(failure), grace)
             ranks = overlay.neighbours(group.members, self.rank) if group else self.neighbours
@@ -134,6 +147,8 @@ class Membership:
             self._farewells[key] = farewell
             if group:
                 self._note_departure(self.rank, farewell)
+            if group and not overlay.is_small(len(group.members)):
+                del self.groups[group.key]  # it would never hear that all have closed it
 
     def repeat_farewell(self, rank: int) -> None:
         """To one who asks after this process has left."""

@@ -92,10 +92,17 @@ class Remote:
     def make_room(self, work: Work, is_push: bool) -> None:
         """Wait until another request may be sent."""
         work.advice = f"{_ADVICE} {_NOT_SENT}" if is_push else _ADVICE
+        self._forget_answered()
         while len(self._unanswered) >= WINDOW:
             for oldest in list(self._unanswered.values())[:1]:
                 self.wait(work, oldest)
         work.advice = f"{_ADVICE} {_SENT}" if is_push else _ADVICE
+
+    def _forget_answered(self) -> None:
+        """They hold the caller's arrays, or copies."""
+        for request in list(self._unanswered.values()):
+            if request.is_done():
+                self._unanswered.pop(request.id, None)
 
     def start(self, request: Request) -> None:
         """Send it to all of its servers or, if interrupted early enough, to none."""
@@ -159,7 +166,7 @@ class Remote:
                     peers.wait(work, is_answered, (message.dest,), longest_sleep=LONGEST_SLEEP)
             for reply in list(request.replies.values()):
                 peers.await_received(work, reply)
-            self._unanswered.pop(request.id, None)
+            self._forget_answered()
         finally:
             self.stats.waited += time.monotonic() - began
 

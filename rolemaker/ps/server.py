@@ -50,7 +50,7 @@ def serve(
     session.begin()
     try:
         engine = Engine(tables, session.clients, place, staleness, combine, restore, among_servers)
-    except ConfigError:
+    except BaseException:
         session.cancel()
         raise
     _Server(session, engine).run(limit)
@@ -70,7 +70,7 @@ class _Request:
     @property
     def is_arriving(self) -> bool:
         payload = self.message and self.message.payload
-        return bool(payload and payload.is_started and not payload.is_done)
+        return bool(payload and self.arrays is not None and not payload.is_done)
 
 
 class _Server:
@@ -87,10 +87,20 @@ class _Server:
 
     def run(self, timeout: float) -> None:
         self._peers.follow(self._engine.open)
-        while self._engine.open:
-            if not self._work():
-                self._engine.settle()
-                self._wait(timeout)
+        try:
+            while self._engine.open:
+                if not self._work():
+                    self._engine.settle()
+                    self._wait(timeout)
+        finally:
+            for client in list(self._queues):
+                self._drop_requests(client)
+
+    def _drop_requests(self, client: int) -> None:
+        """Its sends would otherwise stay pending, and it could never end."""
+        for request in self._queues.pop(client):
+            if request.message:
+                self._messenger.drop(request.message)
 
     def _wait(self, timeout: float) -> None:
         engine, work = self._engine, self._peers.work("ps.serve", timeout)
@@ -145,7 +155,7 @@ class _Server:
             if is_done:
                 queue.popleft()
             if not queue or client not in engine.open:
-                del self._queues[client]
+                self._drop_requests(client)
         return has_worked
 
     def _advance(self, client: int, request: _Request) -> bool:

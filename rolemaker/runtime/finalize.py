@@ -179,7 +179,7 @@ def _leave_all(is_status_hidden: bool = False) -> None:
 def _check_stragglers(context: Context, waited: float) -> None:
     """Others may work on for hours. Only those that a wait has given up on are a concern."""
     membership = context.membership
-    if (absent := membership.absentees - membership.departures.keys()) and waited > STALL_GRACE:
+    if (absent := membership.staying_absentees()) and waited > STALL_GRACE:
         if min(membership.ranks_in(PeerState.FINALIZED), default=context.size) < context.rank:
             time.sleep(abort.SILENT_TIME)  # the lowest rank that has ended speaks
         abort.say(

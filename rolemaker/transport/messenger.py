@@ -56,6 +56,7 @@ class Messenger:
         self._closed_groups: set[int] = set()
         self._is_closed = False
         self._unreachable: set[int] = set()
+        self._dead: set[int] = set()
         self._tags = itertools.count()
         self._outgoing: dict[int, Outgoing] = {}  # by tag, until done
         self._unsealed: dict[tuple[int, int], Incoming] = {}  # by source and tag
@@ -213,7 +214,7 @@ class Messenger:
 
     def _receive(self, incoming: Incoming, pieces: Sequence[object]) -> None:
         with self.lock:
-            if not incoming.is_started:
+            if not incoming.is_started and incoming.source not in self._dead:
                 receipt = _DROPPED if incoming.is_dropped else b""
                 self.post(incoming.source, (RECEIPT, incoming.tag), receipt)
                 where = map(itertools.repeat, (incoming.source, incoming.tag))
@@ -374,6 +375,7 @@ class Messenger:
         """It is dead, so wait for no transfer to or from it."""
         with self.lock:
             self._unreachable.add(peer)
+            self._dead.add(peer)
             self._streams.backlog.discard(peer)
             lost: list[Transfer] = [out for out in self._outgoing.values() if out.dest == peer]
             lost += [t for t in self._moving if isinstance(t, Incoming) and t.source == peer]

@@ -51,7 +51,7 @@ class Streams:
         self._posted: dict[int, Request] = {}
         self._is_read: dict[int, bool] = {}  # then the next poll posts again, while it waits anyway
         self._buffers: dict[int, bytearray] = {}
-        self._latest: dict[int, Message] = {}
+        self._latest: dict[int, Message | None] = {}  # while it is being read
         self._fragments: dict[int, dict[int, bytearray]] = {}
 
     def send(
@@ -184,4 +184,4 @@ class Streams:
                 self.received[source] = serial
             if fragments:
                 self._fragments.pop(source, None)
-        self._is_read[source] = True
+        self._is_read[source], self._latest[source] = True, None

@@ -10,6 +10,7 @@ import pytest
 from support import execute, need, succeeded, write_script
 
 import rolemaker
+from rolemaker.backends import tuning
 from rolemaker.mpi import launcher
 from rolemaker.testing import run
 
@@ -106,6 +107,25 @@ def test_torch_tensors():
         return world.all_reduce(torch.tensor(2), "mean").item()
 
     assert run(body, 2, timeout=120) == [2.0, 2.0]
+
+
+def test_arrays_and_tensors_mix_at_the_edge_of_a_record():
+    """Their descriptions differ in length, so at some size only the array rides in the check-in."""
+    need(importlib.util.find_spec("torch"), "torch")
+
+    def body(job):
+        import torch
+
+        edge, wrong = tuning.slot_bytes(2, is_on_one_host=False) // 4, []
+        for length in range(edge - 40, edge):
+            x = np.full(length, job.rank, "f4")
+            out = job.world.all_gather(
+                torch.from_numpy(x) if job.rank else x, np.ones((2, length), "f4")
+            )
+            wrong += [length] * bool((out.T != [0, 1]).any())
+        return wrong
+
+    assert run(body, 2, transport="mpi", timeout=120) == [[], []]
 
 
 def test_pandas_is_sharded_by_rows_and_never_added_by_position():

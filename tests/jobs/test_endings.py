@@ -169,6 +169,7 @@ def test_os_exit_under_the_launcher_is_a_departure(mpich, tmp_path):
     job.world.barrier()
     if job.rank == 1:
         job.world.send("last words", 0)
+        job.world.isend(bytes(10**6), 0, "never received")
         os._exit(0)
     try:
         print(job.world.recv(1))

@@ -425,3 +425,18 @@ def test_a_client_with_no_time_limit_waits_for_a_server_that_holds_the_gil():
             return client.push_pull("w", [1], step=True, timeout=math.inf).tolist()
 
     assert run(body, 2, "symmetric", env={"ROLEMAKER_HOST_TIMEOUT": "1"})[1] == [-1]
+
+
+def test_a_job_ends_though_its_server_gave_up_with_a_large_push_held():
+    def body(job):
+        if job.is_server():
+            error = caught(ps.serve, job, {"w": ps.Dense(100_000)}, timeout=1)
+            job.barrier()
+            return type(error)
+        client = ps.connect(job)
+        if job.is_first_worker():
+            client.step()
+            client.ipush("w", np.ones(100_000))
+        return job.barrier()
+
+    assert run(body, 3, "server:1,worker:*", timeout=30)[0] is rolemaker.StallError

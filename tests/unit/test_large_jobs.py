@@ -1,6 +1,7 @@
 """The failure detector and shutdown, on the in-memory messenger."""
 
 import math
+import re
 
 import pytest
 import simulation
@@ -23,3 +24,15 @@ def test_a_receive_hears_that_its_distant_source_has_left():
         receiver.receive(source.rank)
         job.run(0.5)
     assert (type(receiver.error), receiver.error.missing) == (PeerError, [0])
+
+
+def test_closed_groups_are_forgotten_but_a_late_follower_is_answered():
+    with simulation.job(64) as job:
+        *closing, late = job.ranks
+        for rank in closing:
+            rank.membership.leave(rank.group("world"), "closed the group")
+        job.run(0.5)
+        late.receive(21)
+        job.run(0.5)
+    assert not any(rank.membership.groups for rank in closing)
+    assert re.search(r"rank 21 +closed the group", str(late.error))

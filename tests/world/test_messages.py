@@ -87,3 +87,10 @@ def test_receiving_into_out(world, length, timeout):
     assert_array_equal(world.recv(before), out)
     assert (out == before).all()
     world.barrier()
+
+
+def test_equal_tags_match_whatever_their_type(world):
+    after, before = neighbours(world)
+    for sent, expected in ((np.str_("by type"), "by type"), (np.int8(77), 77)):
+        world.send(world.rank, after, sent if world.rank else expected)
+        assert world.recv(before, sent if world.rank else expected, timeout=20) == before
