@@ -22,8 +22,10 @@ from rolemaker.collectives import (
 )
 from rolemaker.collectives.buffers import check_rank
 from rolemaker.collectives.communicator import Communicator
+from rolemaker.collectives.credits import Credits
 from rolemaker.collectives.point_to_point import PointToPoint
-from rolemaker.collectives.send_recv import Messages, SendRequest
+from rolemaker.collectives.recv import Receiver
+from rolemaker.collectives.send import Sender, SendRequest
 from rolemaker.errors import ConfigError, NotMemberError, RoleMakerError
 from rolemaker.roles.plan import Plan, role_name
 from rolemaker.roles.roster import Roster
@@ -66,7 +68,9 @@ class Group:
         self._rank = self._members.index(world_rank) if world_rank in self._members else None
         self._connect, self._is_connected = connect, is_connected
         self._comm: Communicator | None = None
-        self._messages: Messages | None = None
+        self._peers: PointToPoint
+        self._sender: Sender
+        self._receiver: Receiver
         self._splits: list[Group] = []
         self._is_closed = False
         self._joining = threading.Lock()
@@ -223,25 +227,28 @@ class Group:
 
     def send(self, x: Any, dest: int, tag: int | str = 0, timeout: float | None = None) -> None:
         """Send an array or picklable object. Past 64 KiB this waits for ``dest`` to receive."""
-        (self._messages or self._join_messages("send")).send(x, dest, tag, timeout)
+        self._join("send")
+        self._sender.send(x, dest, tag, timeout)
 
     def isend(self, x: Any, dest: int, tag: int | str = 0) -> SendRequest:
         """Start sending a copy of ``x``, and return at once."""
-        return (self._messages or self._join_messages("isend")).isend(x, dest, tag)
+        self._join("isend")
+        return self._sender.isend(x, dest, tag)
 
     def recv(
         self, source: int, tag: int | str = 0, timeout: float | None = None, *, out: Any = None
     ) -> Any:
         """The next value that ``source`` sent with ``tag``. An exception loses no message."""
-        messages = self._messages or self._join_messages("recv")
-        source = check_rank("source", source, len(self._members))
-        return messages.receive(source, tag, timeout, out)[0]
+        comm = self._comm or self._join("recv")
+        source = check_rank("source", source, comm.size)
+        return self._receiver.receive(source, tag, timeout, out)[0]
 
     def recv_any(
         self, tag: int | str = 0, timeout: float | None = None, *, out: Any = None
     ) -> tuple[Any, int]:
         """``(value, source)`` from any member. PeerError once all the others have left."""
-        return (self._messages or self._join_messages("recv_any")).receive(None, tag, timeout, out)
+        self._join("recv_any")
+        return self._receiver.receive(None, tag, timeout, out)
 
     def split(
         self,
@@ -308,13 +315,12 @@ class Group:
                     state = context.membership.group(self._key)
                     state.name, state.members = self._name, self._members
                     comm = Communicator(context, state)
-                    self._messages, self._comm = Messages(comm), comm
+                    self._peers = PointToPoint(comm)
+                    credits = Credits(self._peers)
+                    self._sender = Sender(comm, self._peers, credits)
+                    self._receiver = Receiver(comm, self._peers, credits)
+                    self._comm = comm
         return self._comm
-
-    def _join_messages(self, call: str) -> Messages:
-        self._join(call)
-        assert self._messages
-        return self._messages
 
     def _is_needed(self) -> bool:
         return not self._is_closed or any(map(Group._is_needed, self._splits))
@@ -345,7 +351,8 @@ def context_of(group: Group) -> Context:
 
 
 def point_to_point(group: Group, call: str) -> PointToPoint:
-    return group._join_messages(call).peers
+    group._join(call)
+    return group._peers
 
 
 def release_with_splits(group: Group) -> None:

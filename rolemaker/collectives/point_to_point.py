@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping
+from numbers import Integral
 
 from rolemaker._util import interrupts
 from rolemaker._util.digests import digest
 from rolemaker.collectives.communicator import Communicator
+from rolemaker.errors import ConfigError
 from rolemaker.health import reports
 from rolemaker.health.exit_reason import failure_of as failure_of
 from rolemaker.health.membership import FAILURE_GRACE as FAILURE_GRACE
@@ -32,6 +34,10 @@ class PointToPoint:
     def address(self, *name: Hashable) -> Address:
         """The same on every member for the same name."""
         return self._group.id, digest(name)
+
+    def address_of_tag(self, tag: int | str) -> Address:
+        """An enum's member or a NumPy scalar counts as the plain value that it equals."""
+        return self.address("message", str.__str__(tag) if isinstance(tag, str) else int(tag))
 
     def check_usable(self, call: str) -> None:
         self._comm.check_usable(call, needs_everyone=False)
@@ -89,3 +95,8 @@ class PointToPoint:
     def may_lend(work: Work) -> bool:
         """Whether MPI may write straight to the caller's array. A deadline could not stop it."""
         return work.timeout == math.inf
+
+
+def check_tag(tag: object) -> None:
+    if not isinstance(tag, str | Integral):
+        raise ConfigError(f"tag is {tag!r}. Give a whole number or a string.")

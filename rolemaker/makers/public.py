@@ -1,7 +1,7 @@
 """The top-level names that ``rolemaker`` loads on first use."""
 
 from rolemaker.collectives.group import Group as Group
-from rolemaker.collectives.send_recv import SendRequest as SendRequest
+from rolemaker.collectives.send import SendRequest as SendRequest
 from rolemaker.makers.auto import init as init
 from rolemaker.makers.base import RoleMakerBase as RoleMakerBase
 from rolemaker.makers.env import EnvRoleMaker as EnvRoleMaker

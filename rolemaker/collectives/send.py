@@ -1,0 +1,137 @@
+"""send and isend."""
+
+import functools
+import pickle
+import time
+from typing import Any, NamedTuple
+
+from rolemaker.collectives import buffers
+from rolemaker.collectives.buffers import Spec, Unusable, check_rank
+from rolemaker.collectives.communicator import Communicator
+from rolemaker.collectives.credits import UNRECEIVED_BYTES, Credits
+from rolemaker.collectives.point_to_point import PointToPoint, check_tag
+from rolemaker.errors import MismatchError
+from rolemaker.transport import backoff
+from rolemaker.transport.message import EAGER_BYTES, Address, Outgoing
+
+_MOST_BACKLOG = 1024  # packets that MPI has not taken, past which a sender waits for its peer
+
+
+class SendRequest:
+    """A message on its way, as ``Group.isend`` returns it."""
+
+    def __init__(self, peers: PointToPoint, dest: int, message: Outgoing | None) -> None:
+        self._peers, self._dest, self._message = peers, dest, message
+
+    def test(self) -> bool:
+        """Whether the message is out of this process's hands. Never waits."""
+        self._peers.messenger.progress()
+        has_left = self._dest in self._peers.departures()  # first, since its receipt came before
+        if has_left and self._message and not self._message.is_taken:
+            self._peers.raise_if_left(lambda: self._peers.work("send", 0), self._dest)
+        return self._is_out()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait until ``test()`` holds. After a timeout the message is still on its way."""
+        if not self._is_out():
+            self._peers.check_usable("send")
+            work = self._peers.work("send", timeout)
+            if self._message:
+                self._peers.await_sent(work, self._message)
+            else:
+                self._peers.wait(work, self._is_out, (self._dest,), is_moving_data=True)
+
+    def _is_out(self) -> bool:
+        if self._message:
+            return bool(self._message.is_taken and self._message.is_done)
+        return not self._peers.messenger.backlog(self._dest)
+
+
+class _Route(NamedTuple):
+    peer: int
+    address: Address
+    header: bytes
+    has_payload: bool
+
+
+class Sender:
+    def __init__(self, comm: Communicator, peers: PointToPoint, credits: Credits) -> None:
+        self._comm, self._peers, self._credits = comm, peers, credits
+        self._messenger = peers.messenger
+        self._left_job, self._left_group = comm.context.membership.departures, comm.group.departures
+
+    def send(self, x: Any, dest: int, tag: int | str, timeout: float | None) -> None:
+        peers = self._peers
+        if timeout is not None:
+            peers.time_limit(timeout)
+        route, data = self._prepare(x, dest, tag)
+        peer = route.peer
+        if route.has_payload:
+            is_borrowed = type(data) is not bytes  # a pickle is ours already
+            message = Outgoing(peer, route.address, route.header, [buffers.flat(data)], is_borrowed)
+            try:
+                self._messenger.start(message)
+                peers.await_sent(peers.work("send", timeout), message)
+            except BaseException:
+                peers.give_back([message])
+                raise
+        elif not self._post(route, data):
+            # A peer that is listening gets it now. For any other, the monitor carries on.
+            request, until = SendRequest(peers, peer, None), time.monotonic() + backoff.AWAKE
+            backoff.wait_until(lambda: request.test() or time.monotonic() > until)
+            if self._messenger.backlog(peer) >= _MOST_BACKLOG:
+                request.wait(timeout)
+            elif self._messenger.backlog(peer):
+                peers.wake_monitor()
+        if not self._credits.allow(peer):
+            work = peers.work("send", timeout)
+            work.advice = (
+                f"It has not received {UNRECEIVED_BYTES >> 20} MiB of earlier messages. Receive "
+                "those, or use isend, which has no limit."
+            )
+            peers.wait(work, functools.partial(self._credits.allow, peer), (peer,))
+
+    def isend(self, x: Any, dest: int, tag: int | str) -> SendRequest:
+        route, data = self._prepare(x, dest, tag)
+        message = None
+        if route.has_payload:
+            message = Outgoing(route.peer, route.address, route.header, [buffers.flat(data)])
+            if type(data) is not bytes:
+                message.copy_payload()
+            self._messenger.start(message)
+        else:
+            self._post(route, data)
+        if self._messenger.has_sends_pending():
+            self._peers.wake_monitor()
+        return SendRequest(self._peers, route.peer, message)
+
+    def _prepare(self, x: Any, dest: int, tag: int | str) -> tuple[_Route, Any]:
+        comm = self._comm
+        comm.check_usable("send", False)
+        if type(dest) is not int or type(tag) is not int:  # whole numbers are checked when prepared
+            dest = check_rank("dest", dest, comm.size)
+            check_tag(tag)
+        try:
+            spec, data = buffers.pack(x, EAGER_BYTES)
+        except Unusable as error:
+            raise MismatchError(f"{comm.group.name}.send was given {error}.") from None
+        route = comm.prepared[self._route, dest, tag, spec]
+        if route.peer in self._left_job or route.peer in self._left_group:
+            self._peers.raise_if_left(lambda: self._peers.work("send", 0), route.peer)
+        return route, data
+
+    def _post(self, route: _Route, data: Any) -> bool:
+        peer, address, header, _ = route
+        data = data if type(data) is bytes else data.tobytes()
+        is_out = self._messenger.post(peer, address, header, data)
+        if peer != self._peers.rank:
+            self._credits.note_sent(peer, len(data))
+        return is_out
+
+    def _route(self, comm: Communicator, dest: int, tag: int | str, spec: Spec) -> _Route:
+        self._peers.follow([self._peers.members[check_rank("dest", dest, comm.size)]])
+        header = pickle.dumps(buffers.portable(spec), pickle.HIGHEST_PROTOCOL)
+        has_payload = buffers.nbytes(spec) > EAGER_BYTES and dest != comm.rank
+        return _Route(
+            self._peers.members[dest], self._peers.address_of_tag(tag), header, has_payload
+        )
