@@ -45,8 +45,10 @@ def _places(code):
 class EachPlace:
     """Every run is interrupted at the first place that no earlier run was interrupted at."""
 
-    def __init__(self):
+    def __init__(self, *within):
+        """``within`` are folders or files of the package; by default, all of it."""
         self.places = set()
+        self._within = tuple(os.path.join(PACKAGE, name) for name in within) or PACKAGE
 
     def interrupts(self, call):
         """Whether ``call`` was interrupted. If not, its result is in ``self.result``."""
@@ -60,7 +62,7 @@ class EachPlace:
         return False
 
     def _enter(self, frame, event, argument):
-        if frame.f_code.co_filename.startswith(PACKAGE):
+        if frame.f_code.co_filename.startswith(self._within):
             frame.f_trace_opcodes = True
             return self._step
         return None

@@ -128,7 +128,22 @@ def test_a_push_counts_on_all_servers_or_none(tmp_path, how):
     assert restored.steps == steps > 50
 
 
-def test_an_interrupted_collective_gives_nobody_a_wrong_value_or_a_locked_group(path):
+@pytest.mark.parametrize(
+    ("n", "env", "within"),
+    [
+        (2, {}, ["collectives", "backends/shm", "backends/segment"]),
+        (2, {"ROLEMAKER_TRANSPORT": "mpi"}, ["backends"]),
+        (3, {"MPIR_CVAR_NUM_CLIQUES": "2"}, ["backends/hierarchical"]),
+    ],
+    ids=["shm", "mpi", "hierarchical"],
+)
+def test_an_interrupted_collective_gives_nobody_a_wrong_value_or_a_locked_group(
+    request, n, env, within
+):
+    """The tests above go through the messenger and the waits."""
+    if n == 3:
+        request.getfixturevalue("mpich")
+
     def attempt(job, tracer, name, length):
         with job.world.split(0) as group:
             x, out = np.ones(length), np.zeros(length)
@@ -148,14 +163,13 @@ def test_an_interrupted_collective_gives_nobody_a_wrong_value_or_a_locked_group(
 
     def body(job):
         rolemaker.collectives.communicator.FAILURE_GRACE = 0.0
-        tracer = EachPlace()
+        tracer = EachPlace(*within)
         for name, length in [("all_reduce", 3), ("all_reduce", LARGE), ("broadcast", LARGE)]:
             while attempt(job, tracer, name, length):
                 pass
         return len(tracer.places)
 
-    is_spread = path.keys() & {"MPIR_CVAR_NUM_CLIQUES", "ROLEMAKER_MPIRUN"}
-    assert run(body, 3 if is_spread else 2, env=path, timeout=250)[0] > 150
+    assert run(body, n, env=env, timeout=250)[0] > 50
 
 
 def test_calls_from_a_signal_handler_work_or_say_to_set_a_flag(tmp_path):

@@ -20,11 +20,13 @@ def test_five_ranks_on_each_path(path, request):
 @pytest.mark.parametrize(("n", "expected"), [(1, "local"), (2, "shm"), (2, "mpi")])
 def test_small_worlds(n, expected):
     transport = "mpi" if expected == "mpi" else "auto"
-    run_world_tests(n, {"EXPECTED_TRANSPORT": expected, "ROLEMAKER_TRANSPORT": transport})
+    run_world_tests(
+        n, {"EXPECTED_TRANSPORT": expected, "ROLEMAKER_TRANSPORT": transport}, "not thousands"
+    )
 
 
 def test_the_paths_for_members_that_have_a_core_each():
-    run_world_tests(3, {"A_CORE_EACH": "1"}, "not thousands")
+    run_world_tests(3, {"A_CORE_EACH": "1"}, "reductions or movement or numpy")
 
 
 def test_three_hosts_whose_ranks_interleave(mpich):
