@@ -75,7 +75,7 @@ def check_world(world: "Intracomm", info: LaunchInfo | None = None) -> None:
 
 
 def context_for(settings: Settings, info: LaunchInfo) -> Context:
-    """Connect the processes that ``info`` describes. The link's ranks are those of the job."""
+    """Connect the processes that ``info`` describes. The context's ranks are the job's."""
     rank = info.rank
     if info.is_outsider or not _uses_launchers_world(info):
         if info.size == 1 and info.serves <= 1:
