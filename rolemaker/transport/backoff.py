@@ -47,13 +47,15 @@ def wait_until(
         now = time.monotonic()
         waited = now - began
         is_transferring = messenger is not None and now < messenger.awake_until
-        if is_transferring:
-            quiet_since = now
         # A check takes as long as moving half a megabyte, so a transfer puts the first one off.
         if waited >= next_check and (waited >= CHECK_INTERVAL or not is_transferring):
             next_check, source = waited + min(waited / 4, CHECK_INTERVAL), None
             if check:
                 check()
+            if ready():  # a check drives MPI too
+                return
+        if messenger and now < messenger.awake_until:
+            quiet_since = now
         quiet = now - quiet_since
         if quiet < awake:
             if waited >= spin:
