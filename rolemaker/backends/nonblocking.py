@@ -51,12 +51,12 @@ class Nonblocking:
 
         self.count, self.index = len(ranks), ranks.index(member.context.rank)
         self._mpi, self._comm, self._member = MPI, comm, member
+        self._messenger = member.context.messenger
         self._predecessor = (ranks[self.index - 1],)
         self._scratch = [np.empty(0, np.uint8)] * 2  # two windows are in flight
 
     def free(self) -> None:
-        if not self._mpi.Is_finalized():
-            self._comm.Free()
+        self._comm.Free()
 
     # Describing calls
 
@@ -100,14 +100,14 @@ class Nonblocking:
     # Making them
 
     def start(self, step: Step) -> Step:
-        """Unless that has been done."""
+        """Make the step's MPI call, unless it has been made."""
         requests = itertools.starmap(step.call, [step.arguments])
-        self._member.context.messenger.start_requests(step, requests, step.buffers)
+        self._messenger.start_requests(step, requests, step.buffers)
         return step
 
     def wait(self, step: Step) -> None:
         context = self._member.context
-        context.messenger.poll_transfer(step, context.quick_polls)
+        self._messenger.poll_transfer(step, context.quick_polls)
         if not step.is_done:
             work = self._member.work()
             context.wait(work, lambda: step.is_done, self._predecessor, is_moving_data=True)

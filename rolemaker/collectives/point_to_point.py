@@ -70,7 +70,7 @@ class PointToPoint:
             raise reports.departed(self.roster, work(), {peer: departure})
 
     def heard_from(self, peer: int) -> None:
-        self._context.membership.overdue.discard(peer)
+        self._context.membership.note_message_from(peer)
 
     def await_sent(self, work: Work, message: Outgoing) -> None:
         """Wait until the receiver has asked for the payload, and then drive it across."""

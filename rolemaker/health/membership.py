@@ -21,7 +21,8 @@ _MOST_FAILURES_RELAYED = 4  # of different kinds; past that, a traceback may be 
 
 
 class PeerState(enum.Enum):
-    ALIVE = enum.auto()
+    """A peer that has none of these is alive."""
+
     LEFT = enum.auto()  # makes no more calls, but still answers
     FINALIZED = enum.auto()  # has said goodbye
     DEAD = enum.auto()  # is gone without a word
@@ -71,11 +72,7 @@ class Membership:
         self._states: dict[int, PeerState] = {}
         self._farewells: dict[str | None, _Left] = {}  # this process's own
 
-    def state(self, rank: int) -> PeerState:
-        return self._states.get(rank, PeerState.ALIVE)
-
     def ranks_in(self, state: PeerState) -> set[int]:
-        """Of those that are not alive."""
         return {rank for rank, its in list(self._states.items()) if its is state}
 
     def group(self, key: str) -> GroupState:
@@ -86,6 +83,9 @@ class Membership:
         if not overlay.is_small(self.size) and (new := set(ranks) - group.followed):
             self._topic.tell(new - {self.rank}, _Follow(group.key))
             group.followed |= new
+
+    def note_message_from(self, rank: int) -> None:
+        self.overdue.discard(rank)
 
     def follow_absentees(self) -> None:
         """Any one that stays is reason to end the job, so a few are enough to follow."""
