@@ -109,7 +109,7 @@ def test_torch_tensors():
     assert run(body, 2, timeout=120) == [2.0, 2.0]
 
 
-def test_arrays_and_tensors_mix_at_the_edge_of_a_record():
+def test_arrays_and_torch_tensors_mix_at_the_edge_of_a_record():
     """Their descriptions differ in length, so at some size only the array rides in the check-in."""
     need(importlib.util.find_spec("torch"), "torch")
 
