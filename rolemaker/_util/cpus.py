@@ -6,6 +6,8 @@ import os
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from rolemaker._util import cgroups
+
 
 class Allowance(NamedTuple):
     """What one process may use."""
@@ -32,28 +34,10 @@ def count(allowances: Collection[Allowance] = ()) -> int:
 def quotas(proc: str = "/proc/self") -> Iterator[tuple[float, int]]:
     """Each quota of this process's cgroup and of those above it, with that cgroup's inode."""
     with contextlib.suppress(OSError, ValueError):
-        for folder in _cgroup_folders(proc):
+        for folder in cgroups.folders("cpu", proc):
             for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2 and v1
                 with contextlib.suppress(OSError):
-                    limit, period = " ".join(_read(f"{folder}/{name}") for name in names).split()
+                    texts = (cgroups.read(f"{folder}/{name}") for name in names)
+                    limit, period = " ".join(texts).split()
                     if limit.isdigit():  # no quota is "max" or "-1"
                         yield int(limit) / int(period), os.stat(folder).st_ino
-
-
-def _cgroup_folders(proc: str) -> Iterator[str]:
-    paths = {}
-    for line in _read(f"{proc}/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            paths["cgroup" if controllers else "cgroup2"] = path
-    for line in _read(f"{proc}/mountinfo").splitlines():
-        _, _, _, root, mount_point, *_, kind, _, options = line.split(" ")
-        if kind in paths and (kind == "cgroup2" or "cpu" in options.split(",")):
-            # A container sees only its own part of the tree, mounted as if it were all.
-            parts = paths[kind].removeprefix(root).strip("/").split("/")
-            yield from (os.path.join(mount_point, *parts[:end]) for end in range(len(parts) + 1))
-
-
-def _read(path: str) -> str:
-    with open(path, errors="replace") as file:
-        return file.read()

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from rolemaker._util import cpus
+from rolemaker._util import cpus, memory
 from rolemaker._util.cpus import Allowance
 
 
@@ -54,3 +54,31 @@ def test_processes_share_a_cgroups_quota_and_add_up_those_of_several():
     assert cpus.count([Allowance(host, 1.5, cgroup) for cgroup in (1, 2, 3)]) == 5
     assert cpus.count([Allowance(frozenset([core]), 8, cgroup=1) for core in (0, 1)]) == 2
     assert cpus.count([Allowance(host)]) == 128
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "mount", "files", "expected"),
+    [
+        (
+            "0::/box\n",
+            ("/", "cgroup2", "rw"),
+            {
+                "memory.max": "max",
+                "box/memory.max": "1000",
+                "box/memory.current": "900",
+                "box/memory.stat": "anon 600\ninactive_file 200\nactive_file 50\nshmem 50",
+            },
+            [350],
+        ),
+        (
+            "4:memory:/\n",
+            ("/", "cgroup", "rw,memory"),
+            {"memory.limit_in_bytes": "9", "memory.usage_in_bytes": "2", "memory.stat": "rss 2"},
+            [7],
+        ),
+    ],
+)
+def test_a_memory_limit_leaves_what_is_unused_or_only_cached(
+    tmp_path, cgroup, mount, files, expected
+):
+    assert set(memory.headrooms(fake_proc(tmp_path, cgroup, mount, files))) == set(expected)
