@@ -41,7 +41,8 @@ class Prober:
         self.asked_at: dict[Hashable, float] = {}  # when another process last asked, by purpose
         self._messenger, self._membership = messenger, membership
         self._topic = control.Topic(messenger, control.PROBES, self._handle)
-        self._probes: weakref.WeakValueDictionary[int, Probe] = weakref.WeakValueDictionary()
+        # Not a WeakValueDictionary: Python drops a Ctrl-C that lands in that one's callback.
+        self._probes: dict[int, weakref.ref[Probe]] = {}
         self._shown: dict[int, Work] = {}  # by thread
         self._serials = itertools.count()
         self._activity = (0, time.monotonic())
@@ -58,7 +59,8 @@ class Prober:
     def ask(self, ranks: Iterable[int], patience: float, purpose: Hashable = None) -> Probe:
         serial = next(self._serials)
         probe = Probe(set(ranks) - self._membership.departures.keys(), time.monotonic() + patience)
-        self._probes[serial] = probe
+        alive = {number: held for number, held in self._probes.items() if held()}
+        self._probes = alive | {serial: weakref.ref(probe)}
         self._topic.tell(probe.asked, _Question(serial, purpose))
         return probe
 
@@ -76,7 +78,7 @@ class Prober:
                 if source != self._membership.rank:
                     self.asked_at[purpose] = time.monotonic()
                 self._topic.tell([source], _Answer(serial, self._status()))
-            case _Answer(serial, status) if probe := self._probes.get(serial):
+            case _Answer(serial, status) if (held := self._probes.get(serial)) and (probe := held()):
                 probe.answers[source] = status
 
     def idle_time(self) -> float:
