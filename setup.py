@@ -10,8 +10,11 @@ core = Extension(
     sources=sorted(glob("csrc/*.c")),
     depends=glob("csrc/*.h"),
     include_dirs=[numpy.get_include()],
-    # A fused multiply and add would round differently from NumPy.
-    extra_compile_args=["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"],
+    extra_compile_args=[
+        *("-std=gnu11", "-O3", "-g0", "-fvisibility=hidden"),
+        "-ffp-contract=off",  # a fused multiply and add would round differently from NumPy
+        "-fopenmp-simd",  # only the pragma for vector loops; it links nothing
+    ],
     optional=True,  # without a compiler the install succeeds, and NumPy does the work
 )
 setup(ext_modules=[core])

@@ -16,3 +16,53 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+
+_Static_assert(sizeof(long) == 8 && sizeof(void *) == 8, "schedules hold addresses as int64");
+
+/* kernels.c */
+
+typedef void Cast(void *into, const void *from, size_t count);
+typedef void Reduce(char *const *arrays, int sources, int targets, size_t count);
+typedef void Divide(void *into, const void *from, double divisor, size_t count);
+
+/* These two are read straight from a schedule's code; see schedule.py. */
+typedef struct {
+    int64_t array, offset, itemsize;
+    Cast *cast; /* to the working type from a source, or from it to a target. NULL: the same */
+} Span;
+
+typedef struct {
+    int64_t size, chunk, itemsize, sources, targets;
+    Reduce *reduce;
+    Divide *divide;
+    Span spans[]; /* the sources, then the targets */
+} Combine;
+
+void combine(const Combine *step, char *const *starts, size_t count, double divisor);
+PyObject *kernel_addresses(void);
+
+/* executor.c */
+
+typedef struct Executor Executor;
+extern PyTypeObject ExecutorType;
+
+/* Gives NotImplemented if the members' fingerprints differ. */
+PyObject *call_op(Executor *self, PyObject *op, int64_t fingerprint, PyObject *x, PyObject *target,
+                  PyObject *out, double divisor);
+
+/* peek_word(pid, address): an int64 of another process, or None if that cannot be read. */
+PyObject *peek_word(PyObject *module, PyObject *arguments);
+
+/* warm_path.c */
+
+extern PyTypeObject WarmPathType;
+
+/* A hash as a key for a dict. Recent ones are kept, since a dict finds the same object soonest. */
+PyObject *key_for(uint64_t hash);
+
+/* Adds a word to a 64-bit hash, with the multipliers of SplitMix64. */
+static inline uint64_t mix(uint64_t hash, uint64_t word) {
+    hash = (hash ^ word) * 0xbf58476d1ce4e5b9u;
+    hash = (hash ^ hash >> 31) * 0x94d049bb133111ebu;
+    return hash ^ hash >> 29;
+}

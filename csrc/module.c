@@ -3,9 +3,22 @@
 #define IMPORTS_NUMPY
 #include "core.h"
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "rolemaker._core", .m_size = -1};
+#include <sys/syscall.h>
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "rolemaker._core",
+    .m_size = -1,
+    .m_methods = (PyMethodDef[]){{"peek_word", peek_word, METH_VARARGS}, {NULL}},
+};
 
 PyMODINIT_FUNC PyInit__core(void) {
     import_array();
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition), *kernels = kernel_addresses();
+    if (!module || PyModule_AddObjectRef(module, "KERNELS", kernels) < 0 ||
+        PyModule_AddIntConstant(module, "SYS_FUTEX", SYS_futex) < 0 ||
+        PyModule_AddType(module, &ExecutorType) < 0 || PyModule_AddType(module, &WarmPathType) < 0)
+        Py_CLEAR(module);
+    Py_XDECREF(kernels);
+    return module;
 }

@@ -7,9 +7,10 @@ from typing import Any
 SWITCH = "ROLEMAKER_NO_EXTENSION"
 
 core: Any = None
-absence = f"{SWITCH} is set"  # why ``core`` is None, if it is
+absence = ""  # why it could not be imported
+is_switched_off = os.environ.get(SWITCH, "").strip() not in ("", "0")
 
-if os.environ.get(SWITCH, "").strip() in ("", "0"):
+if not is_switched_off:
     try:
         core = importlib.import_module("rolemaker._core")
     except ImportError as error:

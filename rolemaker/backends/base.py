@@ -11,6 +11,8 @@ from rolemaker.transport.wire import Bytes
 
 Array = np.ndarray[Any, Any]
 
+BFLOAT16_DTYPE = np.dtype([("bfloat16", np.uint16)])  # NumPy has none; this one only marks it
+
 
 class Member(NamedTuple):
     """This process in one group, as its backend needs it."""
@@ -44,9 +46,6 @@ ReduceKernel = Callable[[int, Array, Array, float], bool]
 """Takes the fingerprint, the input, an array for what this member keeps, and a mean's divisor.
 It checks in, and gives False if the fingerprints differ. The arrays may overlap, or be strided."""
 
-CopyKernel = Callable[[int, Array, Array], bool]
-"""Takes the fingerprint, the input and a contiguous array for the result; otherwise as above."""
-
 
 class Read(NamedTuple):
     """Bytes wanted from what ``source`` sends, from ``offset`` in the sequence of its sends."""
@@ -70,7 +69,6 @@ class Move(NamedTuple):
 class Backend(Protocol):
     name: str
     record_bytes: int  # the most that may ride in a check-in
-    moved_record_bytes: int  # the most that is worth it, for arrays that only move
 
     def barrier(self, fingerprint: int, /) -> bool:
         """Wait for every member. True if all show the same fingerprint."""
@@ -80,11 +78,6 @@ class Backend(Protocol):
 
     def prepare_reduction(self, rule: Rule, shape: tuple[int, ...], shares: Shares) -> ReduceKernel:
         """Equal inputs give equal bits, on every member and every time."""
-
-    @property
-    def prepare_copy(self) -> Callable[[np.dtype, tuple[int, ...], int | None], CopyKernel] | None:
-        """For a broadcast, or with no root an all-gather, whose layout every member knows already.
-        None on a backend that gains nothing from that."""
 
     def all_gather(self, move: Move) -> None:
         """Each member has at most one send, which all the others read."""

@@ -4,6 +4,7 @@ A large payload passes in windows through three blocks. While one window is betw
 members fill the next and empty the one before.
 """
 
+import functools
 import itertools
 import marshal
 import math
@@ -24,16 +25,19 @@ from rolemaker.backends.base import (
     as_bytes,
     share_bounds,
 )
+from rolemaker.backends.executor import open_executor
 from rolemaker.backends.mpi import MpiBackend
 from rolemaker.backends.nonblocking import Incomplete, Nonblocking, Step
+from rolemaker.backends.schedule import OUT, SYNCHRONIZE, Schedule, Span, X, schedule
 from rolemaker.backends.segment import Segment
+from rolemaker.backends.shm_reductions import Reducer
 from rolemaker.transport.wire import Bytes
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _BLOCKS = 3
-BLOCK_BYTES = _BLOCKS * tuning.BLOCK_BYTES + (1 << 20)  # and room for the records of a check-in
+SPARE_BYTES = _BLOCKS * tuning.BLOCK_BYTES + (1 << 20)  # and room for the records of a check-in
 
 
 class _Window(NamedTuple):
@@ -44,7 +48,6 @@ class _Window(NamedTuple):
 
 class HierarchicalBackend:
     name = "shm+mpi"
-    prepare_copy = None
 
     def __init__(
         self,
@@ -55,7 +58,7 @@ class HierarchicalBackend:
         leaders_comm: "Intracomm | None",
     ) -> None:
         """``hosts`` lists ranks in the group. The first on each leads, and has ``leaders_comm``."""
-        self.record_bytes = self.moved_record_bytes = segment.slot_bytes
+        self.record_bytes = segment.slot_bytes
         # Each of these bytes crosses the network once anyway, so a leader would only add copies.
         self.all_to_all = direct.all_to_all
         self._hosts, self._segment, self._direct = hosts, segment, direct
@@ -63,7 +66,12 @@ class HierarchicalBackend:
         self._index = member.group.members.index(member.context.rank)
         by_host = list(itertools.chain(*hosts))
         self._places = sorted(range(len(by_host)), key=by_host.__getitem__)
-        self._records = segment.blocks[_BLOCKS].data
+        self._executor = open_executor(segment)
+        self._synchronize = functools.partial(self._executor.execute, schedule(SYNCHRONIZE), ())
+        *self._blocks, records = np.split(
+            segment.spare, [tuning.BLOCK_BYTES * (1 + at) for at in range(_BLOCKS)]
+        )
+        self._records = records.data
         leaders = [member.group.members[host[0]] for host in hosts]
         self._arrival = Arrival(member, leaders) if leaders_comm else None
         self._leaders = Nonblocking(member, leaders, leaders_comm) if leaders_comm else None
@@ -77,7 +85,7 @@ class HierarchicalBackend:
         return self.check_in(fingerprint, b"") is not None
 
     def check_in(self, fingerprint: int, record: bytes) -> list[bytes] | None:
-        local, records = self._segment.check_in(fingerprint, record), None
+        local, records = self._executor.check_in(fingerprint, record), None
         if self._arrival:
             fingerprint = fingerprint if local else DISAGREED
             if gathered := self._arrival.check_in(fingerprint, marshal.dumps(local, 2)):
@@ -85,16 +93,16 @@ class HierarchicalBackend:
                 records = [by_host[place] for place in self._places]
             data = marshal.dumps(records, 2)
             self._records[: len(data)] = data
-        self._segment.synchronize()
+        self._synchronize()
         return records if self._arrival else marshal.loads(self._records)
 
     def all_gather(self, move: Move) -> None:
-        segment, leaders = self._segment, self._leaders
+        leaders = self._leaders
         window = tuning.BLOCK_BYTES // sum(map(bool, move.lengths))
         step: Step | None = None
         to_empty: list[tuple[Bytes, Bytes]] = []
         for turn, passed in enumerate(range(0, move.longest + window, window)):
-            block, places, totals, end = segment.blocks[turn % _BLOCKS], {}, [], 0
+            block, places, totals, end = self._blocks[turn % _BLOCKS], {}, [], 0
             for host in self._hosts:
                 start = end
                 for rank in host:
@@ -105,7 +113,7 @@ class HierarchicalBackend:
                 places[self._index][:] = data[passed : passed + window]
             if leaders and step:
                 leaders.wait(step)
-            segment.synchronize()
+            self._synchronize()
             if leaders and end:
                 step = leaders.start(leaders.all_gather(block[:end], totals))
             for into, data in to_empty:
@@ -116,37 +124,38 @@ class HierarchicalBackend:
         size, start = math.prod(shape), reducing.own_start(shares, self._index)
         if size * rule.work.itemsize <= self.record_bytes:
             return reducing.in_records(self, rule, shape, start)
-        segment, leaders = self._segment, self._leaders
-        windows = self._windows(size, rule.work.itemsize, shares)
-        blocks = {
-            length: [segment.lanes(block, rule.work, length) for block in segment.blocks[:_BLOCKS]]
-            for length in {window.stop - window.start for window in windows}
-        }
+        leaders, windows = self._leaders, self._windows(size, rule.work.itemsize, shares)
+        blocks = [block.view(rule.work) for block in self._blocks]
+
+        @functools.cache
+        def accumulation(length: int, dtype: np.dtype) -> Schedule:
+            spans = Span(X, 0, dtype), Span(OUT, 0, rule.work)
+            summing = rule._replace(op="sum") if rule.op == "mean" else rule
+            return schedule(Reducer(self._segment, summing, length, None, *spans).accumulate())
 
         def kernel(fingerprint: int, x: Array, room: Array, divisor: float) -> bool:
             target = reducing.piecewise_target(x, room)
             if not self.barrier(fingerprint):
                 return False
-            source, result = x.ravel(), target.ravel()
+            source, result = reducing.plain(x).ravel(), target.ravel()
 
             def finish(window: _Window, totals: Array, incomplete: Incomplete | None) -> None:
                 if incomplete:
                     self._finish_between_hosts(rule, window, totals, incomplete)
-                segment.synchronize()
+                self._synchronize()
                 reducing.deliver_overlap(rule, totals, window.start, result, start, divisor)
 
             last = None
             with np.errstate(all="ignore"):  # an overflow that raised would strand the others
                 for turn, window in enumerate(windows):
-                    block = blocks[window.stop - window.start][turn % _BLOCKS]
-                    segment.accumulate(source[window.start : window.stop], rule.combine, block)
+                    part = source[window.start : window.stop]
+                    block = blocks[turn % _BLOCKS][: part.size]
+                    self._executor.execute(accumulation(part.size, part.dtype), (part, block))
                     cuts = self._cuts(window)
-                    incomplete = (
-                        leaders.start_reduction(rule, block.whole, cuts) if leaders else None
-                    )
+                    incomplete = leaders.start_reduction(rule, block, cuts) if leaders else None
                     if last:
                         finish(*last)
-                    last = window, block.whole, incomplete
+                    last = window, block, incomplete
                 if last:
                     finish(*last)
             if target is not room:

@@ -32,13 +32,10 @@ if TYPE_CHECKING:
 
 class MpiBackend:
     name = "mpi"
-    prepare_copy = None
 
     def __init__(self, member: Member, comm: "Intracomm") -> None:
         ranks = member.group.members
-        self.record_bytes = self.moved_record_bytes = tuning.slot_bytes(
-            len(ranks), is_on_one_host=False
-        )
+        self.record_bytes = tuning.slot_bytes(len(ranks), is_on_one_host=False)
         arrival = Arrival(member, ranks)
         self.barrier, self.check_in = arrival.barrier, arrival.check_in
         self._member, self._mpi = member, Nonblocking(member, ranks, comm)

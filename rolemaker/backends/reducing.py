@@ -30,14 +30,30 @@ def deliver_overlap(
         deliver(rule, part, result[low - start : high - start], divisor)
 
 
-def piecewise_target(x: Array, room: Array) -> Array:
-    """``room``, if filling it piece by piece only replaces input that has been read."""
-    is_safe = (
+def is_plain(array: Array) -> bool:
+    """Whether it is contiguous, aligned, and in the machine's byte order."""
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+
+
+def plain(array: Array) -> Array:
+    return array if is_plain(array) else array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def can_fill_piecewise(x: Array, room: Array) -> bool:
+    """Whether filling ``room`` piece by piece only replaces input that has been read."""
+    return is_plain(room) and (
         room is x
         or not np.may_share_memory(room, x)
         or room.__array_interface__ == x.__array_interface__
     )
-    return room if is_safe and room.flags.c_contiguous else np.empty(room.shape, room.dtype)
+
+
+def piecewise_target(x: Array, room: Array) -> Array:
+    """``room`` if that can be done, or else an array to fill in its place."""
+    if can_fill_piecewise(x, room):
+        return room
+    return np.empty(room.shape, room.dtype.newbyteorder("="))
 
 
 def in_records(backend: Backend, rule: Rule, shape: tuple[int, ...], start: int) -> ReduceKernel:

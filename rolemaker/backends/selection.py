@@ -48,8 +48,8 @@ def open_backend(member: Member) -> Backend:
         [members[at] for at in host] for host in hosts if members.index(context.rank) in host
     )
     slot_bytes = tuning.slot_bytes(len(members), len(hosts) == 1)
-    blocks = shm.BLOCK_BYTES if len(hosts) == 1 else hierarchical.BLOCK_BYTES
-    size, is_leader = segment_bytes(len(local), slot_bytes, blocks), context.rank == local[0]
+    spare = 0 if len(hosts) == 1 else hierarchical.SPARE_BYTES
+    size, is_leader = segment_bytes(len(local), slot_bytes) + spare, context.rank == local[0]
     memory = None
     if len(members) == 1:
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
@@ -75,6 +75,11 @@ def open_backend(member: Member) -> Backend:
         direct.close()
         raise refusal
     return hierarchical.HierarchicalBackend(member, hosts, segment, direct, leaders_comm)
+
+
+def as_shm(backend: Backend) -> shm.ShmBackend | None:
+    """The backend, if it is the one that can run a whole call as an ``Op``."""
+    return backend if isinstance(backend, shm.ShmBackend) else None
 
 
 def _by_host(context: Context, members: Sequence[int]) -> list[list[int]]:

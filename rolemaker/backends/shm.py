@@ -1,170 +1,137 @@
 """Collectives among the members of one host. A "local" group, of one, has a private segment."""
 
+import functools
+import itertools
 import math
+import struct
+from collections.abc import Sequence
 
 import numpy as np
 
-from rolemaker.backends import tuning
-from rolemaker.backends.base import Array, CopyKernel, Move, ReduceKernel, Rule, Shares
-from rolemaker.backends.reducing import deliver, deliver_overlap, own_start, piecewise_target
-from rolemaker.backends.segment import LINE, Segment
+from rolemaker.backends import reducing, shm_moves
+from rolemaker.backends.base import Array, Move, ReduceKernel, Rule, Shares
+from rolemaker.backends.executor import Ending, Op, Planner, make_op, open_executor
+from rolemaker.backends.schedule import (
+    AREA,
+    OUT,
+    RESULTS,
+    SYNCHRONIZE,
+    Span,
+    Step,
+    X,
+    copy,
+    named_dtype,
+    schedule,
+    short_name,
+)
+from rolemaker.backends.segment import Segment
+from rolemaker.backends.shared_arrays import SharedArrays
+from rolemaker.backends.shm_moves import Part, Traffic
+from rolemaker.backends.shm_reductions import Reducer
 
-BLOCK_BYTES = 2 * tuning.BLOCK_BYTES  # one is filled while the other is emptied
+_PLACES = struct.Struct("<qq4p")  # of a reduction's x and out, and the dtype of that
 
 
 class ShmBackend:
+    """Besides a backend's calls, it makes ``Op``s, which run from start to end in an executor."""
+
     def __init__(self, segment: Segment) -> None:
         self.name = "shm" if segment.count > 1 else "local"
         self.record_bytes = segment.slot_bytes
-        self.moved_record_bytes = min(segment.slot_bytes, tuning.MOVED_IN_RECORD_BYTES)
-        self.barrier, self.check_in = segment.barrier, segment.check_in
+        self.executor = open_executor(segment)
+        self.check_in = self.executor.check_in
+        self.arrays = SharedArrays(segment.count, segment.index)
+        self.pids = shm_moves.readable_pids(self.executor)
         self._segment = segment
-        self._last = 0  # the block that was used last
 
     def close(self) -> None:
         """The memory goes with the last reference to it."""
 
-    def prepare_reduction(self, rule: Rule, shape: tuple[int, ...], shares: Shares) -> ReduceKernel:
-        start = own_start(shares, self._segment.index)
-        if math.prod(shape) * rule.work.itemsize <= self.record_bytes:
-            return self._one_shot_reduction(rule, shape, start)
-        return self._chunked_ring_reduction(rule, math.prod(shape), start)
+    def barrier(self, fingerprint: int) -> bool:
+        return self.check_in(fingerprint, b"") is not None
 
-    def _one_shot_reduction(self, rule: Rule, shape: tuple[int, ...], start: int) -> ReduceKernel:
-        """One wait: each member fills its slot, then combines all of them."""
-        segment, combine, dtype = self._segment, rule.combine, rule.work
-        is_final, is_pair = rule.op != "mean" and rule.work == rule.result, segment.count == 2
-        is_oversubscribed = segment.is_oversubscribed
-        views = [
-            (
-                *(rows[at].reshape(shape) for at in (segment.index, 0, 1, -1)),
-                rows[:-1].reshape(segment.count, *shape),
-            )
-            for rows in segment.slots(rule.work, math.prod(shape))
+    def record_op(self, announcement: bytes, nbytes: int, plan: Planner) -> Op:
+        """One whose record is the announcement, and then so many bytes of x."""
+        slot, fixed = self.record_of(self._segment.index), np.frombuffer(announcement, np.uint8)
+        head = [
+            copy(Span(fixed, 0), slot, fixed.size),
+            copy(Span(X, 0), slot.at(fixed.size), nbytes),
         ]
+        steps = [step for step in head if step.size]
+        return make_op(steps, announcement, fixed.size + nbytes, plan)
+
+    def record_of(self, member: int) -> Span:
+        """Only a tail's first steps may read it."""
+        return Span(AREA, member * self._segment.slot_stride)
+
+    # Reducing
+
+    def reduction_op(
+        self,
+        rule: Rule,
+        size: int,
+        shares: Shares,
+        dtypes: tuple[np.dtype, np.dtype],
+        places: tuple[int, int],
+        ending: Ending,
+    ) -> Op:
+        """``dtypes`` and ``places`` are those of x, and of the array for what this member keeps."""
+        out = Span(RESULTS if ending.results else OUT, 0, dtypes[1])
+        reducer = Reducer(self._segment, rule, size, shares, Span(X, 0, dtypes[0]), out)
+        staging, tail = reducer.through_blocks()
+
+        def plan(_: bool) -> tuple[Sequence[Step], Ending]:
+            records = self.executor.records()
+            if all(records):
+                return reducer.direct(*self._shared_spans(records, dtypes[0])), ending
+            if any(records):  # those members have not staged their input yet
+                return [*(staging if places[0] else ()), *SYNCHRONIZE, *tail], ending
+            return tail, ending
+
+        if places[0]:
+            return self.record_op(_PLACES.pack(*places, short_name(out.dtype).encode()), 0, plan)
+        return make_op(staging, b"", 0, plan)
+
+    def _shared_spans(
+        self, records: Sequence[bytes], dtype: np.dtype
+    ) -> tuple[list[Span], list[Span | None]]:
+        xs, outs, span_at = [], [], self.arrays.span_at
+        for x, out, name in map(_PLACES.unpack, records):
+            xs.append(span_at(x, dtype))
+            outs.append(span_at(out, named_dtype(name.decode())) if out else None)
+        return xs, outs
+
+    def prepare_reduction(self, rule: Rule, shape: tuple[int, ...], shares: Shares) -> ReduceKernel:
+        prepare = functools.partial(self.reduction_op, rule, math.prod(shape), shares)
+        op_for, place_of = functools.lru_cache(4)(prepare), self.arrays.place_of
 
         def kernel(fingerprint: int, x: Array, room: Array, divisor: float) -> bool:
-            own, first, second, shared, stack = views[segment.parity]
-            own[...] = x
-            if not segment.barrier(fingerprint):
+            x, target = reducing.plain(x), reducing.piecewise_target(x, room)
+            op = op_for((x.dtype, target.dtype), (place_of(x), place_of(target)), Ending())
+            if self.executor.call(op, fingerprint, x, target, None, divisor) is NotImplemented:
                 return False
-            is_direct = is_final and room.shape == shape and room.dtype is dtype
-            if is_direct and is_pair:
-                combine(first, second, out=room)
-            elif is_direct and not is_oversubscribed and room.flags.c_contiguous:
-                combine.reduce(stack, 0, dtype, room)
-            elif is_oversubscribed and segment.is_result_shared():
-                deliver(rule, shared, room, divisor, start)
-            elif room.size:
-                total = combine(first, second) if is_pair else combine.reduce(stack, 0, dtype)
-                if (
-                    is_oversubscribed
-                ):  # members take turns on the cores, so the first saves the rest
-                    shared[...] = total
-                    segment.mark_result_shared()
-                deliver(rule, total, room, divisor, start)
-            return True
-
-        return kernel
-
-    def _chunked_ring_reduction(self, rule: Rule, size: int, start: int) -> ReduceKernel:
-        """Any size, a block at a time."""
-        segment, itemsize = self._segment, rule.work.itemsize
-        has_cores = not segment.is_oversubscribed
-        length = tuning.part_bytes(size * itemsize, segment.count, has_cores) // itemsize
-        blocks = {
-            part: [segment.lanes(block, rule.work, part) for block in segment.blocks]
-            for part in {length, size % length}
-        }
-
-        def kernel(fingerprint: int, x: Array, room: Array, divisor: float) -> bool:
-            is_one_part = size == length and room.flags.c_contiguous
-            target = room if is_one_part else piecewise_target(x, room)
-            if not segment.barrier(fingerprint):
-                return False
-            source, result = x.ravel(), target.ravel()
-            with np.errstate(all="ignore"):  # an overflow that raised would strand the others
-                for offset in range(0, size, length):
-                    part = source[offset : offset + length]
-                    self._last ^= 1
-                    block = blocks[part.size][self._last]
-                    segment.accumulate(part, rule.combine, block)
-                    deliver_overlap(rule, block.whole, offset, result, start, divisor)
             if target is not room:
                 room[...] = target
             return True
 
         return kernel
 
-    def prepare_copy(self, dtype: np.dtype, shape: tuple[int, ...], root: int | None) -> CopyKernel:
-        segment, size = self._segment, math.prod(shape)
-        rows = segment.count if root is None else 1
-        own_row = segment.index if root is None else 0 if segment.index == root else None
-        is_reader = segment.index != root
-        if size * dtype.itemsize <= self.record_bytes:
-            senders = slice(0, rows) if root is None else slice(root, root + 1)
-            slots = [each[senders] for each in segment.slots(dtype, size)]
+    # Moving
 
-            def one_shot(fingerprint: int, x: Array, out: Array) -> bool:
-                shared = slots[segment.parity]
-                if own_row is not None:
-                    shared[own_row] = x.ravel()
-                if not segment.barrier(fingerprint):
-                    return False
-                if is_reader or x is not out:
-                    out.reshape(rows, size)[...] = shared
-                return True
+    def move_steps(self, traffic: Traffic) -> list[Step]:
+        return shm_moves.through_blocks(self._segment, traffic)
 
-            return one_shot
-
-        has_cores = not segment.is_oversubscribed
-        window = tuning.part_bytes(size * dtype.itemsize * rows, rows, has_cores) // rows
-        if has_cores and root is not None:  # it fills one window as the others empty the last
-            window = tuning.PIPELINE_BYTES
-        window = min(size, window // dtype.itemsize)
-        blocks = [
-            block[: rows * window * dtype.itemsize].view(dtype).reshape(rows, window)
-            for block in segment.blocks
-        ]
-
-        def chunked(fingerprint: int, x: Array, out: Array) -> bool:
-            rooms, flat = out.reshape(rows, size), x.ravel()
-            for start in range(0, size, window):
-                cut = slice(start, start + window)
-                shared = blocks[self._last ^ 1][:, : size - start]
-                if own_row is not None:
-                    shared[own_row] = flat[cut]
-                if start:
-                    segment.synchronize()
-                elif not segment.barrier(fingerprint):  # the first window rides along
-                    return False
-                self._last ^= 1
-                if is_reader or x is not out:
-                    rooms[:, cut] = shared
-            return True
-
-        return chunked
+    def all_gather(self, move: Move) -> None:
+        self._move(move, is_for_all=True)
 
     def all_to_all(self, move: Move) -> None:
-        """Each sender passes its sends, one after another, through its window of a block."""
-        segment = self._segment
-        senders = [member for member, length in enumerate(move.lengths) if length]
-        window = tuning.BLOCK_BYTES // len(senders) // LINE * LINE
-        starts = {member: window * at for at, member in enumerate(senders)}
-        for passed in range(0, max(move.lengths), window):
-            self._last ^= 1
-            block, offset = segment.blocks[self._last], 0
-            for _, data in move.sends:
-                low, high = max(offset, passed), min(offset + data.size, passed + window)
-                if low < high:
-                    at = starts[segment.index] - passed
-                    block[at + low : at + high] = data[low - offset : high - offset]
-                offset += data.size
-            segment.synchronize()
-            for source, offset, into in move.reads:
-                low, high = max(offset, passed), min(offset + into.size, passed + window)
-                if low < high:
-                    at = starts[source] - passed
-                    into[low - offset : high - offset] = block[at + low : at + high]
+        self._move(move, is_for_all=False)
 
-    all_gather = all_to_all
+    def _move(self, move: Move, is_for_all: bool) -> None:
+        spans = (Span(at, 0) for at in itertools.count())
+        offsets = itertools.accumulate((data.size for _, data in move.sends), initial=0)
+        sends = [Part(dest, next(offsets), data.size, next(spans)) for dest, data in move.sends]
+        reads = [Part(source, at, into.size, next(spans)) for source, at, into in move.reads]
+        arrays = (*(data for _, data in move.sends), *(read.into for read in move.reads))
+        steps = self.move_steps(Traffic(move.lengths, sends, reads, is_for_all))
+        self.executor.execute(schedule(steps), arrays)

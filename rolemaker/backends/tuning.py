@@ -1,29 +1,52 @@
 """Every threshold of the data paths, with its reason."""
 
 # A payload that fits its member's slot rides in the arrival round, which saves all further waits.
-# Each member then reads every slot, so their total is capped too. Between hosts all those bytes
-# cross the network, and the total is lower. The odd kilobytes leave room for a description.
-SLOT_BYTES, SLOTS_TOTAL = 64 << 10, 512 << 10
+# The slots' total is capped too. Between hosts all those bytes cross the network, and the total is
+# lower. The odd kilobytes leave room for a description.
+SLOT_BYTES, SLOTS_TOTAL = 65 << 10, 520 << 10
 SLOT_BYTES_ACROSS_HOSTS, SLOTS_TOTAL_ACROSS_HOSTS = 65 << 10, 132 << 10
 
-# On one host, arrays that only move ride along up to this size; past it, the extra copies cost
-# more than the wait that they save.
-MOVED_IN_RECORD_BYTES = 16 << 10
-
-# Larger payloads pass through two alternating blocks. At 2 MiB both stay in the last-level cache
-# (8 MiB was a third slower at 2 ranks), and waits are rare (512 KiB was a fifth slower at 8).
+# Larger payloads pass through two alternating blocks. At 2 MiB both stay in the last-level cache,
+# and waits are rare (a reduce in 512 KiB was a quarter slower at 8 ranks on 2 cores).
 BLOCK_BYTES = 2 << 20
 
 # Where members have a core each, waits are cheap, so a call uses only this much of a block for
-# each member. That stays in the cores' own caches (whole blocks were a fifth slower at 2 ranks).
-STREAMING_BYTES = 256 << 10
+# each. That stays in the cores' own caches.
+STREAMING_BYTES = 128 << 10
 
-# A broadcast moves in windows of this size where members have a core each.
-PIPELINE_BYTES = 512 << 10
+# There a lone sender also cuts its bytes in eight windows, of at least this size, so that it fills
+# one while the others empty the last.
+PIPELINE_BYTES = 32 << 10
+
+# In a one-shot all-reduce each member reads every input. Past this total a second wait is cheaper.
+ONE_SHOT_TOTAL = 32 << 10
+
+# An all-reduce goes round the ring from these sizes: with a core for each member, and without.
+# Below them the ring's chain of waits costs more than the two-shot's use of cache.
+RING_BYTES, RING_BYTES_WITHOUT_CORE = 64 << 10, 512 << 10
+
+# A two-shot has a cell for each lane and member. More lanes would make the cells too small.
+TWO_SHOT_LANES, TWO_SHOT_CELLS = 16, 4096
 
 # A block is cut into lanes that members add to at the same time. Each lane costs a wait, which
 # is repaid by this many bytes of work if it has a core, and by the second figure if it has none.
 LANE_BYTES, LANE_BYTES_WITHOUT_CORE = 32 << 10, 256 << 10
+
+# From this size, a piece that only one member reads is copied by the kernel, once instead of twice.
+PULL_BYTES = 64 << 10
+
+# A smaller array of Group.empty is copied like any other, since that saves a wait.
+SHARED_FROM_BYTES = 16 << 10
+
+# A schedule that reads this much releases the GIL, which then takes under a hundredth of its time.
+LONG_KERNEL_BYTES = 128 << 10
+
+# Before the waiting loop is entered: the seconds for which a member spins, and until which it then
+# yields. A count of yields would last far longer beside a rank that computes.
+PATIENCE, PATIENCE_WITHOUT_CORE = (30e-6, 300e-6), (0.0, 2e-3)
+
+# An op keeps this many tails. Only members whose shapes keep changing need more than one.
+TAILS = 16
 
 # all_reduce_many copies arrays into buckets of this size; a larger array goes alone, uncopied.
 BUCKET_BYTES = 1 << 20
@@ -40,15 +63,11 @@ OWN_BROADCAST_BYTES = 256 << 10
 # waits for so many windows cost more than sending all totals to all.
 OWN_WINDOW_BYTES = 128 << 10
 
-# Before the waiting loop is entered: so many spins (about 20 µs) or, where processes share cores,
-# so many seconds of yielding. A count of yields would last far longer beside a rank that computes.
-QUICK_SPINS, QUICK_YIELDING = 600, 2e-3
-
 
 def prepared_ops(members: int) -> int:
-    """How many a group keeps, since preparing costs more than a small call. Some take a kilobyte
-    for each member."""
-    return max(64, min(512, (16 << 10) // members))
+    """How many a group keeps, since preparing costs more than a small call. One kind of call has
+    up to four entries, of which some take a kilobyte for each member."""
+    return 4 * max(64, min(512, (16 << 10) // members))
 
 
 def slot_bytes(members: int, is_on_one_host: bool) -> int:
@@ -60,17 +79,42 @@ def slot_bytes(members: int, is_on_one_host: bool) -> int:
     return max(64, size // 64 * 64)
 
 
-def part_bytes(total_bytes: int, members: int, has_cores_on_one_host: bool) -> int:
-    """How much of a reduction or gathering passes through a block at a time."""
-    most = members * STREAMING_BYTES if has_cores_on_one_host else BLOCK_BYTES
-    return min(total_bytes, most, BLOCK_BYTES)
+def is_one_shot(nbytes: int, members: int, is_kept_by_all: bool) -> bool:
+    """Where each part of the result has one keeper, every byte is read once, as from a slot."""
+    if is_kept_by_all:
+        return nbytes * members <= ONE_SHOT_TOTAL
+    return nbytes <= slot_bytes(members, is_on_one_host=True)
+
+
+def is_ring(nbytes: int, has_cores: bool) -> bool:
+    return nbytes >= (RING_BYTES if has_cores else RING_BYTES_WITHOUT_CORE)
+
+
+def lanes(nbytes: int, members: int, cores: int) -> int:
+    """Of a ring."""
+    nbytes = min(nbytes, BLOCK_BYTES)
+    with_cores = min(cores, nbytes // LANE_BYTES)
+    return max(1, min(members, max(with_cores, nbytes // LANE_BYTES_WITHOUT_CORE)))
+
+
+def window_bytes(writers: int, has_cores: bool) -> int:
+    """How much of a block is used at a time."""
+    return min(BLOCK_BYTES, writers * STREAMING_BYTES) if has_cores else BLOCK_BYTES
+
+
+def move_window_bytes(total: int, senders: int, has_cores: bool) -> int:
+    most = window_bytes(senders, has_cores)
+    return min(most, max(PIPELINE_BYTES, total // 8)) if has_cores and senders == 1 else most
+
+
+def is_pulled(call: str, longest: int, members: int) -> bool:
+    """A gather is not: its root would do all the copying. Past a block, two members gather a tenth
+    faster through their caches."""
+    if call == "all_gather":
+        return members == 2 and PULL_BYTES <= longest <= BLOCK_BYTES
+    return call in ("scatter", "all_to_all") and longest >= PULL_BYTES
 
 
 def mpi_reduction_bytes(members: int) -> int:
     """How much of its share a member combines at a time, so that all parts stay in its cache."""
     return max(32 << 10, min(512 << 10, 2 * BLOCK_BYTES // (members - 1)))
-
-
-def lanes(block_bytes: int, members: int, cores: int) -> int:
-    with_cores = min(cores, block_bytes // LANE_BYTES)
-    return max(1, min(members, max(with_cores, block_bytes // LANE_BYTES_WITHOUT_CORE)))

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 
 from rolemaker import cluster
+from rolemaker._util import compiled
 from rolemaker.errors import ConfigError, RoleMakerError
 from rolemaker.mpi import launcher
 from rolemaker.net import network
@@ -35,6 +36,7 @@ def run(options: argparse.Namespace) -> int:
         "MPI library": _library,
         "mpirun": _mpirun,
         "environment": _environment,
+        "compiled core": _compiled_core,
         "shared memory": _shared_memory,
         "addresses": _addresses,
         "all-reduce": _trial,
@@ -84,11 +86,23 @@ def _environment() -> str:
     return f"the variables of {info.source}; see 'rolemaker explain'" if info else "no launcher"
 
 
+def _compiled_core() -> str:
+    if compiled.core:
+        return "in use"
+    if compiled.is_switched_off:
+        raise _Doubt(f"switched off by {compiled.SWITCH}, so calls are slower. Unset that.")
+    raise _Doubt(
+        f"missing ({compiled.absence}), so NumPy does its work, with the same results but slower. "
+        "Install a C compiler and Python's headers (on Debian: gcc and python3-dev), then install "
+        "rolemaker again with pip's --force-reinstall --no-cache-dir."
+    )
+
+
 def _shared_memory() -> str:
     if shared_memory.share(8 << 20, 0, True, lambda item: [item]) is None:
         raise _Doubt(
-            "none, so collectives go over MPI, which is slower. It needs Linux on x86-64, and "
-            "memfd_create or room in /dev/shm."
+            "none, so collectives go over MPI, which is slower. It needs Linux, memfd_create or "
+            "room in /dev/shm, and on any processor but x86-64 the compiled core."
         )
     free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
     if free < _SMALL_SHM:

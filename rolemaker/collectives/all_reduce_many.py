@@ -41,7 +41,7 @@ class _Side(NamedTuple):
         return self.forms[at] if self.forms else ARRAY, dtype, shape
 
 
-def bind(comm: Communicator, hint: None, xs: Any, op: str, out: Any, weight: Any) -> Bound:
+def bind(comm: Communicator, hint: None, xs: Any, out: Any, op: str, weight: Any) -> Bound:
     keys, values, outs = _in_order(xs, out)
     inputs, side = _viewed(keys, values, is_out=False, has_numbers=out is None)
     targets: Sequence[Array] = ()

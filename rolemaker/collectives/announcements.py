@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolemaker.backends.base import Backend
 from rolemaker.collectives import buffers
 from rolemaker.collectives.buffers import OBJECT, SMALL_OBJECT, Spec
 
@@ -23,7 +22,7 @@ UNEQUAL = -1  # as a layout
 UNIT_BITS = 4  # a record's first byte is the length of its head and table, in units of 16 bytes
 ROOM_FOR_SMALL_OBJECT = 128  # what its head and table take
 
-_HEAD = struct.Struct("<B??iqqqqI")
+_HEAD = struct.Struct("<B??iqqqqIqq")
 _LONGEST = 255 << UNIT_BITS
 
 
@@ -37,6 +36,8 @@ class Head(NamedTuple):
     total: int  # bytes that follow the check-in
     longest: int  # of those values
     width: int  # of a cell
+    place: int  # where its values lie one after another, if in an array of ``Group.empty``, or 0
+    kept: int  # bytes among them that are for itself
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,15 +55,18 @@ class Announcement:
     """This member's own."""
 
     def __init__(
-        self, rank: int, dest: int, specs: Sequence[Spec], wanted: Spec | None, backend: Backend
+        self,
+        rank: int,
+        dest: int,
+        specs: Sequence[Spec],
+        wanted: Spec | None,
+        place: int,
+        record_bytes: int,
     ) -> None:
         self.lengths = lengths = list(map(buffers.nbytes, specs))
-        has_objects = any(spec[0] == OBJECT for spec in specs)
-        record_bytes = backend.record_bytes
-        most = record_bytes if has_objects else backend.moved_record_bytes
         self.cells = _cells(specs, lengths)
         size = _padded(_HEAD.size + sum(map(len, self.cells)))
-        self.has_bytes = size <= _LONGEST and sum(lengths) <= min(most, record_bytes - size)
+        self.has_bytes = not place and size <= _LONGEST and size + sum(lengths) <= record_bytes
         dests = range(len(specs)) if dest == EACH else [dest] * len(specs)
         self.sends = (
             [] if self.has_bytes else [(at, to) for at, to in enumerate(dests) if to != rank]
@@ -87,6 +91,8 @@ class Announcement:
             sum(moved),
             max(moved, default=0),
             len(self.cells[0]) if specs else 0,
+            place,
+            sum(lengths) - sum(moved),
         )
         self.start = (_HEAD.pack(*head) + table).ljust(size, b"\0")  # of its record
 
@@ -100,6 +106,7 @@ class Plan:
         self.longest = max(head.longest for head in heads)
         self.untabled = [source for source, head in enumerate(heads) if not head.has_table]
         self.is_all_in_records = all(head.has_bytes for head in heads)
+        self.is_all_shared = all(head.place for head in heads if head.total)
         self.all_have_out = all(head.wanted for head in heads)
         layouts = {layout for head in heads for layout in (head.wanted, head.offered) if layout}
         self.may_not_fit = len(layouts) > 1 and any(head.wanted for head in heads)

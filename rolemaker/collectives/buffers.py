@@ -1,6 +1,7 @@
 """Turning what users pass into arrays and bytes, and back."""
 
 import math
+import operator
 import pickle
 import sys
 from typing import Any
@@ -17,11 +18,17 @@ from rolemaker.transport.wire import Bytes
 
 # The forms that a value can be given back in.
 ARRAY, TENSOR, BFLOAT16, OBJECT = "array", "tensor", "bfloat16", "object"
+NUMBER, SCALAR = "number", "scalar"  # Python's, and NumPy's
+
+SMALL_INT = 1 << 36  # below this, the sum of a host's ints is exact even in a float64
 
 Spec = tuple[str, Any, tuple[int, ...]]  # form, dtype, shape
 
 # A pickle that travels with its spec. One spec for any length lets calls share a prepared op.
 SMALL_OBJECT: Spec = (OBJECT, "|u1", (0,))
+
+# What ``restore`` does for the forms that need no torch, as calls that need no Python.
+PLAIN_WRAPS = {ARRAY: None, NUMBER: np.ndarray.item, SCALAR: operator.itemgetter(())}
 
 _BYTE = np.dtype(np.uint8)
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes, tuple, list, dict))
@@ -52,14 +59,36 @@ def view(value: Any) -> tuple[Array, str]:
         return np.asarray(value), ARRAY
     if value.device.type != "cpu":
         raise Unusable(f"a tensor on {value.device}; move it with .cpu()")
-    torch = sys.modules["torch"]
-    tensor = value.detach().resolve_conj().resolve_neg()
     try:
-        if tensor.dtype == torch.bfloat16:
-            return tensor.view(torch.int16).numpy(), BFLOAT16
-        return tensor.numpy(), TENSOR
+        return _view_of_tensor(value.resolve_conj().resolve_neg())
     except (TypeError, RuntimeError) as error:
         raise Unusable(f"a tensor that NumPy cannot hold ({error})") from None
+
+
+def view_tensor(value: Any) -> tuple[Array, str] | None:
+    """For the warm path: ``view``, if this is a tensor whose own memory NumPy can use."""
+    try:
+        return _view_of_tensor(value) if is_tensor(value) else None
+    except (TypeError, RuntimeError):
+        return None
+
+
+def _view_of_tensor(tensor: Any) -> tuple[Array, str]:
+    torch = sys.modules["torch"]
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy(), BFLOAT16
+    return tensor.numpy(), TENSOR
+
+
+def view_number(value: Any) -> tuple[Array, str] | None:
+    """A number as an array, and its form, if it can be given back just as it is."""
+    kind = type(value)
+    if kind is float or kind is bool or (kind is int and abs(value) < SMALL_INT):
+        return np.array(value), NUMBER
+    if isinstance(value, np.generic) and kind is value.dtype.type and value.dtype.kind in "biufc":
+        return np.array(value), SCALAR
+    return None
 
 
 def _refuse_lossy(value: Any) -> None:
@@ -77,6 +106,8 @@ def restore(array: Array, form: str) -> Any:
     """The inverse of ``view``. A process that has not imported torch does so for a tensor."""
     if form == ARRAY:
         return array
+    if form in PLAIN_WRAPS:
+        return PLAIN_WRAPS[form](array)  # type: ignore[misc]
     import torch
 
     tensor = torch.from_numpy(array)
@@ -91,13 +122,17 @@ def writable(out: Any) -> tuple[Array, str]:
         raise Unusable(f"out is a {type(out).__name__}; pass an array or a tensor")
     if is_tensor(out) and (out.is_conj() or out.is_neg()):
         raise Unusable("out is a conjugated or negated view; pass a plain tensor")
-    if is_tensor(out) and not out.is_inference():
-        # Autograd does not see writes through NumPy, and would use the new values in backward().
-        getattr(sys.modules["torch"].autograd.graph, "increment_version", id)(out)
-    array, form = view(out)
+    array, form = view(note_written(out) if is_tensor(out) else out)
     if not array.flags.writeable:
         raise Unusable("out is read-only; pass an array that can be written")
     return array, form
+
+
+def note_written(tensor: Any) -> Any:
+    """Autograd does not see writes through NumPy, and would use the new values in backward()."""
+    if not tensor.is_inference():
+        getattr(sys.modules["torch"].autograd.graph, "increment_version", id)(tensor)
+    return tensor
 
 
 def pack(value: Any, most_small: int = 0) -> tuple[Spec, Any]:

@@ -6,14 +6,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from rolemaker._util import interrupts
+from rolemaker._util import compiled, interrupts
 from rolemaker.backends import selection, tuning
 from rolemaker.backends.base import Array, Backend, Member, Move, Read
-from rolemaker.collectives.buffers import Unusable, flat
+from rolemaker.backends.executor import Op
+from rolemaker.collectives.buffers import SMALL_INT, Unusable, flat, view_tensor
 from rolemaker.collectives.signatures import (
     Retry,
     Signature,
@@ -35,22 +36,37 @@ from rolemaker.transport import backoff
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
+    from rolemaker.backends.shm import ShmBackend
+
 Bound = tuple[Callable[..., Any], tuple[Any, ...]]  # a prepared op's ``run``, and its arguments
 Bind = Callable[..., Bound]
-"""Takes the communicator, a hint from a ``Retry`` or None, and the caller's arguments. It does not
-communicate, so it may raise."""
+"""Takes the communicator, a hint from a ``Retry`` or None, and the caller's arguments: ``x``,
+``out``, and then any others. It does not communicate, so it may raise."""
 
 
-class _PreparedOps(dict[tuple[Any, ...], Any]):
-    """The one cache. ``prepared[make, *key]`` is ``make(communicator, *key)``, made once."""
+class Scheduled(NamedTuple):
+    """A prepared op that an executor runs from start to end."""
+
+    op: Op
+    signature: Signature
+
+
+class _PreparedOps(dict[Any, Any]):
+    """The one cache. ``prepared[make, *key]`` is ``make(communicator, *key)``, made once.
+
+    The warm path's keys are numbers, each of which leads to a ``Scheduled``.
+    """
 
     def __init__(self, communicator: "Communicator") -> None:
         self._communicator = communicator
 
     def __missing__(self, key: tuple[Any, ...]) -> Any:
+        return self.keep(key, key[0](self._communicator, *key[1:]))
+
+    def keep(self, key: object, made: Any) -> Any:
         if len(self) >= tuning.prepared_ops(self._communicator.size):
             self.clear()
-        made = self[key] = key[0](self._communicator, *key[1:])
+        self[key] = made
         return made
 
 
@@ -64,6 +80,7 @@ class Communicator:
     """One member's collectives on one group."""
 
     backend: Backend
+    shm: "ShmBackend | None" = None  # the backend, where all members share memory
 
     def __init__(self, context: Context, group: GroupState) -> None:
         self.context, self.group = context, group
@@ -76,11 +93,13 @@ class Communicator:
         # The latest one's name, timeout and start. A start of 0 means "when it first waits".
         self._call: tuple[str, float | None, float] = ("", None, 0.0)
         self._work: Work | None = None
+        self._warm_path: Any = None
+        self.call: Callable[..., Any] = self._cold_call  # or the warm path, which falls back on it
 
-    def call(self, name: str, timeout: float | None, bind: Bind, *arguments: Any) -> Any:
+    def _cold_call(self, name: str, timeout: float | None, bind: Bind, *arguments: Any) -> Any:
         """Make a collective call. If this member cannot, it still takes part, so that all raise."""
         if self._in_use.locked():
-            raise self._busy(name)
+            self.refuse_as_busy(name)
         with self._in_use:
             group, context, hint = self.group, self.context, None
             try:
@@ -110,21 +129,42 @@ class Communicator:
         """Number a call and run it. If it stops halfway, no member can use the group again."""
         group = self.group
         try:
-            self._work, group.entered = None, group.entered + 1
+            group.entered += 1
             result = run(*operands)
             group.finished = group.entered
-        except _HARMLESS:
-            group.finished = group.entered
-            raise
         except BaseException as error:
-            self._revoke(error)
+            self.settle(error)
             raise
         return result
 
+    def settle(self, error: BaseException) -> None:
+        """The call under way has raised."""
+        if isinstance(error, _HARMLESS):
+            self.finish_communicating()
+        self._revoke(error)
+
+    def bind_scheduled(self, scheduled: Scheduled, x: Any, target: Any, out: Any) -> Bound:
+        """From now on the warm path repeats this call by itself, if the arguments have a key.
+
+        So wherever they are plain arrays or numbers, ``x`` and ``target`` must only view them, and
+        ``scheduled`` must follow from what that key covers. csrc/warm_path.c says what it does.
+        """
+        if self._warm_path and (key := self._warm_path.key) is not None:
+            self.prepared.keep(key, scheduled)
+        return self._run_scheduled, (scheduled, x, target, out)
+
+    def _run_scheduled(self, scheduled: Scheduled, x: Any, target: Any, out: Any) -> Any:
+        assert self.shm
+        op, agreed = scheduled
+        result = self.shm.executor.call(op, agreed.fingerprint, x, target, out, self.size)
+        return self.disagree(agreed) if result is NotImplemented else result
+
     def work(self) -> Work:
         """The call under way. Only one that has to wait needs this."""
-        if self._work is None:
+        if self._work is None or self._work.number != self.group.entered:
             name, timeout, started = self._call
+            if self._warm_path and self._warm_path.name:
+                name, timeout, started = self._warm_path.name, self._warm_path.timeout, 0.0
             limit = self.context.time_limit(timeout)
             self._work = Work(self.group, name, limit, self.group.entered, started)
         return self._work
@@ -143,11 +183,10 @@ class Communicator:
             error = reports.interrupted(context.roster, self.work(), context.rank, cause)
             context.membership.revoke(group, group.entered, error, FAILURE_GRACE)
 
-    def _busy(self, name: str) -> RoleMakerError:
-        stack = frames.stack(sys._getframe())
-        if sum(frame.f_code is Communicator.call.__code__ for frame in stack) > 1:
-            return interrupts.refusal(f"{self.group.name}.{name}")
-        return RoleMakerError(
+    def refuse_as_busy(self, name: str) -> NoReturn:
+        if frames.is_reentered(sys._getframe()):
+            raise interrupts.refusal(f"{self.group.name}.{name}")
+        raise RoleMakerError(
             f"{self.group.name}.{name} was called while another thread is in a collective on that "
             "group. Give each thread its own group, with split()."
         )
@@ -187,7 +226,13 @@ class Communicator:
         except ConfigError:
             backend.close()
             raise
-        self.backend, self.is_open = backend, True
+        self.backend, self.shm, self.is_open = backend, selection.as_shm(backend), True
+        if self.shm and compiled.core:
+            self.call = self._warm_path = compiled.core.WarmPath(
+                *(self, self._cold_call, self.prepared, self.context, self.group),
+                *(self.shm.executor, self.size, view_tensor, SMALL_INT),
+                *(self.shm.arrays.allocations, tuning.SHARED_FROM_BYTES),
+            )
 
     def gather_unopened(self, call: str, timeout: float, item: object) -> list[Any]:
         """An all-gather for connecting, which needs no backend."""
@@ -224,6 +269,7 @@ class Communicator:
             self.is_open = False
             if lifecycle.is_running():
                 self.backend.close()
+            self.call, self._warm_path, self.shm = self._cold_call, None, None
             self.prepared.clear()
             del self.backend
 

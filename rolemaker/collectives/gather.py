@@ -7,6 +7,6 @@ from rolemaker.collectives.buffers import check_rank
 from rolemaker.collectives.communicator import Bound, Communicator
 
 
-def bind(comm: Communicator, hint: None, x: Any, root: int, out: Any) -> Bound:
+def bind(comm: Communicator, hint: None, x: Any, out: Any, root: int) -> Bound:
     root = check_rank("root", root, comm.size)
     return movement.bind_one(comm, "gather", root, root, x, out if root == comm.rank else None)

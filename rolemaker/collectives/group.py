@@ -13,6 +13,7 @@ from rolemaker.collectives import (
     all_to_all,
     barrier,
     broadcast,
+    empty,
     gather,
     reduce,
     reduce_scatter,
@@ -33,6 +34,7 @@ from rolemaker.runtime.context import Context
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+    from numpy.typing import DTypeLike, NDArray
 
     from rolemaker.collectives.overloads import GroupCalls
 
@@ -130,7 +132,8 @@ class Group:
 
     def barrier(self, timeout: float | None = None) -> None:
         """Return once every member has called."""
-        (self._comm or self._join("barrier")).call("barrier", timeout, barrier.bind)
+        call = (self._comm or self._join("barrier")).call
+        call("barrier", timeout, barrier.bind)
 
     @typed_as(lambda: GroupCalls.all_reduce)
     def all_reduce(
@@ -147,7 +150,7 @@ class Group:
         receives the result and fixes its dtype; it may be ``x``.
         """
         comm = self._comm or self._join("all_reduce")
-        return comm.call("all_reduce", timeout, all_reduce.bind, x, op, out, weight)
+        return comm.call("all_reduce", timeout, all_reduce.bind, x, out, op, weight)
 
     @typed_as(lambda: GroupCalls.all_reduce_many)
     def all_reduce_many(
@@ -160,7 +163,7 @@ class Group:
     ) -> Any:
         """``all_reduce`` each array of a list or dict, in few rounds. ``out`` may be ``xs``."""
         comm = self._comm or self._join("all_reduce_many")
-        return comm.call("all_reduce_many", timeout, all_reduce_many.bind, xs, op, out, weight)
+        return comm.call("all_reduce_many", timeout, all_reduce_many.bind, xs, out, op, weight)
 
     @typed_as(lambda: GroupCalls.reduce)
     def reduce(
@@ -173,7 +176,7 @@ class Group:
     ) -> Any:
         """As ``all_reduce``, but only ``root`` gets the result; the others get None."""
         comm = self._comm or self._join("reduce")
-        return comm.call("reduce", timeout, reduce.bind, x, op, root, out)
+        return comm.call("reduce", timeout, reduce.bind, x, out, op, root)
 
     @typed_as(lambda: GroupCalls.reduce_scatter)
     def reduce_scatter(
@@ -181,7 +184,7 @@ class Group:
     ) -> Any:
         """This member's rows of the ``all_reduce``, cut as by ``np.array_split``."""
         comm = self._comm or self._join("reduce_scatter")
-        return comm.call("reduce_scatter", timeout, reduce_scatter.bind, x, op, out)
+        return comm.call("reduce_scatter", timeout, reduce_scatter.bind, x, out, op)
 
     @typed_as(lambda: GroupCalls.all_gather)
     def all_gather(self, x: Any, out: Any = None, timeout: float | None = None) -> Any:
@@ -198,7 +201,7 @@ class Group:
     ) -> Any:
         """A copy of the root's ``x``. The others' ``x`` is ignored."""
         comm = self._comm or self._join("broadcast")
-        return comm.call("broadcast", timeout, broadcast.bind, x, root, out)
+        return comm.call("broadcast", timeout, broadcast.bind, x, out, root)
 
     @typed_as(lambda: GroupCalls.gather)
     def gather(
@@ -206,7 +209,7 @@ class Group:
     ) -> Any:
         """As ``all_gather``, but only ``root`` gets the result; the others get None."""
         comm = self._comm or self._join("gather")
-        return comm.call("gather", timeout, gather.bind, x, root, out)
+        return comm.call("gather", timeout, gather.bind, x, out, root)
 
     @typed_as(lambda: GroupCalls.scatter)
     def scatter(
@@ -214,7 +217,7 @@ class Group:
     ) -> Any:
         """This member's item of the root's list, or its rows of the root's array."""
         comm = self._comm or self._join("scatter")
-        return comm.call("scatter", timeout, scatter.bind, x, root, out)
+        return comm.call("scatter", timeout, scatter.bind, x, out, root)
 
     @typed_as(lambda: GroupCalls.all_to_all)
     def all_to_all(self, x: Any, timeout: float | None = None, *, out: Any = None) -> Any:
@@ -224,6 +227,18 @@ class Group:
         """
         comm = self._comm or self._join("all_to_all")
         return comm.call("all_to_all", timeout, all_to_all.bind, x, out)
+
+    def empty(
+        self, shape: int | Sequence[int], dtype: "DTypeLike" = float, timeout: float | None = None
+    ) -> "NDArray[Any]":
+        """As ``np.empty``, but in memory that the other members can reach. A collective.
+
+        Collectives on such arrays, or on contiguous slices of them, read and write them where they
+        are. If the members do not all share a host's memory, the array is an ordinary one.
+        """
+        comm = self._comm or self._join("empty")
+        array: NDArray[Any] = comm.call("empty", timeout, empty.bind, shape, dtype)
+        return array
 
     def send(self, x: Any, dest: int, tag: int | str = 0, timeout: float | None = None) -> None:
         """Send an array or picklable object. Past 64 KiB this waits for ``dest`` to receive."""

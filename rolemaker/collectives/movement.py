@@ -8,11 +8,11 @@ import numpy as np
 
 from rolemaker._util import interrupts
 from rolemaker.backends.base import Array, Move, Read, as_bytes, share_bounds
-from rolemaker.collectives import announcements, buffers
+from rolemaker.collectives import announcements, buffers, scheduled_moves
 from rolemaker.collectives.announcements import EACH, EVERYONE, UNIT_BITS, Announcement, Piece, Plan
 from rolemaker.collectives.buffers import Spec, Unusable
 from rolemaker.collectives.communicator import Bound, Communicator
-from rolemaker.collectives.signatures import Signature, signature
+from rolemaker.collectives.signatures import signature
 
 _ONE_VALUE = ("broadcast", "scatter")  # the others give a list
 
@@ -21,9 +21,15 @@ def bind_one(comm: Communicator, call: str, root: int | None, dest: int, x: Any,
     """For a member that sends one value, to ``dest``."""
     if out is not None and type(x) is not np.ndarray and not buffers.is_tensor(x):
         x = buffers.view(x)[0]
-    spec, data = buffers.pack(x, comm.backend.record_bytes - announcements.ROOM_FOR_SMALL_OBJECT)
-    if out is None:
-        return comm.prepared[Movement, call, root, dest, (spec,), False, None].run, ((data,),)
+    spec: Spec
+    data: Any
+    if comm.shm and (number := buffers.view_number(x)):
+        spec, data = (number[1], number[0].dtype, ()), number[0].ravel()
+    else:
+        most_small = comm.backend.record_bytes - announcements.ROOM_FOR_SMALL_OBJECT
+        spec, data = buffers.pack(x, most_small)
+    if out is None and type(data) is bytes:
+        return comm.prepared[Movement, call, root, dest, (spec,), False, None, 0].run, ((data,),)
     return _bind(comm, call, root, dest, (spec,), (data,), out)
 
 
@@ -65,12 +71,14 @@ def _bind(
     if out is not None:
         target, form = buffers.writable(out)
         out_spec = (form, target.dtype, target.shape)
-    prepared = comm.prepared[Movement, call, root, dest, specs, is_rows, out_spec]
-    return prepared.run, (data, out, target)
-
-
-def signature_of(call: str, root: int | None) -> Signature:
-    return signature(call) if root is None else signature(call, f"root {root}")
+    key = Movement, call, root, dest, specs, is_rows, out_spec
+    x = data[0] if data else None
+    if comm.shm and len(data) < 2 and type(x) is not bytes:
+        prepared = comm.prepared[(*key, comm.shm.arrays.place_of(x))]
+        if scheduled_moves.can_fill(prepared, comm.rank, x, target):
+            scheduled = comm.prepared[scheduled_moves.schedule, prepared]
+            return comm.bind_scheduled(scheduled, x, target, out)
+    return comm.prepared[(*key, 0)].run, (data, out, target)
 
 
 def _plan(comm: Communicator, starts: Sequence[bytes]) -> Plan:
@@ -89,34 +97,47 @@ class Movement:
         specs: Any,
         is_rows: bool,
         out_spec: Spec | None,
+        place: int,
     ) -> None:
         """``specs`` has one for each value; if ``is_rows``, it is that of the array to split."""
         if is_rows:
             form, dtype, (rows, *rest) = specs
             bounds = [share_bounds(rows, comm.size, at) for at in range(comm.size)]
             specs = [(form, dtype, (stop - start, *rest)) for start, stop in bounds]
-        self._comm, self._call, self._specs, self._is_rows = comm, call, specs, is_rows
-        self._own = comm.rank if dest == EACH else 0  # which value is for this member
-        self._gives_one, self._is_for_all = call in _ONE_VALUE, call in ("all_gather", "broadcast")
-        self._wanted = out_spec
-        if out_spec and not self._gives_one:
-            self._wanted = _check_stacked(out_spec, specs[self._own], comm.size)
-        self._signature = signature_of(call, root)
-        self._announced = Announcement(comm.rank, dest, specs, self._wanted, comm.backend)
+        self._comm, self.call, self._specs, self._is_rows = comm, call, specs, is_rows
+        self.own = comm.rank if dest == EACH else 0  # which value is for this member
+        self.gives_one, self.is_for_all = call in _ONE_VALUE, call in ("all_gather", "broadcast")
+        self.out_spec = self._wanted = out_spec
+        if out_spec and not self.gives_one:
+            self._wanted = _check_stacked(out_spec, specs[self.own], comm.size)
+        self.signature = signature(call) if root is None else signature(call, f"root {root}")
+        self.announced = Announcement(
+            comm.rank, dest, specs, self._wanted, place, comm.backend.record_bytes
+        )
         self._plan: Plan | None = None  # of the last call; the next usually has the same
-        stops = list(itertools.accumulate(self._announced.lengths))
-        self._cuts = list(map(slice, [0, *stops], stops))
+        stops = list(itertools.accumulate(self.announced.lengths))
+        self.cuts = list(map(slice, [0, *stops], stops))
 
     def run(self, data: Sequence[Any], out: Any = None, target: Array | None = None) -> Any:
-        comm, announced = self._comm, self._announced
+        comm, announced = self._comm, self.announced
         record = b"".join((announced.start, *data)) if announced.has_bytes else announced.start
-        records = comm.backend.check_in(self._signature.fingerprint, record)
+        records = comm.backend.check_in(self.signature.fingerprint, record)
         if records is None:
-            comm.disagree(self._signature)
+            comm.disagree(self.signature)
+        return self.finish(records, data, out, target)
+
+    def plan_for(self, records: Sequence[bytes]) -> Plan:
         plan = self._plan
         if plan is None or not all(map(bytes.startswith, records, plan.starts)):
             starts = tuple(each[: each[0] << UNIT_BITS] for each in records)
-            plan = self._plan = comm.prepared[_plan, starts]
+            plan = self._plan = self._comm.prepared[_plan, starts]
+        return plan
+
+    def finish(
+        self, records: Sequence[bytes], data: Sequence[Any], out: Any, target: Array | None
+    ) -> Any:
+        """All that follows the check-in."""
+        plan = self.plan_for(records)
         pieces = plan.read(self._exchange_cells(plan)) if plan.untabled else plan.pieces
         if plan.may_not_fit:
             self._check_outs(pieces)
@@ -132,7 +153,7 @@ class Movement:
                 values.append(piece.load(records[piece.source][piece.cut]))
         except Exception as error:
             self._fail_to_load(piece, records[piece.source][piece.cut], error)
-        return values[0] if self._gives_one else values or None
+        return values[0] if self.gives_one else values or None
 
     def _run_in_bulk(
         self,
@@ -147,12 +168,14 @@ class Movement:
         self._move(plan, pieces, data, contents, target)
         if target is not None:
             return out
-        for at, piece in enumerate(pieces):
-            try:
-                contents[at] = piece.load(contents[at])
-            except Exception as error:
-                self._fail_to_load(piece, contents[at], error)
-        return contents[0] if self._gives_one else contents or None
+        contents = list(map(self.load, pieces, contents))
+        return contents[0] if self.gives_one else contents or None
+
+    def load(self, piece: Piece, content: Any) -> Any:
+        try:
+            return piece.load(content)
+        except Exception as error:
+            self._fail_to_load(piece, content, error)
 
     def _fail_to_load(self, piece: Piece, content: Any, error: Exception) -> NoReturn:
         comm = self._comm
@@ -172,7 +195,7 @@ class Movement:
         """Fill ``target``, or else replace the ``contents`` that were not in the records."""
         comm, values = self._comm, list(map(buffers.flat, data))
         if self._is_rows:
-            values = [values[0][cut] for cut in self._cuts]
+            values = [values[0][cut] for cut in self.cuts]
         whole = None
         if target is None:
             for at, piece in enumerate(pieces):
@@ -192,13 +215,13 @@ class Movement:
             if piece.is_in_record:
                 room[:] = buffers.flat(content)
             elif piece.source == comm.rank:
-                room[:] = values[self._own]
+                room[:] = values[self.own]
             else:
                 reads.append(Read(piece.source, piece.cut.start, room))
         if plan.longest and comm.size > 1:
-            sends = [(dest, values[at]) for at, dest in self._announced.sends]
+            sends = [(dest, values[at]) for at, dest in self.announced.sends]
             is_lent = target is not None and target.flags.c_contiguous
-            if self._is_for_all:
+            if self.is_for_all:
                 is_packed = plan.all_have_out and all(plan.lengths)  # so none came in a record
                 sends = [(dest, rooms[comm.rank] if is_packed else data) for dest, data in sends]  # type: ignore[misc]
                 move = Move(plan.lengths, plan.longest, sends, reads, is_lent)
@@ -216,12 +239,12 @@ class Movement:
         for at, value in enumerate(values):
             if np.may_share_memory(value, whole):
                 own = [r for p, r in zip(pieces, rooms, strict=True) if p.source == self._comm.rank]
-                if at != self._own or value.ctypes.data != own[0].ctypes.data:
+                if at != self.own or value.ctypes.data != own[0].ctypes.data:
                     apart[at] = value.copy()
         return apart
 
     def _exchange_cells(self, plan: Plan) -> dict[int, bytes]:
-        comm, rank, cells = self._comm, self._comm.rank, self._announced.cells
+        comm, rank, cells = self._comm, self._comm.rank, self.announced.cells
         widths = {source: plan.heads[source].width for source in plan.untabled}
         rooms = {source: np.empty(width, np.uint8) for source, width in widths.items()}
         sends = []
@@ -244,22 +267,22 @@ class Movement:
         fits = not wanted or {buffers.layout(p.spec) for p in pieces} == {buffers.layout(wanted)}
         parts = list(dict.fromkeys(f"sends {buffers.describe(spec)}" for spec in self._specs))
         parts += [f"has out for {buffers.describe(wanted)}"] if wanted else []
-        notes = comm.gather_objects(self._signature, (fits, ", ".join(parts) or "fine"))
+        notes = comm.gather_objects(self.signature, (fits, ", ".join(parts) or "fine"))
         if not all(fits for fits, _ in notes):
             fix = "With out=, every array must have the dtype and shape that out has room for."
             raise comm.mismatch(
-                [fact for _, fact in notes], f"members disagree in {self._call}", fix
+                [fact for _, fact in notes], f"members disagree in {self.call}", fix
             )
 
 
-def gathered_shapes(shape: tuple[int, ...], size: int) -> list[tuple[int, ...]]:
+def _gathered_shapes(shape: tuple[int, ...], size: int) -> list[tuple[int, ...]]:
     """Stacked, or joined along the first axis."""
     return [(size, *shape), *([(size * shape[0], *shape[1:])] if shape else [])]
 
 
 def _check_stacked(out_spec: Spec, spec: Spec, size: int) -> Spec:
     is_alike = buffers.layout((*out_spec[:2], ())) == buffers.layout((*spec[:2], ()))
-    if not (is_alike and out_spec[2] in gathered_shapes(spec[2], size)):
+    if not (is_alike and out_spec[2] in _gathered_shapes(spec[2], size)):
         raise Unusable(
             f"out is {buffers.describe(out_spec)}; it must hold {size} of "
             f"{buffers.describe(spec)}, stacked or joined along the first axis"

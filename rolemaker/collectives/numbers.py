@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from rolemaker.backends.base import Rule
+from rolemaker.backends.executor import GIVES_ONE, Ending, Fallback, Result
+from rolemaker.backends.schedule import RESULTS, Combine, Span, Step
 from rolemaker.collectives import buffers
-from rolemaker.collectives.buffers import Unusable
-from rolemaker.collectives.communicator import Bound, Communicator
+from rolemaker.collectives.buffers import NUMBER, PLAIN_WRAPS, Unusable
+from rolemaker.collectives.communicator import Bound, Communicator, Scheduled
 from rolemaker.collectives.operands import (
     Operand,
     as_array,
@@ -20,6 +22,8 @@ from rolemaker.collectives.operands import (
 )
 from rolemaker.collectives.signatures import signature
 from rolemaker.errors import MismatchError
+
+_ANNOUNCEMENT_BYTES = 16  # so that the number behind it is aligned
 
 _ON_INTS: dict[str, Callable[[Sequence[int]], Any]] = {
     "sum": sum,
@@ -34,6 +38,10 @@ _ON_INTS: dict[str, Callable[[Sequence[int]], Any]] = {
 
 def bind(comm: Communicator, x: Any, op: str, out: Any, weight: Any, root: int | None) -> Bound:
     prepared = comm.prepared[_NumberReduction, op, root, weight is not None]
+    if comm.shm and weight is None and out is None and (viewed := buffers.view_number(x)):
+        array, form = viewed
+        scheduled = comm.prepared[_schedule, prepared, form, array.dtype]
+        return comm.bind_scheduled(scheduled, array, None, None)
     if out is not None:
         _into(out, x, op, is_trial=True)
     if isinstance(x, np.timedelta64):  # NumPy counts it as an integer
@@ -47,22 +55,53 @@ def bind(comm: Communicator, x: Any, op: str, out: Any, weight: Any, root: int |
 class _NumberReduction:
     def __init__(self, comm: Communicator, op: str, root: int | None, is_weighted: bool) -> None:
         self.op = op_name(op)
-        self._comm, self._is_kept = comm, root in (None, comm.rank)
+        self._comm, self.is_kept = comm, root in (None, comm.rank)
         call = "all_reduce" if root is None else "reduce"
-        self._signature = signature(call, f"a number {self.op}{suffix(root, is_weighted)}")
+        self.signature = signature(call, f"a number {self.op}{suffix(root, is_weighted)}")
 
     def run(self, x: Any, weight: float | None, out: Any) -> Any:
         comm = self._comm
-        values, weights = zip(*comm.gather_objects(self._signature, (x, weight)), strict=True)
+        if comm.shm and weight is None and not comm.backend.barrier(self.signature.fingerprint):
+            comm.disagree(self.signature)  # in that round, others may offer their numbers' bytes
+        return self.gather_and_combine(x, weight, out)
+
+    def gather_and_combine(self, x: Any, weight: float | None = None, out: Any = None) -> Any:
+        comm = self._comm
+        values, weights = zip(*comm.gather_objects(self.signature, (x, weight)), strict=True)
         divisor = comm.size if weight is None else total_weight(comm, weights)
         comm.finish_communicating()
-        if not self._is_kept:
+        if not self.is_kept:
             return None
         result = combine(comm, self.op, values, divisor)
         try:
             return result if out is None else _into(out, result, self.op)
         except Unusable as error:  # another member's number made the result a float
             raise MismatchError(f"{comm.work().label}: {error}.") from None
+
+
+def _schedule(
+    comm: Communicator, reduction: _NumberReduction, form: str, dtype: np.dtype
+) -> Scheduled:
+    """Numbers that are all of one type are reduced like arrays. Otherwise all are gathered."""
+    shm, rule = comm.shm, rule_for(reduction.op, dtype, None)
+    assert shm
+    announcement = f"{form} {dtype.str}".encode().ljust(_ANNOUNCEMENT_BYTES)
+    may_overflow = form == NUMBER and dtype.kind == "i" and rule.op == "prod"
+
+    def plan(_: bool) -> tuple[list[Step], Ending] | Fallback:
+        if may_overflow or not all(r.startswith(announcement) for r in shm.executor.records()):
+            return lambda x, *_: reduction.gather_and_combine(buffers.restore(x, form))
+        if not reduction.is_kept:
+            return [], Ending((), GIVES_ONE)
+        values = [shm.record_of(at).at(len(announcement)) for at in range(comm.size)]
+        sources, total = (
+            [each._replace(dtype=dtype) for each in values],
+            Span(RESULTS, 0, rule.result),
+        )
+        step = Combine(sources, [total], 1, 1, rule.work, rule.combine, rule.op == "mean")
+        return [step], Ending((Result((), rule.result, PLAIN_WRAPS[form]),), GIVES_ONE)
+
+    return Scheduled(shm.record_op(announcement, dtype.itemsize, plan), reduction.signature)
 
 
 def _into(out: Any, number: Any, op: str, is_trial: bool = False) -> Any:

@@ -59,7 +59,8 @@ class Operand:
     def __init__(
         self, spec: Spec, op: str, out_spec: Spec | None, out_sets_dtype: bool = True
     ) -> None:
-        self.form, self.dtype, self.shape = spec
+        self.form, dtype, self.shape = spec
+        self.dtype = np.dtype(np.float32) if self.form == BFLOAT16 else dtype
         self._out_spec = out_spec
         self.fills_out = out_spec is not None and out_spec[0] != BFLOAT16  # NumPy can write it
         out_dtype = out_spec and (out_spec[1] if self.fills_out else np.dtype(np.float32))
@@ -73,7 +74,7 @@ class Operand:
         if self._out_spec and self._out_spec[2] != shape:
             raise Unusable(f"out has shape {self._out_spec[2]}; the result has {shape}")
 
-    def finish(self, result: Array, out: Any, target: Any) -> Any:
+    def finish(self, result: Array, out: Any = None, target: Any = None) -> Any:
         """Give ``result`` back in the form that the caller chose. ``target`` views ``out``."""
         if self.fills_out:
             if result is not target:
@@ -90,8 +91,8 @@ class Operand:
         return buffers.restore(result, self.form)
 
 
-def as_array(x: Any) -> tuple[Array, str]:
-    """Its values, and its form. bfloat16 is widened."""
+def as_array(x: Any, widens: bool = True) -> tuple[Array, str]:
+    """Its values, and its form. bfloat16 shows as int16, unless this ``widens`` it to float32."""
     try:
         array, form = buffers.view(x)
     except ValueError:  # a ragged list
@@ -100,7 +101,7 @@ def as_array(x: Any) -> tuple[Array, str]:
         is_several = isinstance(x, dict | list | tuple)
         fix = "for several arrays, call all_reduce_many" if is_several else "pass numbers"
         raise Unusable(f"the type {type(x).__name__} does not make one array of numbers; {fix}")
-    return (x.detach().float().numpy() if form == BFLOAT16 else array), form
+    return (x.detach().float().numpy() if form == BFLOAT16 and widens else array), form
 
 
 def checked_weight(weight: Any, op: str) -> float:

@@ -6,5 +6,5 @@ from rolemaker.collectives import reduction
 from rolemaker.collectives.communicator import Bound, Communicator
 
 
-def bind(comm: Communicator, hint: Any, x: Any, op: str, out: Any) -> Bound:
-    return reduction.bind(comm, hint, x, op, out, None, "reduce_scatter")
+def bind(comm: Communicator, hint: Any, x: Any, out: Any, op: str) -> Bound:
+    return reduction.bind(comm, hint, x, out, op, None, "reduce_scatter")

@@ -1,14 +1,17 @@
 """The prepared op of all_reduce, reduce and reduce_scatter, which differ in who keeps what."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
-from rolemaker.backends.base import Array, Share, Shares, share_bounds
+from rolemaker.backends.base import BFLOAT16_DTYPE, Array, Share, Shares, share_bounds
+from rolemaker.backends.executor import GIVES_ONE, Ending, Result
+from rolemaker.backends.reducing import can_fill_piecewise, is_plain
 from rolemaker.collectives import buffers, numbers
-from rolemaker.collectives.buffers import ARRAY, Spec, Unusable
-from rolemaker.collectives.communicator import Bound, Communicator
+from rolemaker.collectives.buffers import ARRAY, BFLOAT16, Spec, Unusable
+from rolemaker.collectives.communicator import Bound, Communicator, Scheduled
 from rolemaker.collectives.operands import (
     NUMBERS,
     Operand,
@@ -26,8 +29,8 @@ def bind(
     comm: Communicator,
     dtype: np.dtype | None,
     x: Any,
-    op: str,
     out: Any,
+    op: str,
     weight: Any = None,
     call: str = "all_reduce",
     root: int | None = None,
@@ -40,7 +43,7 @@ def bind(
     elif dtype is not None:
         array, form = np.asarray(x, dtype), ARRAY
     else:
-        array, form = as_array(x)
+        array, form = as_array(x, widens=False)
         form = _LIST if isinstance(x, list | tuple) else form
     target = out_spec = None
     if type(out) is np.ndarray and out.flags.writeable:
@@ -53,12 +56,50 @@ def bind(
     prepared: Reduction = comm.prepared[
         Reduction, call, spec, op, out_spec, root, weight is not None
     ]
+    if comm.shm and weight is None and form != _LIST and _is_schedulable(array, target):
+        places = comm.shm.arrays.place_of(array), comm.shm.arrays.place_of(target)
+        scheduled = comm.prepared[_schedule, prepared, array.dtype, out_spec, places]
+        return comm.bind_scheduled(scheduled, array, target, out)
+    if form == BFLOAT16:
+        array = as_array(x)[0]
     if weight is not None:
         rule = prepared.operand.rule
         weight = checked_weight(weight, rule.op)
         array = weighted(array, weight, rule.work)
     room = target if prepared.fills_out else np.empty(prepared.shape, prepared.dtype)
     return prepared.run, (array, weight, room, out, target)
+
+
+def _is_schedulable(array: Array, target: Array | None) -> bool:
+    return is_plain(array) and (target is None or can_fill_piecewise(array, target))
+
+
+def _schedule(
+    comm: Communicator,
+    reduction: "Reduction",
+    dtype: np.dtype,
+    out_spec: Spec | None,
+    places: tuple[int, int],
+) -> Scheduled:
+    """The same call as one ``Op``, in which bfloat16 needs no copy in float32."""
+    assert comm.shm
+    operand, result = reduction.operand, reduction.dtype
+    if out_spec:
+        result = BFLOAT16_DTYPE if out_spec[0] == BFLOAT16 else out_spec[1]
+        ending = Ending(on_out=None if out_spec[0] == ARRAY else buffers.note_written)
+    elif not reduction.is_kept:
+        ending = Ending((), GIVES_ONE)
+    elif operand.form == BFLOAT16 and result.kind == "f":
+        wrap = functools.partial(buffers.restore, form=BFLOAT16)
+        result = BFLOAT16_DTYPE
+        ending = Ending((Result(reduction.shape, np.dtype(np.int16), wrap),), GIVES_ONE)
+    else:
+        finish = None if operand.form == ARRAY else operand.finish
+        ending = Ending((Result(reduction.shape, result, finish),), GIVES_ONE)
+    dtypes = BFLOAT16_DTYPE if operand.form == BFLOAT16 else dtype, result
+    size = math.prod(operand.shape)
+    op = comm.shm.reduction_op(operand.rule, size, reduction.shares, dtypes, places, ending)
+    return Scheduled(op, reduction.signature)
 
 
 class Reduction:
@@ -75,20 +116,20 @@ class Reduction:
         form, dtype, shape = spec
         spec = (ARRAY if form == _LIST else form, dtype, shape)
         self.operand = operand = Operand(spec, op, out_spec, out_sets_dtype=call == "all_reduce")
-        shares, kept_shape = _shares(comm, call, shape, root)
+        self.shares, kept_shape = _shares(comm, call, shape, root)
         operand.check_out(kept_shape)
         self.fills_out, self.shape, self.dtype = operand.fills_out, kept_shape, operand.rule.result
-        self._comm, self._is_kept = comm, root in (None, comm.rank)
-        self._is_room_the_result = self._is_kept and spec[0] == ARRAY and not out_spec
-        self._kernel = comm.backend.prepare_reduction(operand.rule, shape, shares)
+        self._comm, self.is_kept = comm, root in (None, comm.rank)
+        self._is_room_the_result = self.is_kept and spec[0] == ARRAY and not out_spec
+        self._kernel = comm.backend.prepare_reduction(operand.rule, shape, self.shares)
         suffix = numbers.suffix(root, is_weighted)
-        self._signature = signature(call, operand.text + suffix)
+        self.signature = signature(call, operand.text + suffix)
         if form == _LIST:
             untyped = ((call, shape, operand.rule.op, suffix), dtype)
-            self._signature = self._signature._replace(untyped=untyped)
+            self.signature = self.signature._replace(untyped=untyped)
 
     def run(self, array: Array, weight: float | None, room: Array, out: Any, target: Any) -> Any:
-        comm, agreed = self._comm, self._signature
+        comm, agreed = self._comm, self.signature
         divisor: float = comm.size
         if weight is not None:
             divisor = numbers.total_weight(comm, comm.gather_objects(agreed, weight))
@@ -99,7 +140,7 @@ class Reduction:
         if self._is_room_the_result:
             return room
         comm.finish_communicating()
-        return self.operand.finish(room, out, target) if self._is_kept else None
+        return self.operand.finish(room, out, target) if self.is_kept else None
 
 
 def _shares(

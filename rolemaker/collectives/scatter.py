@@ -7,7 +7,7 @@ from rolemaker.collectives.buffers import check_rank
 from rolemaker.collectives.communicator import Bound, Communicator
 
 
-def bind(comm: Communicator, hint: None, x: Any, root: int, out: Any) -> Bound:
+def bind(comm: Communicator, hint: None, x: Any, out: Any, root: int) -> Bound:
     root = check_rank("root", root, comm.size)
     if root == comm.rank:
         return movement.bind_each(comm, "scatter", root, x, out)

@@ -16,7 +16,6 @@ class Signature(NamedTuple):
     parts: tuple[str, ...]
     fault: type[Exception] | None = None  # this member cannot take part
     untyped: Any = None  # for a list of numbers: (all but the dtype, the dtype that it guessed)
-    general: int | None = None  # for a call with ``out``: the fingerprint of that call without
 
 
 def signature(call: str, *parts: str) -> Signature:
@@ -25,16 +24,11 @@ def signature(call: str, *parts: str) -> Signature:
 
 class Retry(Exception):
     """The members differ only in what they guessed, so all try again with the hint in ``args[0]``:
-    the common dtype of their lists of numbers, or ``ANNOUNCE``."""
-
-
-ANNOUNCE = "announce"  # only some have ``out``, so each must say what it sends
+    the common dtype of their lists of numbers."""
 
 
 def retry_for(everyone: Sequence[Signature]) -> Retry | None:
     """How to try again, if the members differ only in what they guessed."""
-    if len({each.general or each.fingerprint for each in everyone}) == 1 and not everyone[0].fault:
-        return Retry(ANNOUNCE)
     if all(each.untyped for each in everyone):
         shapes, dtypes = zip(*(each.untyped for each in everyone), strict=True)
         common = np.result_type(*dtypes)

@@ -1,5 +1,6 @@
 """Finding where the user's threads are."""
 
+import itertools
 import os
 from types import FrameType, TracebackType
 
@@ -24,6 +25,12 @@ def is_in_rolemaker(top: FrameType) -> bool:
         if not path.startswith(_STANDARD_LIBRARY) or "-packages" in path:
             return path.startswith(_PACKAGE)
     return False
+
+
+def is_reentered(top: FrameType) -> bool:
+    """Whether our code was called by other code that ran within ours, as a signal handler does."""
+    is_ours = (frame.f_code.co_filename.startswith(_PACKAGE) for frame in stack(top))
+    return [ours for ours, _ in itertools.groupby(is_ours)].count(True) > 1
 
 
 def user_line(frame: FrameType | None) -> str:

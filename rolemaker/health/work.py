@@ -30,7 +30,7 @@ class Revocation(NamedTuple):
     takes_effect: float = 0.0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)  # the warm path goes straight to the slots
 class GroupState:
     """It may hear from peers before this process names the group, and so knows its members."""
 
@@ -45,9 +45,10 @@ class GroupState:
     departures: dict[int, Departure] = field(default_factory=dict)  # of those that closed it
     followers: set[int] = field(default_factory=set)  # have waited for this process
     followed: set[int] = field(default_factory=set)
+    id: int = field(init=False)  # in the addresses of its messages
 
     def __post_init__(self) -> None:
-        self.id = digest(self.key)  # in the addresses of its messages
+        self.id = digest(self.key)
 
 
 class Work:

@@ -38,6 +38,8 @@ _kept_for_mpi: list[object] = []  # memory that abandoned requests may still use
 class Context:
     """The messenger, what is known of the peers, the one way to wait, and a thread that answers."""
 
+    __slots__ = ("__dict__", "__weakref__", "refusal")  # the warm path goes straight to the last
+
     def __init__(
         self, settings: Settings, connection: Connection | None = None, may_exit_early: bool = False
     ) -> None:

@@ -5,7 +5,10 @@ import functools
 import mmap
 from collections.abc import Callable
 
-_SYS_FUTEX, _FUTEX_WAIT, _FUTEX_WAKE = 202, 0, 1
+from rolemaker._util import compiled
+
+_SYS_FUTEX = compiled.core.SYS_FUTEX if compiled.core else 202  # without it, only on x86-64
+_FUTEX_WAIT, _FUTEX_WAKE = 0, 1
 _EVERYONE = 2**31 - 1
 
 

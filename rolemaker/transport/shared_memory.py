@@ -8,8 +8,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-# Progress counters rely on x86's ordering of stores, and doorbells on Linux's futex.
-IS_SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
+from rolemaker._util import compiled
+
+# Doorbells need Linux's futex. Counters need the compiled core's atomics, or else x86's ordering.
+IS_SUPPORTED = sys.platform == "linux" and bool(compiled.core or platform.machine() == "x86_64")
 
 
 class _Offer(NamedTuple):
@@ -31,7 +33,7 @@ def share(
                 with contextlib.suppress(OSError, AttributeError):  # some builds lack memfd
                     offer = create(f"rolemaker-{os.urandom(8).hex()}", size, until_mapped)
             offer = all_gather(offer)[leader]
-            if offer is not None:
+            if offer is not None and IS_SUPPORTED:
                 with contextlib.suppress(OSError):
                     memory = _map(offer, size)
             if all(all_gather(memory is not None)):

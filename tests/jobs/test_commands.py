@@ -40,8 +40,10 @@ def test_doctor():
 
 def test_doctor_and_help_without_an_mpi_library(tmp_path):
     env = {"MPI4PY_LIBMPI": tmp_path / "none.so", "ROLEMAKER_INTERFACE": "nowhere0"}
+    env["ROLEMAKER_NO_EXTENSION"] = 1
     assert "doctor" in succeeded(rolemaker("--help", env=env))
     outcome = rolemaker("doctor", env=env)
     assert outcome.status == 1
     assert "pip install mpich" in outcome.stdout.splitlines()[0]
+    assert "note compiled core  switched off by ROLEMAKER_NO_EXTENSION" in outcome.stdout
     assert "FAIL addresses      ROLEMAKER_INTERFACE is 'nowhere0'" in outcome.stdout

@@ -131,7 +131,7 @@ def test_a_push_counts_on_all_servers_or_none(tmp_path, how):
 @pytest.mark.parametrize(
     ("n", "env", "within"),
     [
-        (2, {}, ["collectives", "backends/shm", "backends/segment"]),
+        (2, {}, ["collectives", "backends/s", "backends/executor"]),
         (2, {"ROLEMAKER_TRANSPORT": "mpi"}, ["backends"]),
         (3, {"MPIR_CVAR_NUM_CLIQUES": "2"}, ["backends/hierarchical"]),
     ],

@@ -13,11 +13,12 @@ DTYPES = ["?", "i1", "u1", "i4", ">i4", "i8", "u8", "f2", "f4", "f8", ">f8", "g"
 THRESHOLDS = [
     0,
     64,
-    tuning.MOVED_IN_RECORD_BYTES,
+    tuning.ONE_SHOT_TOTAL // 2,
     4 << 10,
     tuning.SLOT_BYTES,
     2 * tuning.LANE_BYTES,
     2 * tuning.STREAMING_BYTES,
+    tuning.RING_BYTES_WITHOUT_CORE,
     tuning.BLOCK_BYTES,
 ]
 

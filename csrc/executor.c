@@ -1,0 +1,488 @@
+/* Runs schedules on a segment. backends/executor.py does the same with NumPy, and says what each
+ * method is for; the two work side by side in one group. */
+
+#include "core.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <time.h>
+#include <unistd.h>
+
+/* A member's words, as in segment.py. The last three are kept once for either parity. */
+typedef struct {
+    _Alignas(128) _Atomic int64_t counter;
+    int64_t fingerprint[2], tag[2], length[2];
+    _Atomic int64_t core; /* on which it last ran, plus 1 */
+    char *x[2];           /* for a Pull, as is the next */
+    _Atomic bool has_withdrawn;
+} Line;
+
+/* As in schedule.py: the codes of steps, the arrays that are not the call's, and named tuples. */
+enum { END, REPEAT, ROUND, SIGNAL, WAIT, WAIT_ALL, COMBINE, NUMPY, PULL };
+enum { ABSOLUTE = -2, AREA, X, OUT, RESULTS };
+enum { SCHEDULE_CODE, SCHEDULE_COMBINES, SCHEDULE_IS_LONG };
+enum { OP_HEAD, OP_TAG, OP_RECORD_BYTES, OP_TAILS };
+enum { TAIL_SCHEDULE, TAIL_RESULTS, TAIL_GIVES, TAIL_ON_OUT };
+enum { RESULT_SHAPE, RESULT_DTYPE, RESULT_WRAP };
+enum { GIVES_OUT, GIVES_ONE, GIVES_LIST };
+
+#define FIELD PyTuple_GET_ITEM
+#define INTEGER(tuple, field) PyLong_AsLong(FIELD(tuple, field))
+
+#define SPIN_FOR_OTHER_CORES 30e-6 /* seconds, where members share cores */
+#define SPINS_WITH_GIL 4096        /* some microseconds, within which most waits end */
+#define WINDOWS_BETWEEN_SIGNALS 64 /* Ctrl-C is heard after so many, some tens of milliseconds */
+
+struct Executor {
+    PyObject_HEAD
+    PyObject *areas, *wait_at_length, *messenger;
+    _Atomic uint32_t *bell;
+    Line *lines;
+    int count, index, parity;
+    Py_ssize_t slot_stride;
+    double spin, patience; /* seconds: until it yields, and until Python takes the wait over */
+    int64_t step;
+    PyThreadState *released; /* while this thread does not hold the GIL */
+    bool must_drive_mpi;
+};
+
+static void release_gil(Executor *self) {
+    if (self->released)
+        return;
+    static PyObject *name;
+    name = name ? name : PyUnicode_InternFromString("awake_until");
+    PyObject *awake_until = PyObject_GetAttr(self->messenger, name);
+    self->must_drive_mpi = awake_until && PyObject_IsTrue(awake_until);
+    Py_XDECREF(awake_until);
+    self->released = PyEval_SaveThread();
+}
+
+static void take_gil(Executor *self) {
+    if (self->released)
+        PyEval_RestoreThread(self->released);
+    self->released = NULL;
+}
+
+/* For the result of a call that is made for its effect. */
+static int status_of(PyObject *result) {
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+/* Keeping in step */
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+static inline void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static inline bool has_reached(Executor *self, int member, int64_t step) {
+    return atomic_load_explicit(&self->lines[member].counter, memory_order_acquire) >= step;
+}
+
+static void publish_step(Executor *self) {
+    if (!self->spin)
+        atomic_store_explicit(&self->lines[self->index].core, sched_getcpu() + 1,
+                              memory_order_relaxed);
+    atomic_store_explicit(&self->lines[self->index].counter, ++self->step, memory_order_release);
+}
+
+static void ring_bell(Executor *self) {
+    uint32_t armed = atomic_load(self->bell);
+    if (armed & 1 && atomic_compare_exchange_strong(self->bell, &armed, armed + 1))
+        syscall(SYS_futex, self->bell, FUTEX_WAKE, INT_MAX);
+}
+
+/* Whether all who are behind are on other cores. Then a yield could only run those who wait too. */
+static bool are_all_elsewhere(Executor *self, int64_t step) {
+    int64_t own = sched_getcpu() + 1;
+    for (int member = 0; member < self->count; member++) {
+        int64_t core = atomic_load_explicit(&self->lines[member].core, memory_order_relaxed);
+        if ((core == own || !core) && !has_reached(self, member, step))
+            return false;
+    }
+    return true;
+}
+
+static int wait_for(Executor *self, int member, int64_t step, bool is_for_all) {
+    for (int spins = self->spin ? SPINS_WITH_GIL : 1; spins; spins--)
+        if (has_reached(self, member, step))
+            return 0;
+    release_gil(self);
+    for (double began = now(); !has_reached(self, member, step);) {
+        double waited = now() - began;
+        if (waited < self->spin ||
+            (is_for_all && waited < SPIN_FOR_OTHER_CORES && are_all_elsewhere(self, step)))
+            relax();
+        else if (waited < self->patience && !self->must_drive_mpi)
+            sched_yield();
+        else { /* deadlines, reports and sleeping are Python's */
+            take_gil(self);
+            if (status_of(
+                    PyObject_CallFunction(self->wait_at_length, "iL", member, (long long)step)))
+                return -1;
+        }
+    }
+    return 0;
+}
+
+static int wait_for_all(Executor *self) {
+    atomic_thread_fence(memory_order_acquire); /* so a withdrawal during our reads is seen */
+    for (int member = 0; member < self->count; member++)
+        if (!has_reached(self, member, self->step) && wait_for(self, member, self->step, true) < 0)
+            return -1;
+    return 0;
+}
+
+/* 1 if all show the same fingerprint, and then `tags` stands for everyone's, or is 0 if any is. */
+static int arrive(Executor *self, int64_t fingerprint, int64_t tag, int64_t length,
+                  uint64_t *tags) {
+    int parity = self->parity, is_agreed = 1, is_tagged = 1;
+    Line *own = &self->lines[self->index];
+    own->fingerprint[parity] = fingerprint, own->tag[parity] = tag, own->length[parity] = length;
+    publish_step(self);
+    if (wait_for_all(self) < 0)
+        return -1;
+    ring_bell(self); /* only now, or each arrival would wake every sleeper */
+    uint64_t hash = 0;
+    for (Line *line = self->lines; line < self->lines + self->count; line++) {
+        is_agreed &= line->fingerprint[parity] == fingerprint;
+        is_tagged &= line->tag[parity] != 0;
+        hash = mix(hash, line->tag[parity]);
+    }
+    *tags = is_tagged ? hash | 1 : 0;
+    take_gil(self);
+    return is_agreed;
+}
+
+/* As _or_withdraw: after a failure, take the last step back, if there was one since `first`. */
+static void withdraw(Executor *self, int64_t first) {
+    atomic_store(&self->lines[self->index].counter, self->step - (self->step > first));
+    atomic_store(&self->lines[self->index].has_withdrawn, true);
+    atomic_thread_fence(memory_order_seq_cst);
+}
+
+/* Schedules */
+
+static char *area(Executor *self) {
+    return PyArray_BYTES((PyArrayObject *)FIELD(self->areas, self->parity));
+}
+
+/* A call's arrays: x, the target, and the results. */
+typedef struct {
+    PyObject **items;
+    Py_ssize_t count;
+} Arrays;
+
+static void run_combine(Executor *self, const Combine *step, int64_t window, Arrays arrays,
+                        double divisor) {
+    int64_t done = window * step->chunk, left = step->size - done;
+    if (left <= 0)
+        return;
+    char *starts[step->sources + step->targets];
+    for (int at = 0; at < step->sources + step->targets; at++) {
+        const Span *span = &step->spans[at];
+        int64_t offset = span->offset + done * span->itemsize;
+        if (span->array == AREA)
+            starts[at] = area(self) + span->offset;
+        else if (span->array == ABSOLUTE)
+            starts[at] = (char *)offset;
+        else
+            starts[at] = PyArray_BYTES((PyArrayObject *)arrays.items[span->array]) + offset;
+    }
+    combine(step, starts, left < step->chunk ? left : step->chunk, divisor);
+}
+
+static int run_with_numpy(Executor *self, PyObject *step, int64_t window, Arrays arrays,
+                          double divisor) {
+    take_gil(self);
+    PyObject *list = PyList_New(arrays.count);
+    for (Py_ssize_t at = 0; list && at < arrays.count; at++)
+        PyList_SET_ITEM(list, at, Py_NewRef(arrays.items[at]));
+    return status_of(PyObject_CallMethod(step, "run", "ONld", FIELD(self->areas, self->parity),
+                                         list, window, divisor));
+}
+
+/* As in schedule.py. */
+typedef struct {
+    int64_t member, pid, offset, array, array_offset, size, chunk;
+} Pull;
+
+static bool read_process(pid_t pid, char *address, void *into, size_t size) {
+    struct iovec local = {into, size}, remote = {address, size};
+    errno = EFAULT; /* a short read sets none */
+    return process_vm_readv(pid, &local, 1, &remote, 1, 0) == (ssize_t)size;
+}
+
+PyObject *peek_word(PyObject *module, PyObject *arguments) {
+    long pid, address, word;
+    if (!PyArg_ParseTuple(arguments, "ll", &pid, &address))
+        return NULL;
+    return read_process(pid, (char *)address, &word, 8) ? PyLong_FromLong(word)
+                                                        : Py_NewRef(Py_None);
+}
+
+static int run_pull(Executor *self, const Pull *step, int64_t window, Arrays arrays) {
+    int64_t done = window * step->chunk, left = step->size - done;
+    char *from = self->lines[step->member].x[self->parity] + step->offset + done;
+    char *into =
+        PyArray_BYTES((PyArrayObject *)arrays.items[step->array]) + step->array_offset + done;
+    release_gil(self);
+    if (left <= 0 || read_process(step->pid, from, into, left < step->chunk ? left : step->chunk))
+        return 0;
+    int error = errno;
+    /* If the sender has died or given up, waiting for it ends in the error that says so. */
+    if (error == ESRCH || atomic_load(&self->lines[step->member].has_withdrawn))
+        return wait_for(self, step->member, INT64_MAX, false);
+    take_gil(self);
+    errno = error;
+    return status_of(PyErr_SetFromErrno(PyExc_OSError));
+}
+
+/* Returns with the GIL if it fails. Otherwise it may have released it. */
+static int run_schedule(Executor *self, PyObject *schedule, Arrays arrays, double divisor) {
+    const int64_t *code = PyArray_DATA((PyArrayObject *)FIELD(schedule, SCHEDULE_CODE));
+    const int64_t *loop = NULL;
+    bool is_long = FIELD(schedule, SCHEDULE_IS_LONG) == Py_True;
+    for (int64_t window = 0, windows = 1;;) {
+        switch (*code++) {
+        case REPEAT:
+            windows = *code++, window = 0, loop = code;
+            break;
+        case END: /* of the schedule, or of what is repeated */
+            if (!loop)
+                return 0;
+            if (++window < windows)
+                code = loop;
+            else
+                window = 0, loop = NULL;
+            if (window % WINDOWS_BETWEEN_SIGNALS == WINDOWS_BETWEEN_SIGNALS - 1) {
+                take_gil(self);
+                if (PyErr_CheckSignals() < 0)
+                    return -1;
+            }
+            break;
+        case ROUND:
+            self->parity ^= 1;
+            break;
+        case SIGNAL:
+            publish_step(self);
+            ring_bell(self);
+            break;
+        case WAIT:
+            if (wait_for(self, code[0], self->step + code[1], false) < 0)
+                return -1;
+            code += 2;
+            break;
+        case WAIT_ALL:
+            if (wait_for_all(self) < 0)
+                return -1;
+            break;
+        case COMBINE: {
+            const Combine *step = (const Combine *)code;
+            if (is_long)
+                release_gil(self);
+            run_combine(self, step, window, arrays, divisor);
+            code = (const int64_t *)&step->spans[step->sources + step->targets];
+            break;
+        }
+        case PULL:
+            if (run_pull(self, (const Pull *)code, window, arrays) < 0)
+                return -1;
+            code += sizeof(Pull) / sizeof *code;
+            break;
+        case NUMPY: {
+            PyObject *step = FIELD(FIELD(schedule, SCHEDULE_COMBINES), *code++);
+            if (run_with_numpy(self, step, window, arrays, divisor) < 0)
+                return -1;
+        }
+        }
+    }
+}
+
+/* Ops */
+
+static PyObject *allocate(PyObject *result) {
+    PyObject *shape = FIELD(result, RESULT_SHAPE), *dtype = FIELD(result, RESULT_DTYPE);
+    npy_intp lengths[NPY_MAXDIMS];
+    for (int axis = 0; axis < PyTuple_GET_SIZE(shape); axis++)
+        lengths[axis] = INTEGER(shape, axis);
+    return PyArray_Empty(PyTuple_GET_SIZE(shape), lengths, (PyArray_Descr *)Py_NewRef(dtype), 0);
+}
+
+static PyObject *wrapped(PyObject *wrap, PyObject *value) {
+    return wrap == Py_None ? Py_NewRef(value) : PyObject_CallOneArg(wrap, value);
+}
+
+static PyObject *value_of(PyObject *tail, PyObject **filled, PyObject *out) {
+    PyObject *results = FIELD(tail, TAIL_RESULTS);
+    long gives = INTEGER(tail, TAIL_GIVES);
+    if (gives == GIVES_OUT)
+        return wrapped(FIELD(tail, TAIL_ON_OUT), out);
+    if (!PyTuple_GET_SIZE(results))
+        Py_RETURN_NONE;
+    if (gives == GIVES_ONE)
+        return wrapped(FIELD(FIELD(results, 0), RESULT_WRAP), filled[0]);
+    PyObject *values = PyList_New(PyTuple_GET_SIZE(results));
+    for (Py_ssize_t at = 0; values && at < PyTuple_GET_SIZE(results); at++) {
+        PyObject *value = wrapped(FIELD(FIELD(results, at), RESULT_WRAP), filled[at]);
+        if (value)
+            PyList_SET_ITEM(values, at, value);
+        else
+            Py_CLEAR(values);
+    }
+    return values;
+}
+
+static PyObject *run_tail(Executor *self, PyObject *tail, PyObject *x, PyObject *target,
+                          PyObject *out, double divisor) {
+    PyObject *results = FIELD(tail, TAIL_RESULTS), *value = NULL;
+    PyObject *items[RESULTS + PyTuple_GET_SIZE(results)];
+    Arrays arrays = {items, RESULTS};
+    int64_t first = self->step;
+    for (items[X] = x, items[OUT] = target; arrays.count < RESULTS + PyTuple_GET_SIZE(results);) {
+        if (!(items[arrays.count] = allocate(FIELD(results, arrays.count - RESULTS))))
+            goto done;
+        arrays.count++;
+    }
+    if (run_schedule(self, FIELD(tail, TAIL_SCHEDULE), arrays, divisor) < 0) {
+        withdraw(self, first);
+        goto done;
+    }
+    take_gil(self);
+    value = value_of(tail, items + RESULTS, out);
+done:
+    while (arrays.count > RESULTS)
+        Py_DECREF(items[--arrays.count]);
+    return value;
+}
+
+PyObject *call_op(Executor *self, PyObject *op, int64_t fingerprint, PyObject *x, PyObject *target,
+                  PyObject *out, double divisor) {
+    int64_t first = self->step;
+    uint64_t tags;
+    self->parity ^= 1;
+    if (x != Py_None)
+        self->lines[self->index].x[self->parity] = PyArray_BYTES((PyArrayObject *)x);
+    if (run_schedule(self, FIELD(op, OP_HEAD), (Arrays){(PyObject *[]){x, target}, 2}, divisor) < 0)
+        return NULL;
+    switch (arrive(self, fingerprint, INTEGER(op, OP_TAG), INTEGER(op, OP_RECORD_BYTES), &tags)) {
+    case -1:
+        withdraw(self, first);
+        return NULL;
+    case 0:
+        Py_RETURN_NOTIMPLEMENTED;
+    }
+    PyObject *key = key_for(tags), *tails = FIELD(op, OP_TAILS);
+    PyObject *tail = key ? Py_XNewRef(PyDict_GetItemWithError(tails, key)) : NULL;
+    if (key && !tail)
+        tail = PyObject_GetItem(tails, key); /* which plans it */
+    Py_XDECREF(key);
+    if (!tail)
+        return NULL;
+    Py_SETREF(tail, PyTuple_Check(tail) ? run_tail(self, tail, x, target, out, divisor)
+                                        : PyObject_CallFunctionObjArgs(tail, x, target, out, NULL));
+    return tail;
+}
+
+/* The methods */
+
+static PyObject *call(Executor *self, PyObject *arguments) {
+    PyObject *op, *x, *target, *out;
+    long long fingerprint;
+    double divisor;
+    if (!PyArg_ParseTuple(arguments, "OLOOOd", &op, &fingerprint, &x, &target, &out, &divisor))
+        return NULL;
+    return call_op(self, op, fingerprint, x, target, out, divisor);
+}
+
+static PyObject *execute(Executor *self, PyObject *arguments) {
+    PyObject *schedule, *arrays;
+    if (!PyArg_ParseTuple(arguments, "OO!", &schedule, &PyTuple_Type, &arrays) ||
+        run_schedule(self, schedule, (Arrays){PySequence_Fast_ITEMS(arrays), Py_SIZE(arrays)}, 1) <
+            0)
+        return NULL;
+    take_gil(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *records(Executor *self, PyObject *unused) {
+    PyObject *all = PyList_New(self->count);
+    for (int member = 0; all && member < self->count; member++) {
+        PyObject *record = PyBytes_FromStringAndSize(area(self) + member * self->slot_stride,
+                                                     self->lines[member].length[self->parity]);
+        if (record)
+            PyList_SET_ITEM(all, member, record);
+        else
+            Py_CLEAR(all);
+    }
+    return all;
+}
+
+static PyObject *check_in(Executor *self, PyObject *arguments) {
+    long long fingerprint;
+    const char *record;
+    Py_ssize_t length;
+    uint64_t tags;
+    if (!PyArg_ParseTuple(arguments, "Ly#", &fingerprint, &record, &length))
+        return NULL;
+    if (length > self->slot_stride)
+        return PyErr_Format(PyExc_ValueError, "a record of %zd bytes does not fit a slot", length);
+    self->parity ^= 1;
+    memcpy(area(self) + self->index * self->slot_stride, record, length);
+    int is_agreed = arrive(self, fingerprint, 0, length, &tags);
+    return is_agreed < 0 ? NULL : is_agreed ? records(self, NULL) : Py_NewRef(Py_None);
+}
+
+static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    Executor parsed = {0}, *self;
+    PyArrayObject *lines;
+    if (!PyArg_ParseTuple(arguments, "O!O!iinddOO", &PyArray_Type, &lines, &PyTuple_Type,
+                          &parsed.areas, &parsed.count, &parsed.index, &parsed.slot_stride,
+                          &parsed.spin, &parsed.patience, &parsed.wait_at_length,
+                          &parsed.messenger) ||
+        !(self = (Executor *)type->tp_alloc(type, 0)))
+        return NULL;
+    parsed.ob_base = self->ob_base;
+    parsed.bell = PyArray_DATA(lines); /* the areas keep the same mapping alive */
+    parsed.lines = (Line *)PyArray_DATA(lines) + 1;
+    Py_INCREF(parsed.areas), Py_INCREF(parsed.wait_at_length), Py_INCREF(parsed.messenger);
+    *self = parsed;
+    return (PyObject *)self;
+}
+
+static void destroy(Executor *self) {
+    Py_DECREF(self->areas);
+    Py_DECREF(self->wait_at_length);
+    Py_DECREF(self->messenger);
+    Py_TYPE(self)->tp_free(self);
+}
+
+PyTypeObject ExecutorType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "rolemaker._core.Executor",
+    .tp_basicsize = sizeof(Executor),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = create,
+    .tp_dealloc = (destructor)destroy,
+    .tp_methods =
+        (PyMethodDef[]){
+            {"call", (PyCFunction)call, METH_VARARGS},
+            {"execute", (PyCFunction)execute, METH_VARARGS},
+            {"check_in", (PyCFunction)check_in, METH_VARARGS},
+            {"records", (PyCFunction)records, METH_NOARGS},
+            {NULL},
+        },
+};

@@ -1,0 +1,178 @@
+"""Runs schedules on a segment. csrc/executor.c does the same, and is used where it was built."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rolemaker._util import compiled
+from rolemaker._util.digests import digest
+from rolemaker.backends import tuning
+from rolemaker.backends.base import Array
+from rolemaker.backends.schedule import Code, Combine, Repeat, Schedule, Step, Wait, schedule
+from rolemaker.backends.segment import FINGERPRINT, LENGTH, TAG, Segment
+
+GIVES_OUT, GIVES_ONE, GIVES_LIST = range(3)  # with no results, the last two give None
+
+
+class Result(NamedTuple):
+    """An array to allocate, and what makes the caller's value of it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    wrap: Callable[[Array], Any] | None = None
+
+
+class Ending(NamedTuple):
+    """What a call gives back."""
+
+    results: tuple[Result, ...] = ()
+    gives: int = GIVES_OUT
+    on_out: Callable[[Any], Any] | None = None  # is passed ``out`` after that was written
+
+
+class Tail(NamedTuple):
+    """The part of a call that follows the check-in: a schedule, and then an ``Ending``'s fields."""
+
+    schedule: Schedule
+    results: tuple[Result, ...]
+    gives: int
+    on_out: Callable[[Any], Any] | None
+
+
+Fallback = Callable[[Any, Any, Any], Any]  # takes x, target and out, and finishes the call itself
+Planner = Callable[[bool], tuple[Sequence[Step], Ending] | Fallback]
+"""Plans a tail from the members' records. It is told whether every member runs an ``Op``."""
+
+
+class _Tails(dict[int, Tail | Fallback]):
+    """By all members' tags together."""
+
+    def __init__(self, plan: Planner) -> None:
+        self._plan = plan
+
+    def __missing__(self, tags: int) -> Tail | Fallback:
+        if len(self) >= tuning.TAILS:
+            self.clear()
+        planned = self._plan(tags != 0)
+        tail = self[tags] = (
+            planned if callable(planned) else Tail(schedule(planned[0]), *planned[1])
+        )
+        return tail
+
+
+class Op(NamedTuple):
+    """A whole call. Its head stages a record, and the member checks in. What follows depends on
+    what the others announce in their records, and is planned once for each such combination."""
+
+    head: Schedule
+    tag: int  # stands for this member's announcement
+    record_bytes: int
+    tails: _Tails
+
+
+def make_op(head: Sequence[Step], announcement: bytes, record_bytes: int, plan: Planner) -> Op:
+    return Op(schedule(head), 1 + digest(announcement), record_bytes, _Tails(plan))
+
+
+class Executor:
+    """The one on NumPy. It has no fences, and so relies on x86's ordering of loads and stores."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment, self._words, self._lines = segment, segment.words, segment.lines
+        self._own = segment.lines[segment.index]
+        self._step = self._parity = 0
+
+    def call(self, op: Op, fingerprint: int, x: Any, target: Any, out: Any, divisor: float) -> Any:
+        """``x`` and ``target`` are plain arrays, or None. NotImplemented if fingerprints differ."""
+        self._parity ^= 1
+        self._run(op.head.steps, (x, target), divisor)
+        if not self._or_withdraw(self._arrive, fingerprint, op.tag, op.record_bytes):
+            return NotImplemented
+        tags = [self._words[line + TAG + self._parity] for line in self._lines]
+        tail = op.tails[hash(repr(tags)) | 1 if all(tags) else 0]
+        if not isinstance(tail, Tail):
+            return tail(x, target, out)
+        arrays = [np.empty(shape, dtype) for shape, dtype, _ in tail.results]
+        self._or_withdraw(self._run, tail.schedule.steps, (x, target, *arrays), divisor)
+        if tail.gives == GIVES_OUT:
+            return tail.on_out(out) if tail.on_out else out
+        wraps = (result.wrap for result in tail.results)
+        values = [wrap(each) if wrap else each for wrap, each in zip(wraps, arrays, strict=True)]
+        return values[0] if values and tail.gives == GIVES_ONE else values or None
+
+    def execute(self, steps: Schedule, arrays: tuple[Array, ...]) -> None:
+        """Between members that have checked in."""
+        self._run(steps.steps, arrays, 1)
+
+    def check_in(self, fingerprint: int, record: bytes) -> list[bytes] | None:
+        """As a backend's."""
+        self._parity ^= 1
+        start = self._segment.index * self._segment.slot_stride
+        self._segment.areas[self._parity].data[start : start + len(record)] = record
+        return self.records() if self._arrive(fingerprint, 0, len(record)) else None
+
+    def records(self) -> list[bytes]:
+        """Everyone's, straight after a check-in."""
+        area, stride = self._segment.areas[self._parity].data, self._segment.slot_stride
+        lengths = (self._words[line + LENGTH + self._parity] for line in self._lines)
+        return [bytes(area[at * stride : at * stride + size]) for at, size in enumerate(lengths)]
+
+    def _or_withdraw(self, part: Callable[..., Any], *arguments: Any) -> Any:
+        """If ``part`` raises, take its last step back. The caller may now change its arrays, so
+        nobody who comes later may write to them, or finish with what it has read from them."""
+        first = self._step
+        try:
+            return part(*arguments)
+        except BaseException:
+            self._words[self._own] = self._step - (self._step > first)
+            raise
+
+    def _arrive(self, fingerprint: int, tag: int, length: int) -> bool:
+        words, own = self._words, self._own + self._parity
+        words[own + FINGERPRINT], words[own + TAG], words[own + LENGTH] = fingerprint, tag, length
+        words[self._own] = self._step = self._step + 1
+        self._wait_for_all()
+        self._segment.bell.ring()  # only now, or each arrival would wake every sleeper
+        shown = {words[line + FINGERPRINT + self._parity] for line in self._lines}
+        return len(shown) == 1
+
+    def _run(
+        self, steps: Sequence[Step], arrays: Sequence[Any], divisor: float, window: int = 0
+    ) -> None:
+        for step in steps:
+            if isinstance(step, Combine):
+                step.run(self._segment.areas[self._parity], arrays, window, divisor)
+            elif isinstance(step, Repeat):
+                for each in range(step.windows):
+                    self._run(step.steps, arrays, divisor, each)
+            elif isinstance(step, Wait):
+                self._segment.wait(step.member, self._step + step.ahead)
+            elif step is Code.ROUND:
+                self._parity ^= 1
+            elif step is Code.SIGNAL:
+                self._words[self._own] = self._step = self._step + 1
+                self._segment.bell.ring()
+            else:
+                self._wait_for_all()
+
+    def _wait_for_all(self) -> None:
+        for member, line in enumerate(self._lines):
+            if self._words[line] < self._step:
+                self._segment.wait(member, self._step)
+
+
+def open_executor(segment: Segment) -> Executor:
+    if not compiled.core:
+        return Executor(segment)
+    executor: Executor = compiled.core.Executor(
+        np.frombuffer(segment.words, np.uint8),
+        segment.areas,
+        segment.count,
+        segment.index,
+        segment.slot_stride,
+        *segment.patience,
+        segment.wait_at_length,
+        segment.messenger,
+    )
+    return executor

@@ -1,0 +1,207 @@
+"""Schedules: the steps that one member takes in a collective on shared memory.
+
+An algorithm is written once, as a function that lists steps. Either executor can then run them, so
+members with and without the compiled core work together, and get the same bits.
+"""
+
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rolemaker._util import compiled
+from rolemaker.backends import tuning
+from rolemaker.backends.base import BFLOAT16_DTYPE, Array
+
+BYTE = np.dtype(np.uint8)
+
+# What a span can lie in: the round's area of the segment, or one of the call's arrays.
+AREA, X, OUT, RESULTS = -1, 0, 1, 2
+_ABSOLUTE = -2
+
+
+class Code(enum.IntEnum):
+    END = 0  # of a Repeat, or of the schedule
+    REPEAT = 1
+    ROUND = 2  # change to the other area. Only after waiting for all, who have then left that one.
+    SIGNAL = 3  # raise the own counter
+    WAIT = 4
+    WAIT_ALL = 5  # until every counter has reached the own one
+    COMBINE = 6
+    NUMPY = 7  # a Combine that has no compiled kernel
+    PULL = 8
+
+
+SYNCHRONIZE = (Code.SIGNAL, Code.WAIT_ALL)
+
+
+class Span(NamedTuple):
+    """Where a run of elements starts. Outside the area, it moves on with each window."""
+
+    array: int | Array  # as above, or the memory of an array of ``Group.empty``
+    offset: int  # in bytes
+    dtype: np.dtype = BYTE
+
+    def at(self, index: int) -> "Span":
+        return Span(self.array, self.offset + index * self.dtype.itemsize, self.dtype)
+
+
+class Combine(NamedTuple):
+    """Reduce the sources, in their order, and store the result in each target.
+
+    With one source it is a copy. Each window handles the next ``chunk`` of ``size`` elements.
+    """
+
+    sources: Sequence[Span]
+    targets: Sequence[Span]
+    size: int
+    chunk: int
+    work: np.dtype = BYTE
+    ufunc: np.ufunc | None = None
+    divides: bool = False  # by the call's divisor
+
+    def run(self, area: Array, arrays: Sequence[Any], window: int, divisor: float) -> None:
+        """With NumPy. Its warnings are off, since one that raised would strand the others."""
+        done = window * self.chunk
+        if (count := min(self.chunk, self.size - done)) <= 0:
+            return
+
+        def view(span: Span) -> Array:
+            array, offset, dtype = span
+            if not isinstance(array, int):
+                return np.ndarray(count, dtype, array, offset + done * dtype.itemsize)
+            if array == AREA:
+                return np.ndarray(count, dtype, area, offset)
+            return np.ndarray(count, dtype, arrays[array], offset + done * dtype.itemsize)
+
+        (total, *parts), targets = map(view, self.sources), list(map(view, self.targets))
+        if parts or self.divides or any(each.dtype != self.work for each in (total, *targets)):
+            with np.errstate(all="ignore"):
+                total = self._reduce(total, parts, targets[0], divisor)
+                for target in targets:
+                    is_narrow = target.dtype is BFLOAT16_DTYPE
+                    target[...] = _narrowed(total) if is_narrow else total
+        else:
+            for target in targets:
+                target[...] = total
+
+    def _reduce(self, first: Array, parts: list[Array], target: Array, divisor: float) -> Array:
+        total, into = _widened(first).astype(self.work, copy=False), None
+        for part in parts:
+            assert self.ufunc
+            if part is parts[-1] and target.dtype == self.work:
+                into = target
+            total = into = self.ufunc(
+                total, _widened(part), out=into, dtype=self.work, casting="unsafe"
+            )
+        return np.divide(total, divisor, into) if self.divides else total
+
+
+def copy(source: Span, target: Span, count: int, chunk: int = 0) -> Combine:
+    """Of ``count`` bytes."""
+    return Combine([source], [target], count, chunk or count)
+
+
+def _widened(values: Array) -> Array:
+    if values.dtype is not BFLOAT16_DTYPE:
+        return values
+    return (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+
+
+def _narrowed(values: Array) -> Array:
+    """To the nearest bfloat16, and to the even one in a tie."""
+    bits = values.astype(np.float32).view(np.uint32)
+    rounded = np.where(values != values, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    return rounded.astype(np.uint16).view(BFLOAT16_DTYPE)
+
+
+class Pull(NamedTuple):
+    """Have the kernel copy bytes of another member's x. Only the compiled executor does this."""
+
+    member: int
+    pid: int
+    offset: int
+    target: Span  # in one of the call's arrays
+    size: int
+    chunk: int
+
+
+class Wait(NamedTuple):
+    """Until one member's counter is so far ahead of the own one."""
+
+    member: int
+    ahead: int
+
+
+class Repeat(NamedTuple):
+    windows: int
+    steps: Sequence["Step"]  # none is a Repeat
+
+
+Step = Code | Combine | Pull | Wait | Repeat
+
+
+class Schedule(NamedTuple):
+    code: Array | None  # the steps, for the compiled executor
+    combines: tuple[Combine, ...]  # those that its code refers to
+    is_long: bool  # worth releasing the GIL for
+    steps: Sequence[Step]
+
+
+def schedule(steps: Sequence[Step]) -> Schedule:
+    if not compiled.core:
+        return Schedule(None, (), False, steps)
+    combines: list[Combine] = []
+    code = np.array(_encode(steps, combines), np.int64)
+    nbytes = sum(step.size * step.work.itemsize * len(step.sources) for step in combines)
+    return Schedule(code, tuple(combines), nbytes >= tuning.LONG_KERNEL_BYTES, steps)
+
+
+def _encode(steps: Sequence[Step], combines: list[Combine]) -> list[int]:
+    code: list[int] = []
+    for step in steps:
+        if isinstance(step, Combine):
+            try:
+                code += _encode_combine(step)
+            except KeyError:
+                code += Code.NUMPY, len(combines)
+            combines.append(step)
+        elif isinstance(step, Pull):
+            array, offset, _ = step.target
+            assert isinstance(array, int)
+            code += Code.PULL, step.member, step.pid, step.offset, array, offset
+            code += step.size, step.chunk
+        elif isinstance(step, Wait):
+            code += Code.WAIT, *step
+        elif isinstance(step, Repeat):
+            code += Code.REPEAT, step.windows, *_encode(step.steps, combines)
+        else:
+            code.append(step)
+    return [*code, Code.END]
+
+
+def _encode_combine(step: Combine) -> list[int]:
+    """As ``Combine`` in core.h. KeyError if a kernel is lacking."""
+    kernels, work = compiled.core.KERNELS, step.work
+    code = [Code.COMBINE, step.size, step.chunk, work.itemsize]
+    code += len(step.sources), len(step.targets)
+    code.append(kernels[f"{step.ufunc.__name__} {short_name(work)}"] if step.ufunc else 0)
+    code.append(kernels[f"divide {short_name(work)}"] if step.divides else 0)
+    for at, (array, offset, dtype) in enumerate((*step.sources, *step.targets)):
+        where = (
+            (array, offset) if isinstance(array, int) else (_ABSOLUTE, array.ctypes.data + offset)
+        )
+        cast = (dtype, work) if at < len(step.sources) else (work, dtype)
+        kernel = 0 if dtype == work else kernels[" ".join(map(short_name, cast))]
+        code += *where, dtype.itemsize, kernel
+    return code
+
+
+def short_name(dtype: np.dtype) -> str:
+    """As the kernels have it. The dtype is in the machine's byte order."""
+    return "h2" if dtype is BFLOAT16_DTYPE else dtype.str[1:]
+
+
+def named_dtype(name: str) -> np.dtype:
+    return BFLOAT16_DTYPE if name == "h2" else np.dtype(name)

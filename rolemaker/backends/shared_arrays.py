@@ -1,0 +1,91 @@
+"""The arrays of ``Group.empty``: each member's own, in memory that all members map.
+
+A member's part is freed with its array. The mapping stays until every member's array is gone,
+since a call may read any array that is left.
+"""
+
+import bisect
+import math
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rolemaker._util import memory
+from rolemaker.backends import tuning
+from rolemaker.backends.base import Array
+from rolemaker.backends.schedule import Span
+from rolemaker.backends.segment import LINE
+from rolemaker.transport import shared_memory
+
+
+
+class Shortage(Exception):
+    """Raised on every member."""
+
+
+class _Allocation(NamedTuple):
+    memory: Array  # a byte for each member, set once its array is gone, and then their parts
+    address: int
+    place: int
+
+
+class SharedArrays:
+    """A *place* is an address that means the same to every member. None is used twice, or is 0."""
+
+    def __init__(self, count: int, index: int) -> None:
+        self.allocations: list[_Allocation] = []  # the warm path holds this very list
+        self._count, self._index = count, index
+        self._next_place = mmap.PAGESIZE
+
+    def empty(
+        self, shape: tuple[int, ...], dtype: np.dtype, all_gather: Callable[[Any], Sequence[Any]]
+    ) -> Array:
+        """A collective. Ops that were prepared for earlier arrays must not be used after it."""
+        self.allocations[:] = (a for a in self.allocations if not a.memory[: self._count].all())
+        flags = _whole_pages(self._count)
+        part = _whole_pages(math.prod(shape) * dtype.itemsize + mmap.PAGESIZE)
+        size = flags + self._count * part
+        # Past this the kernel would not refuse, but kill a process.
+        if size > (available := min(all_gather(memory.available()))):
+            raise Shortage(f"only {available / 2**20:,.0f} MiB of memory are free")
+        mapping = shared_memory.share(size, 0, self._index == 0, all_gather)
+        if mapping is None:
+            raise Shortage(
+                "the system refused (see ulimit -v, -f and -n, and the room in /dev/shm)"
+            )
+        whole, start = np.frombuffer(mapping, np.uint8), flags + self._index * part
+        self.allocations.append(_Allocation(whole, whole.ctypes.data, self._next_place))
+        self._next_place += size
+        # Arrays that all start on a page would compete for the same sets of a first-level cache.
+        stagger = mmap.PAGESIZE * self._index // self._count // LINE * LINE
+        array: Array = np.ndarray(shape, dtype, mapping, start + stagger)  # its views' base
+        freeing = weakref.finalize(array, _free, mapping, start, part, self._index, os.getpid())
+        freeing.atexit = False
+        return array
+
+    def place_of(self, array: Array | None) -> int:
+        """0 for an ordinary array, and for one so small that copying it is faster."""
+        if self.allocations and array is not None and array.nbytes >= tuning.SHARED_FROM_BYTES:
+            own = array.ctypes.data
+            for whole, address, place in self.allocations:
+                if 0 <= own - address < whole.size:
+                    return place + own - address
+        return 0
+
+    def span_at(self, place: int, dtype: np.dtype) -> Span:
+        at = bisect.bisect(self.allocations, place, key=lambda each: each.place) - 1
+        return Span(self.allocations[at].memory, place - self.allocations[at].place, dtype)
+
+
+def _whole_pages(nbytes: int) -> int:
+    return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+def _free(mapping: mmap.mmap, start: int, length: int, member: int, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child shares the pages, and must leave them
+        mapping.madvise(mmap.MADV_REMOVE, start, length)
+        mapping[member] = 1
