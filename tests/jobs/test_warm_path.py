@@ -1,0 +1,125 @@
+"""Calls that the compiled core repeats by itself, when something goes wrong in them."""
+
+import importlib.util
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+from interrupting import Tick
+from support import caught, need
+
+import rolemaker
+from rolemaker._util import compiled
+from rolemaker.testing import run
+
+LENGTH = 200_000
+
+
+@pytest.mark.parametrize("env", [{}, {compiled.SWITCH: "1"}], ids=["compiled", "numpy"])
+def test_a_late_member_neither_uses_nor_writes_arrays_that_were_given_up(env):
+    def attempt(job, name, is_shared, how):
+        with job.world.split(0) as group:
+            x, out = ((group.empty if is_shared else np.empty)(LENGTH) for _ in range(2))
+            x[:] = 1
+            call = getattr(group, name)
+            call(x, out=out), call(x, out=out)
+            if job.rank == 0:
+                if how == "alarm":
+                    interrupt_next_call(group._comm.group)
+                error = caught(call, x, out=out, timeout=None if how == "alarm" else 0.05)
+                x[:] = out[:] = -1
+            job.world.barrier()
+            if job.rank == 1:
+                error = caught(call, x, out=out)
+            job.world.barrier()
+            assert job.rank or (out == -1).all()
+            return type(error), f"{group.name}.{name}" in str(error)
+
+    def interrupt_next_call(state):
+        def handle(*_):
+            if state.entered != state.finished:
+                raise Tick
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+
+        signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+
+    def body(job):
+        rolemaker.collectives.communicator.FAILURE_GRACE = 0.0
+        return [
+            attempt(job, "all_reduce", True, "deadline"),
+            attempt(job, "all_reduce", True, "alarm"),
+            attempt(job, "all_to_all", False, "alarm"),
+        ]
+
+    first, late = run(body, 2, env=env)
+    assert first == [(rolemaker.StallError, True), (Tick, False), (Tick, False)]
+    assert late == [(rolemaker.StallError, True), *[(rolemaker.PeerError, True)] * 2]
+
+
+def test_other_threads_run_during_a_wait_but_cannot_enter_the_group():
+    def body(job):
+        world, found = job.world, []
+        world.barrier(), world.barrier()
+        entered = world._comm.group.entered
+
+        def intrude():
+            while world._comm.group.entered == entered:
+                time.sleep(0.001)
+            found.append(str(caught(world.barrier)))
+            world.send(None, 1)
+
+        if job.rank == 0:
+            threading.Thread(target=intrude).start()
+        else:
+            world.recv(0)
+        world.barrier()
+        return found
+
+    assert "while another thread is in a collective" in run(body, 2)[0][0]
+
+
+def test_where_processes_cannot_read_each_other_two_copies_give_the_same():
+    need(compiled.core, "the compiled core")
+
+    def body(job):
+        with pytest.MonkeyPatch.context() as patch:
+            if job.rank:  # as from another pid namespace
+                patch.setattr(os, "getpid", os.getppid)
+            group = job.world.split(0)
+        x = np.arange(LENGTH) + job.rank
+        return group._comm.shm.pids, [int(part[-1]) for part in group.all_to_all(x)]
+
+    ends = [(None, [stop - 1, stop]) for stop in (LENGTH // 2, LENGTH)]
+    assert run(body, 2) == ends
+
+
+def test_repeated_torch_tensors():
+    need(importlib.util.find_spec("torch"), "torch")
+
+    def body(job):
+        import torch
+
+        world = job.world
+        for length in (3, 300_000):
+            for dtype in (torch.bfloat16, torch.float16, torch.int16, torch.float32):
+                for seed in range(3):
+                    random = torch.Generator().manual_seed(seed)
+                    both = (torch.randn(2, length, generator=random) * 100).to(dtype)
+                    x, total = both[job.rank], both.float().sum(0)
+                    assert torch.equal(world.all_reduce(x), both.sum(0))
+                    assert torch.equal(world.all_reduce(x, "max"), both.amax(0))
+                    assert torch.equal(world.all_reduce(x, out=torch.empty(length)), total)
+                    assert torch.equal(torch.stack(world.all_gather(x)), both)
+                    shared = torch.from_numpy(world.empty(x.nbytes, "u1")).view(dtype).copy_(x)
+                    assert torch.equal(world.all_reduce(shared, out=shared), total.to(dtype))
+        x = torch.ones(2, dtype=torch.complex64) * 1j
+        for each in (x, x, x.conj()):
+            assert torch.equal(world.all_reduce(each), each * 2)
+        versions = [world.all_reduce(x, out=x)._version for _ in range(3)]
+        return versions == sorted(set(versions))
+
+    assert run(body, 2, timeout=120) == [True, True]
