@@ -1,60 +1,148 @@
-"""The collectives' targets at 2, 4 and 8 ranks: python benchmarks/collectives.py [--gloo]
+"""The collectives' targets on one host: python benchmarks/collectives.py [options]
 
-Each figure is a baseline's time divided by rolemaker's, in the same run.
+Each figure is raw mpi4py's time divided by rolemaker's, in the same run, for float32 sums with
+out=. Prints a Markdown table for each call, and then whether each target is met.
 """
 
+import argparse
 import statistics
 import sys
+from typing import NamedTuple
 
-import numpy as np
-
-from rolemaker.bench import sweep
-from rolemaker.bench.timing import interleaved
+from rolemaker.bench import machine, noise, sizes
+from rolemaker.bench.options import COLLECTIVES, Options
+from rolemaker.bench.sweep import Sweep
 from rolemaker.testing import run
 
 K, M = 1 << 10, 1 << 20
-SECONDS = 0.25
-WITH_GLOO = "--gloo" in sys.argv
-POINTS = [
-    ("barrier", 0),
-    *(("all_reduce", size) for size in (8, 4 * K, 64 * K, M, 16 * M, 64 * M)),
-    *((name, size) for name in ("all_gather", "broadcast") for size in (64 * K, M, 16 * M)),
-]
+SIZES = (8, 96, 1120, 4 * K, 21 * K, 64 * K, 300 * K, M, 5 * M, 16 * M)
+LARGE = (*(size for size in SIZES if size >= 64 * K), 64 * M)
+SHARED, ROUND_TRIP = "all_reduce in place, on group.empty", "round trip"
+CALLS = {"barrier": (0,), "all_reduce": (*SIZES, 64 * M), "shared": LARGE, "round_trip": (8, 1120)}
+CALLS = dict.fromkeys(COLLECTIVES, SIZES) | CALLS
 
 
-def measure(job):
-    world, comm, results = job.world, job.world.comm, {}
-    with sweep.gloo_over(job, world, WITH_GLOO) as gloo:
-        for name, size in POINTS:
-            against = gloo if name in ("barrier", "all_reduce") else None
-            row = sweep.measure(world, name, size, "float32", "sum", SECONDS, against)
-            assert row["wrong"] == 0
-            results[name, size] = (row["time_us"], row["mpi4py_us"], row["gloo_us"])
-    item = {"rank": job.rank, "loss": 0.5, "name": "worker"}
-    xs, outs = ([np.ones(K, np.float32) for _ in range(100)] for _ in range(2))
+class Point(NamedTuple):
+    call: str
+    size: int
+    ranks: int
+    ours: float  # µs
+    raw: float
 
-    def raw_loop():
-        for x, out in zip(xs, outs, strict=True):
-            comm.Allreduce(x, out)
+    @property
+    def ratio(self):
+        return self.raw / self.ours
 
-    pairs = {
-        "all_gather of an object": (lambda: world.all_gather(item), lambda: comm.allgather(item)),
-        "all_reduce_many": (lambda: world.all_reduce_many(xs, out=outs), raw_loop),
-    }
-    for name, calls in pairs.items():
-        timings = interleaved(world, dict(zip("ab", calls, strict=True)), SECONDS)
-        results[name, 0] = (timings["a"].typical * 1e6, timings["b"].typical * 1e6, None)
-    return results
+    def __str__(self):
+        size = f" of {sizes.name(self.size)}" if self.size else ""
+        return f"{self.call}{size} at {self.ranks} ranks"
 
 
-by_ranks = [run(measure, n, timeout=600)[0] for n in (2, 4, 8)]
-for key in by_ranks[0]:
-    cells = (
-        f"{ours:9.1f} µs {raw / ours:5.2f}x" + (f" (Gloo {gloo / ours:5.1f}x)" if gloo else "")
-        for ours, raw, gloo in (results[key] for results in by_ranks)
-    )
-    print(f"{key[0]:24}{key[1] or '':>9}", *cells)
-for name in ("all_reduce", "all_gather", "broadcast"):
-    large = [r[key] for r in by_ranks for key in r if key[0] == name and key[1] >= 64 * K]
-    mean = statistics.geometric_mean(raw / ours for ours, raw, _ in large)
-    print(f"{name} from 64 KiB: geometric mean {mean:.2f}x")
+def measure(job, args):
+    world, points, rows = job.world, [], []
+    facts, meter = machine.describe(job, world), noise.LoadMeter(world)
+    usual = Options(arrays=args.arrays, out=args.out, seconds=args.seconds, percentiles=False)
+    for call in args.collectives:
+        name, options, scale = call, usual, 1
+        if call == "shared":
+            name, options = "all_reduce", usual._replace(arrays="shared", out="in-place")
+        elif call == "round_trip":
+            name, scale = "latency", 2
+        for size in CALLS[call] if call == "barrier" else args.sizes or CALLS[call]:
+            # Equal shares, so that MPI can use its faster form.
+            share = 4 * world.size if name == "reduce_scatter" else 1
+            row = Sweep(world, options).measure(name, max(share, size - size % share))
+            assert row["wrong"] == 0, row
+            times = row["time_us"] * scale, row["mpi4py_us"] * scale
+            points.append(Point(call, size, world.size, *times))
+            rows.append(row)
+    return facts, points, noise.warning(rows, meter.read())
+
+
+def show_table(call, points, ranks):
+    title = {"shared": SHARED, "round_trip": ROUND_TRIP}.get(call, call)
+    print(f"\n| {title} |", *(f"{n} ranks |" for n in ranks))
+    print("|---" * (1 + len(ranks)) + "|")
+    for size in dict.fromkeys(point.size for point in points):
+        cells = (
+            f"{p.ours:.{2 if p.ours < 10 else 1 if p.ours < 100 else 0}f} µs, {p.ratio:.2f}x |"
+            for p in points
+            if p.size == size
+        )
+        print(f"| {sizes.name(size) if size else 'no data'} |", *cells)
+
+
+def mean_ratio(points):
+    return statistics.geometric_mean(point.ratio for point in points)
+
+
+def verdict(what, figure, target, is_met):
+    print(f"| {what} | {figure} | {target} | {'met' if is_met else 'MISSED'} |")
+
+
+def judge_mean(what, points, target):
+    if points:
+        by_ranks = (
+            f"{mean_ratio(p for p in points if p.ranks == n):.2f}"
+            for n in dict.fromkeys(point.ranks for point in points)
+        )
+        mean = mean_ratio(points)
+        figure = f"{mean:.2f}x (by ranks: {', '.join(by_ranks)})"
+        verdict(f"{what}: geometric mean", figure, f"{target}x", mean >= target)
+
+
+def judge_worst(what, points, target):
+    if points:
+        worst = min(points, key=lambda point: point.ratio)
+        under = sum(point.ratio < target for point in points)
+        figure = f"{worst.ratio:.2f}x ({worst}); {under} of {len(points)} under"
+        verdict(f"{what}: worst point", figure, f"{target}x", not under)
+
+
+def show_verdicts(points):
+    def of(calls, smallest=0, largest=64 * M):
+        return [p for p in points if p.call in calls and smallest <= p.size <= largest]
+
+    print("\n| what | measured | target | verdict |\n|---|---|---|---|")
+    judge_worst("barrier, and all-reduce to 4 KiB", of(["barrier", "all_reduce"], 0, 4 * K), 1.5)
+    judge_mean("all-reduce, 64 KiB to 64 MiB", of(["all_reduce"], 64 * K), 3)
+    judge_mean("the same on `group.empty`", of(["shared"], 64 * K), 8)
+    every = of(COLLECTIVES, 0, 16 * M)
+    judge_mean("all collectives, 8 B to 16 MiB", every, 2)
+    judge_worst("all collectives, 8 B to 16 MiB", every, 0.8)
+    if trips := of(["round_trip"], 0, 4 * K):
+        worst = max(trips, key=lambda point: point.ours - point.raw)
+        extra = worst.ours - worst.raw
+        verdict("a small round trip, minus raw", f"{extra:+.1f} µs ({worst})", "15 µs", extra <= 15)
+    if every:
+        calls = dict.fromkeys(point.call for point in every)
+        means = (f"{call} {mean_ratio(of([call], 0, 16 * M)):.2f}" for call in calls)
+        print(f"\nGeometric means to 16 MiB: {', '.join(means)}.\n\nThe worst points:")
+        for point in sorted(every, key=lambda point: point.ratio)[:10]:
+            print(f"- {point.ratio:.2f}x: {point}, {point.ours:.1f} µs against {point.raw:.1f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--ranks", nargs="+", type=int, default=[2, 4, 8])
+    add("--collectives", nargs="+", choices=CALLS, default=list(CALLS), help=f"shared: {SHARED}")
+    add("--sizes", type=sizes.parse, help="in place of the targets' sizes, such as 8:1M:x4")
+    add("--arrays", choices=("numpy", "shared", "torch"), default="numpy")
+    add("--out", choices=("separate", "in-place", "none"), default="separate")
+    add("--seconds", type=float, default=0.1, help="for each side of each measurement")
+    args, points = parser.parse_args(), []
+    for n in args.ranks:
+        facts, measured, warning = run(lambda job: measure(job, args), n, timeout=900)[0]
+        points += measured
+        core = "compiled core" if facts["compiled_core"] else "no compiled core"
+        print(f"{facts['library']}, {facts['placement']}, {facts['cpu']}, {core}", flush=True)
+        if warning:
+            print(f"noisy at {n} ranks: {warning}", file=sys.stderr)
+    for call in args.collectives:
+        show_table(call, [point for point in points if point.call == call], args.ranks)
+    show_verdicts(points)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,51 +1,91 @@
-"""The rows of a sweep as a table, as files and as a plot."""
+"""The rows of a sweep as a table, as JSON and as CSV."""
 
 import csv
 import io
+import itertools
 import json
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rolemaker.bench.cases import COPY, GLOO, OURS, RAW
+from rolemaker.bench import copy_limit
 from rolemaker.bench.sweep import Row
 
+WIDTH = 100
 # Each column's key, title and width.
 _COLUMNS = (
     ("bytes", "bytes", 10),
-    *((f"{key}_us", key, 9) for key in ("time", "min", "mean", "max", "median", "p99")),
+    *((f"{key}_us", key, 8) for key in ("time", "min", "max", "median", "p99")),
     ("algbw_gbs", "algbw", 7),
     ("busbw_gbs", "busbw", 7),
     ("wrong", "wrong", 6),
-    *(
-        each
-        for key in (RAW, COPY, GLOO)
-        for each in ((f"{key}_us", key, 10), (f"{key}_ratio", "x", 7))
-    ),
+    ("mpi4py_us", "mpi4py", 8),
+    ("mpi4py_ratio", "x", 7),
+    ("gloo_ratio", "gloo x", 7),
+    ("copy_us", "limit", 8),
 )
+_LEGEND = """\
+Times are in µs, and bandwidths in GB/s. bytes is the size of a rank's input.
+time is the slowest rank's mean in the median batch. min and max are over all ranks and batches.
+median and p99 are over single calls. x is a baseline's time divided by ours: above 1, we win.
+limit is the time to write the results at the best rate that these cores can copy."""
 
 
 def header(facts: Mapping[str, Any]) -> str:
-    shown = {**facts, "oversubscribed": "yes" if facts["oversubscribed"] else "no"}
-    lines = [f"{name + ':':16}{value}" for name, value in shown.items()]
-    lines += [
-        "Times are in µs, and bandwidths in GB/s. bytes is what each rank passes.",
-        "time is the slowest rank's in a typical batch; min, mean and max are over ranks;",
-        "median and p99 are over single calls. x is a baseline's time divided by ours.",
-    ]
-    return "\n".join(f"# {line}" for line in lines)
+    lines = []
+    for name, value in facts.items():
+        if value is not None:
+            text = f"{name + ':':16}{word(value)}"
+            lines += textwrap.wrap(text, WIDTH - 2, subsequent_indent=" " * 16)
+    return "\n".join(f"# {line}" for line in lines + _LEGEND.splitlines())
 
 
-def titles(collective: str) -> str:
-    return f"\n# {collective}\n" + "".join(title.rjust(width) for _, title, width in _COLUMNS)
+def word(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "-" if value is None else str(value)
+
+
+def label(row: Row) -> str:
+    """What rows that differ only in size have in common."""
+    return ", ".join(filter(None, (row["collective"], row.get("subgroup"))))
+
+
+class Table:
+    """One block for each call and subgroup. The first subgroup's lines come as they are measured,
+    and the others' once the call is done."""
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self._blocks: dict[str, list[str]] = {}  # lines that are still to be shown
+
+    def add(self, rows: Sequence[Row], is_last: bool) -> str:
+        """What to show, given each subgroup's row for one size, maybe the call's last."""
+        self.rows += rows
+        titles = "".join(title.rjust(width) for _, title, width in _COLUMNS)
+        for row in rows:
+            self._blocks.setdefault(label(row), ["", f"# {label(row)}", titles]).append(line(row))
+        shown, self._blocks[label(rows[0])] = self._blocks[label(rows[0])], []
+        if is_last:
+            shown += itertools.chain(*self._blocks.values())
+            self._blocks.clear()
+        return "\n".join(shown)
 
 
 def line(row: Row) -> str:
-    def cell(value: float | None) -> str:
-        if value is None:
-            return "-"
-        return str(value) if isinstance(value, int) else f"{value:.{2 if value < 100 else 0}f}"
+    if row["bytes"] < copy_limit.SHOWN_FROM:
+        row = row | {"copy_us": None}
+    return "".join(cell(row[key], width) for key, _, width in _COLUMNS)
 
-    return "".join(f" {cell(row[key])}".rjust(width) for key, _, width in _COLUMNS)
+
+def cell(value: float | None, width: int) -> str:
+    """A number in exactly ``width`` columns, with a space before it unless it is a size."""
+    if value is None:
+        return "-".rjust(width)
+    text = str(value) if isinstance(value, int) else f"{value:.{2 if value < 100 else 0}f}"
+    if len(text) >= width and width < 10:
+        text = f"{value:.0e}"
+    return text.rjust(width)
 
 
 def as_json(facts: Mapping[str, Any], rows: Sequence[Row]) -> str:
@@ -53,29 +93,19 @@ def as_json(facts: Mapping[str, Any], rows: Sequence[Row]) -> str:
 
 
 def as_csv(facts: Mapping[str, Any], rows: Sequence[Row]) -> str:
+    """The facts follow each row's own columns, since CSV has no comments."""
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer = csv.DictWriter(text, [*rows[0], *facts], lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    writer.writerows(
+        {key: _inert(value) for key, value in (row | {**facts}).items()} for row in rows
+    )
     return text.getvalue()
 
 
-def plot(facts: Mapping[str, Any], rows: Sequence[Row], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    names = list(dict.fromkeys(row["collective"] for row in rows))
-    names = [name for name in names if name != "barrier"] or names
-    figure = Figure(figsize=(1 + 3 * len(names), 3.6), layout="constrained")
-    figure.suptitle(f"{facts['library']}, {facts['placement']}")
-    panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
-    for axes, name in zip(panels, names, strict=True):
-        for colour, label in enumerate((OURS, RAW, COPY, GLOO)):
-            key = "time_us" if label == OURS else f"{label}_us"
-            own = [(max(1, r["bytes"]), r[key]) for r in rows if r["collective"] == name and r[key]]
-            if own:
-                style = f"C{colour}" + (":" if label == COPY else "o-")
-                axes.loglog(*zip(*own, strict=True), style, label=label, markersize=3)
-        axes.set(title=name, xlabel="bytes from each rank")
-    panels[0].set_ylabel("µs (lower is better)")
-    panels[0].legend()
-    figure.savefig(path)
+def _inert(value: object) -> object:
+    """Text that a spreadsheet will not run as a formula, and that stays in its row."""
+    if not isinstance(value, str):
+        return value
+    text = " ".join(value.splitlines())
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,59 +1,102 @@
 """The one timing method."""
 
 import time
+import timeit
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rolemaker.collectives.buffers import Array
 from rolemaker.collectives.group import Group
 
-BATCHES = 5
-_MOST_CALLS = 2000  # in a batch
+BATCHES = 5  # odd, so that the median is a batch that really ran
+_MOST_SINGLE_CALLS = 2000
+
+
+class Statement(NamedTuple):
+    """Code for ``timeit`` to put straight into its loop. Wrapping a call in a function would add
+    a good part of what the fastest ones take."""
+
+    code: str
+    names: Mapping[str, Any]
 
 
 class Timing(NamedTuple):
     """In seconds for one call."""
 
-    batches: list[float]  # for each batch, the mean on its slowest member
-    by_member: list[float]  # means over all batches
-    median: float  # of single calls, on any member
-    p99: float
+    means: Array  # by member and batch
+    iterations: int  # in each batch
 
     @property
     def typical(self) -> float:
-        """What ratios are taken of."""
-        return float(np.median(self.batches))
+        """The slowest member's mean in the median batch. Ratios are taken of this."""
+        return float(np.median(self.means.max(axis=0)))
+
+    @property
+    def spread(self) -> float:
+        """The batches' interquartile range, as a share of ``typical``."""
+        low, high = np.percentile(self.means.max(axis=0), [25, 75])
+        return float(high - low) / self.typical
 
 
 def interleaved(
-    group: Group, calls: Mapping[str, Callable[[], object]], seconds: float
+    group: Group,
+    calls: Mapping[str, Statement | Callable[[], object]],
+    seconds: float,
+    iterations: int | None = None,
+    warmup: int = 1,
+    everyone: Group | None = None,
 ) -> dict[str, Timing]:
-    """Time each of ``calls`` for about ``seconds``, in batches that take turns, so that all meet
-    the same noise. A warm-up decides the length of a batch. Every member must call this."""
-    counts = {}
-    for name, call in calls.items():
-        call()
-        each = group.all_reduce(float(_batch(group, call, 2).min()), "max")
-        counts[name] = max(1, min(_MOST_CALLS, int(seconds / BATCHES / max(each, 1e-7))))
-    samples: dict[str, list[np.ndarray]] = {name: [] for name in calls}
-    for _ in range(BATCHES):
-        for name, call in calls.items():
-            samples[name].append(_batch(group, call, counts[name]))
-    timings = {}
-    for name, own in samples.items():
-        every = np.array(group.all_gather(np.array(own)))  # by member, batch and call
-        batches, by_member = every.mean(axis=2).max(axis=0), every.mean(axis=(1, 2))
-        median, p99 = np.percentile(every, [50, 99]).tolist()
-        timings[name] = Timing(batches.tolist(), by_member.tolist(), median, p99)
-    return timings
+    """Time each of ``calls`` in batches that take turns, so that all meet the same noise.
+
+    A batch has ``iterations`` calls, or else as many as make all batches last ``seconds``. Every
+    member must call this. So must ``everyone``: several groups that start each batch together.
+    """
+    timers, counts = {name: _timer(call) for name, call in calls.items()}, {}
+    for name, timer in timers.items():
+        timer.timeit(warmup)
+        counts[name] = iterations or _calls_lasting(group, timer, seconds / BATCHES)
+    means = np.empty((len(calls), BATCHES))
+    for batch in range(BATCHES):
+        for at, (name, timer) in enumerate(timers.items()):
+            _line_up(everyone or group)
+            means[at, batch] = timer.timeit(counts[name]) / counts[name]
+    every = np.array(group.all_gather(means))
+    return {name: Timing(every[:, at], counts[name]) for at, name in enumerate(calls)}
 
 
-def _batch(group: Group, call: Callable[[], object], count: int) -> np.ndarray:
-    clock = time.perf_counter
+def single_calls(group: Group, call: Statement, count: int, everyone: Group | None = None) -> Array:
+    """The seconds of single calls on all members. Each includes one reading of the clock."""
+    moments: list[float] = []
+    names = {**call.names, "note": moments.append, "clock": time.perf_counter}
+    timer = timeit.Timer(f"{call.code}\nnote(clock())", "note(clock())", globals=names)
+    _line_up(everyone or group)
+    timer.timeit(min(count, _MOST_SINGLE_CALLS))
+    return np.array(group.all_gather(np.diff(moments)))
+
+
+def _timer(call: Statement | Callable[[], object]) -> timeit.Timer:
+    if isinstance(call, Statement):
+        return timeit.Timer(call.code, globals=dict(call.names))
+    return timeit.Timer(call)
+
+
+def _line_up(group: Group) -> None:
     group.barrier()
-    moments = [clock()]
-    for _ in range(count):
-        call()
-        moments.append(clock())
-    return np.diff(moments)
+    group.barrier()  # a member that fell asleep in the first one leaves that late
+
+
+def _calls_lasting(group: Group, timer: timeit.Timer, seconds: float) -> int:
+    def trial(count: int) -> float:
+        _line_up(group)
+        return group.all_reduce(timer.timeit(count), "max")
+
+    count = 1
+    while True:
+        took = trial(count)
+        if took >= seconds / 8:  # or one member was descheduled, so try again
+            took = min(took, trial(count))
+        if took >= seconds / 8:
+            return max(1, round(count * seconds / took))
+        count *= 4

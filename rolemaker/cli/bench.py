@@ -4,67 +4,201 @@ import argparse
 import importlib.util
 import os
 import re
+import shlex
 import sys
 import time
 from pathlib import Path
 
 from rolemaker import launch
-from rolemaker._util.text import split_list
-from rolemaker.bench import report, sweep
-from rolemaker.bench.cases import COLLECTIVES
+from rolemaker._util.text import is_count, split_list
+from rolemaker.bench import compare, groups, plot, report, session, sizes, sweep
+from rolemaker.bench.options import COLLECTIVES, POINT_TO_POINT, Options
+from rolemaker.bench.timing import BATCHES
 from rolemaker.bootstrap.connect import launch_info
 from rolemaker.collectives.group import Group
 from rolemaker.errors import ConfigError
 from rolemaker.makers.auto import init
 from rolemaker.makers.base import RoleMakerBase
+from rolemaker.roles.layout import Layout, Place
+from rolemaker.roles.plan import role_name
+from rolemaker.settings import LAYOUT, variable
 
+_CALLS = (*COLLECTIVES, *POINT_TO_POINT)
+_USUAL_CALLS = "barrier, all_reduce, all_gather, broadcast, reduce_scatter"
 _DTYPES = ("float16", "float32", "float64", "int8", "uint8", "int32", "int64")
-_LARGEST = 1 << 30
 
 
 def _sizes(text: str) -> list[int]:
-    sizes = []
-    for item in split_list(text) or [""]:
-        match = re.fullmatch(r"(\d{1,12}) ?([kmg]?)(?:i?b)?", item.lower())
-        sizes.append(int(match[1]) << 10 * " kmg".index(match[2] or " ") if match else 0)
-        if not 0 < sizes[-1] <= _LARGEST:
-            raise argparse.ArgumentTypeError(f"{item!r} is not a size from 1 to 1G, such as 64K")
-    return sizes
+    try:
+        return sizes.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _collectives(text: str) -> list[str]:
-    names = {name.replace("_", ""): name for name in COLLECTIVES}
-    chosen = [names.get(re.sub("[-_]", "", item)) for item in split_list(text.lower())]
-    if not (chosen and all(chosen)):
-        raise argparse.ArgumentTypeError(f"choose from {', '.join(COLLECTIVES)}")
-    return list(filter(None, chosen))
+def _calls(text: str) -> list[str]:
+    names = {name.replace("_", ""): [name] for name in _CALLS} | {"all": list(_CALLS)}
+    chosen = []
+    for item in split_list(text.lower()) or [""]:
+        if not (found := names.get(re.sub("[-_]", "", item))):
+            raise argparse.ArgumentTypeError(
+                f"{item!r} is unknown; choose from {', '.join(_CALLS)}, or all"
+            )
+        chosen += found
+    return chosen
+
+
+def _count(text: str) -> int:
+    if not (is_count(text) and 0 < int(text) <= 10**9):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to a billion")
+    return int(text)
+
+
+def _split(text: str) -> int | str:
+    if text in ("role", "node"):
+        return text
+    if not (is_count(text) and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not 'role', 'node' or a number of groups")
+    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("-n", "--nproc", type=int, metavar="N", help="start N ranks; not needed under a launcher")
-    add(
-        "--collectives", type=_collectives, default=COLLECTIVES, metavar="NAME,...", help="all five"
+    parser.usage = "%(prog)s [-n N] [options]\n       %(prog)s compare A.json B.json"
+    _add_calls(parser.add_argument_group("what to time"))
+    _add_ranks(parser.add_argument_group("which ranks"))
+    _add_timing(parser.add_argument_group("for how long"))
+    _add_output(parser.add_argument_group("output"))
+    commands = parser.add_subparsers(
+        title="commands", dest="command", metavar="COMMAND", prog=parser.prog
     )
-    add("--sizes", type=_sizes, default="8,4K,64K,1M,16M", metavar="SIZE,...", help="%(default)s")
-    add("--layout", help="the job's roles")
-    add("--group", type=split_list, default=["all"], metavar="ROLE,...", help="or node; all")
-    add("--dtype", choices=_DTYPES, default="float32")
-    add("--op", choices=("sum", "prod", "min", "max", "mean"), default="sum")
-    add("--transport", choices=("auto", "mpi"), default="auto")
-    add("--seconds", type=float, default=0.1, help="to spend on each figure; %(default)s")
-    add("--no-gloo", action="store_true", help="leave out torch's Gloo, even if it is installed")
+    summary = "show two files from --json side by side"
+    comparing = commands.add_parser("compare", help=summary, description=summary)
+    comparing.add_argument("a", metavar="A.json", help="the run to compare against")
+    comparing.add_argument("b", metavar="B.json", help="the new run")
+
+
+def _add_calls(section: argparse._ArgumentGroup) -> None:
+    add = section.add_argument
+    add(
+        "--collectives",
+        type=_calls,
+        default=_USUAL_CALLS,
+        metavar="NAME,...",
+        help=f"any of {', '.join(COLLECTIVES)}; latency and bandwidth, between two ranks; or all "
+        "(default: %(default)s)",
+    )
+    add(
+        "--sizes",
+        type=_sizes,
+        default="8,4K,64K,1M,16M",
+        metavar="SIZE,...",
+        help="bytes in a rank's input: sizes, or ranges such as 8:64M:x2 and 1M:8M:+1M "
+        "(default: %(default)s)",
+    )
+    add(
+        "--dtype",
+        choices=_DTYPES,
+        default="float32",
+        metavar="DTYPE",
+        help=f"one of {', '.join(_DTYPES)} (default: %(default)s)",
+    )
+    add(
+        "--op",
+        choices=("sum", "prod", "min", "max", "mean"),
+        default="sum",
+        help="the reductions' operation (default: %(default)s)",
+    )
+    add(
+        "--arrays",
+        choices=("numpy", "shared", "torch"),
+        default="numpy",
+        help="pass ordinary NumPy arrays, arrays from group.empty, or torch tensors "
+        "(default: %(default)s)",
+    )
+    add(
+        "--out",
+        choices=("separate", "in-place", "none"),
+        default="separate",
+        help="pass an array of its own as out=, pass the input (in all_reduce and "
+        "all_reduce_many), or let each call make its result (default: %(default)s)",
+    )
+    add(
+        "--transport",
+        choices=("auto", "mpi"),
+        default="auto",
+        help="mpi turns rolemaker's shared memory off (default: %(default)s)",
+    )
+    add("--no-gloo", action="store_true", help="do not time torch's Gloo, even if it is installed")
+
+
+def _add_ranks(section: argparse._ArgumentGroup) -> None:
+    add = section.add_argument
+    add("-n", "--nproc", type=_count, metavar="N", help="start N ranks; not needed under mpirun")
+    add("--layout", help="the job's roles, such as server:2,worker:* (default: all are workers)")
+    add(
+        "--group",
+        type=split_list,
+        default=["all"],
+        metavar="ROLE,...",
+        help="time one group: the ranks of these roles, or 'node' for those on the first host "
+        "(default: all)",
+    )
+    add(
+        "--split",
+        type=_split,
+        metavar="{N,role,node}",
+        help="cut that group into N groups, or one for each role or host, and time them at once",
+    )
+
+
+def _add_timing(section: argparse._ArgumentGroup) -> None:
+    add = section.add_argument
+    add(
+        "--seconds",
+        type=float,
+        default=0.1,
+        help="seconds to spend on each measurement (default: %(default)s)",
+    )
+    add(
+        "--iterations",
+        type=_count,
+        metavar="N",
+        help=f"make N calls in each of a measurement's {BATCHES} batches, however long they take",
+    )
+    add(
+        "--warmup",
+        type=_count,
+        default=1,
+        metavar="N",
+        help="untimed calls before each measurement (default: %(default)s)",
+    )
+
+
+def _add_output(section: argparse._ArgumentGroup) -> None:
     for name in ("json", "csv"):
-        add(f"--{name}", nargs="?", const="-", metavar="FILE", help="write this; no FILE: print it")
-    add("--plot", metavar="FILE", help="draw time against size; needs matplotlib")
+        section.add_argument(
+            f"--{name}",
+            nargs="?",
+            const="-",
+            metavar="FILE",
+            help=f"write the results as {name.upper()}; without FILE, print that and no table",
+        )
+    section.add_argument(
+        "--plot",
+        metavar="FILE",
+        help="draw time and bandwidth against size, as .png, .svg or .pdf; needs matplotlib",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.command == "compare":
+        print(compare.table(compare.load(options.a), compare.load(options.b)))
+        return 0
     _check(options)
     info = launch_info()
     if options.nproc is not None and info is None:
+        _check_ranks(options)
         command = ["rolemaker", "bench", *options.arguments]
-        shown = {"ROLEMAKER_BENCH_PROGRESS": "1"} if sys.stderr.isatty() else {}
+        shown = {session.SHOW_PROGRESS: "1"} if sys.stderr.isatty() else {}
         config = launch.LaunchConfig(
             command, module=True, nproc_per_node=options.nproc, prefix=False, env=shown
         )
@@ -92,41 +226,62 @@ def _check(options: argparse.Namespace) -> None:
         raise ConfigError(f"--seconds is {options.seconds}. Give a time above 0, up to 3600.")
     if options.op == "mean" and "int" in options.dtype:
         raise ConfigError("A mean of integers changes the dtype. Choose a float --dtype.")
+    if options.arrays == "torch" and not importlib.util.find_spec("torch"):
+        raise ConfigError("--arrays torch needs torch. Run 'pip install torch'.")
     if options.plot and not importlib.util.find_spec("matplotlib"):
         raise ConfigError("--plot needs matplotlib. Run 'pip install matplotlib'.")
     if options.plot and Path(options.plot).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ConfigError(f"--plot is {options.plot!r}. End the name in .png, .svg or .pdf.")
-    for path in {options.json, options.csv, options.plot} - {None, "-"}:
-        if os.path.isdir(path) or not os.access(Path(path).parent, os.W_OK):
+    paths = [path for path in (options.json, options.csv, options.plot) if path and path != "-"]
+    for path in paths:
+        folder = Path(path).parent
+        writable = path if os.path.exists(path) else folder
+        if os.path.isdir(path) or not (folder.is_dir() and os.access(writable, os.W_OK)):
             raise ConfigError(f"{path} cannot be written. Name a file in a folder that exists.")
+    if len({*map(os.path.abspath, paths)}) < len(paths):
+        raise ConfigError("--json, --csv and --plot name the same file. Give each its own.")
+
+
+def _check_ranks(options: argparse.Namespace) -> None:
+    """What the ranks of ``-n`` would find, before they are started."""
+    places = [Place()] * options.nproc
+    plan = Layout.parse(variable(LAYOUT) or options.layout).plan(places)
+    members = list(range(options.nproc))
+    if options.group not in (["all"], ["world"], ["node"]):
+        roles = dict.fromkeys(map(role_name, options.group))
+        members = [rank for role in roles for rank in plan.ranks(role)]
+        if not members:
+            raise ConfigError(
+                f"--group {','.join(options.group)} is empty: the job has {plan.summary()}. "
+                "Choose another --group or --layout."
+            )
+    groups.check_pairs(options.collectives, groups.subgroups(members, options.split, plan, places))
 
 
 def _sweep(job: RoleMakerBase, group: Group, options: argparse.Namespace) -> int:
-    is_first = group.rank == 0
-    shows_table = is_first and "-" not in (options.json, options.csv)
-    shows_progress = is_first and (sys.stderr.isatty() or "ROLEMAKER_BENCH_PROGRESS" in os.environ)
-    facts = sweep.describe(job, group) | {"dtype": options.dtype, "op": options.op}
-    if shows_table:
-        print(report.header(facts), flush=True)
-    rows: list[sweep.Row] = []
-    points = sweep.points(options.collectives, options.sizes)
-    with sweep.gloo_over(job, group, not options.no_gloo) as gloo:
-        for at, (name, size) in enumerate(points):
-            if shows_progress:
-                print(
-                    f"[{at + 1}/{len(points)}] {name} {size}\r", end="", file=sys.stderr, flush=True
-                )
-            rows.append(
-                sweep.measure(group, name, size, options.dtype, options.op, options.seconds, gloo)
-            )
-            if shows_progress:
-                print("\x1b[K", end="", file=sys.stderr, flush=True)
-            if shows_table:
-                is_new = at == 0 or points[at - 1][0] != name
-                print(*[report.titles(name)] * is_new, report.line(rows[-1]), sep="\n", flush=True)
+    given = {name: value for name, value in vars(options).items() if name in Options._fields}
+    facts, rows = session.run(
+        job,
+        group,
+        sweep.points(options.collectives, options.sizes),
+        Options(**given),
+        split=options.split,
+        with_gloo=not options.no_gloo,
+        shows_table="-" not in (options.json, options.csv),
+        command=_printable(shlex.join(["rolemaker", "bench", *options.arguments])),
+    )
+    if group.rank != 0:
+        return 0
     for path, render in ((options.json, report.as_json), (options.csv, report.as_csv)):
-        if is_first and path:
-            (sys.stdout.write if path == "-" else Path(path).write_text)(render(facts, rows))
-    if is_first and options.plot:
-        report.plot(facts, rows, options.plot)
-    return int(is_first and any(row["wrong"] for row in rows))
+        if path == "-":
+            sys.stdout.write(render(facts, rows))
+        elif path:
+            Path(path).write_text(render(facts, rows), encoding="utf-8")
+    if options.plot:
+        plot.draw(facts, rows).savefig(options.plot)
+    return int(any(row["wrong"] for row in rows))
+
+
+def _printable(text: str) -> str:
+    """A file's name may hold bytes that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

@@ -6,7 +6,8 @@ import sys
 import pytest
 from support import execute, mpirun, need, succeeded
 
-from rolemaker.bench import sweep
+from rolemaker.bench.options import Options
+from rolemaker.bench.sweep import Sweep
 from rolemaker.testing import run
 
 BENCH = ["-m", "rolemaker", "bench", "--seconds", "0.002"]
@@ -54,11 +55,11 @@ def test_wrong_values_are_counted():
         def spoiled(x, out=None):
             result = right(x, out)
             if out is not None:
-                out[0, :3] += 1
+                out[:3] += 1
             return result
 
         job.world.all_gather = spoiled
-        return sweep.measure(job.world, "all_gather", 64, "int32", "sum", 0.001)["wrong"]
+        return Sweep(job.world, Options("int32", iterations=1)).measure("all_gather", 64)["wrong"]
 
     assert run(body, 2) == [6, 6]
 

@@ -1,0 +1,42 @@
+"""The copy limit: the time to write a call's results at the best rate that the cores can copy.
+
+Timing a copy of the call's own size would be no limit. A copy's speed depends on its alignment
+and on what is in the cache, and a reduction in place moves less memory than a copy does. So the
+rate is the best of several alignments, on blocks that stay in the cache.
+"""
+
+import itertools
+import timeit
+
+import numpy as np
+
+from rolemaker._util.cpus import Allowance
+from rolemaker.collectives.group import Group, context_of
+
+SHOWN_FROM = 64 << 10  # bytes; smaller calls are bound by latency
+_PAGE = 4096
+_BLOCKS = (8 << 10, 16 << 10, 64 << 10, 256 << 10)
+_OFFSETS = (0, 64, 2048)  # of the target within a page, when the source starts one
+
+
+def best_rate(group: Group) -> float:
+    """Bytes a second, of all the cores that the group can use at once. A collective."""
+    host = context_of(group).places[group.members[group.rank]].host
+    members = group.all_gather((host, Allowance.own().cores, _rate_of_one_core()))
+    cores = 0
+    for host in {host for host, _, _ in members}:
+        # Not the cgroup's quota, which a short burst may exceed.
+        local = [allowed for where, allowed, _ in members if where == host]
+        cores += min(len(local), len(frozenset().union(*local)))
+    return cores * max(rate for _, _, rate in members)
+
+
+def _rate_of_one_core() -> float:
+    memory = np.ones(2 * (max(_BLOCKS) + _PAGE), np.uint8)
+    view, rates = memory[-memory.ctypes.data % _PAGE :].data, []
+    for block, offset in itertools.product(_BLOCKS, _OFFSETS):
+        names = {"source": view[:block], "target": view[block + offset :][:block]}
+        count = 4 * max(_BLOCKS) // block  # short enough that most trials are not interrupted
+        trials = timeit.repeat("target[:] = source", number=count, repeat=20, globals=names)
+        rates.append(block * count / min(trials))
+    return max(rates)
