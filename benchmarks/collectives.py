@@ -17,9 +17,9 @@ from rolemaker.testing import run
 K, M = 1 << 10, 1 << 20
 SIZES = (8, 96, 1120, 4 * K, 21 * K, 64 * K, 300 * K, M, 5 * M, 16 * M)
 LARGE = (*(size for size in SIZES if size >= 64 * K), 64 * M)
-SHARED, ROUND_TRIP = "all_reduce in place, on group.empty", "round trip"
-CALLS = {"barrier": (0,), "all_reduce": (*SIZES, 64 * M), "shared": LARGE, "round_trip": (8, 1120)}
-CALLS = dict.fromkeys(COLLECTIVES, SIZES) | CALLS
+SHARED = "all_reduce in place, on `group.empty`"
+CALLS = dict.fromkeys(COLLECTIVES, SIZES)
+CALLS |= {"barrier": (0,), "all_reduce": (*SIZES, 64 * M), "shared": LARGE, "round_trip": (8, 1120)}
 
 
 class Point(NamedTuple):
@@ -60,8 +60,7 @@ def measure(job, args):
 
 
 def show_table(call, points, ranks):
-    title = {"shared": SHARED, "round_trip": ROUND_TRIP}.get(call, call)
-    print(f"\n| {title} |", *(f"{n} ranks |" for n in ranks))
+    print(f"\n| {SHARED if call == 'shared' else call} |", *(f"{n} ranks |" for n in ranks))
     print("|---" * (1 + len(ranks)) + "|")
     for size in dict.fromkeys(point.size for point in points):
         cells = (
@@ -132,6 +131,8 @@ def main():
     add("--out", choices=("separate", "in-place", "none"), default="separate")
     add("--seconds", type=float, default=0.1, help="for each side of each measurement")
     args, points = parser.parse_args(), []
+    if min(args.ranks) < 2:
+        parser.error("--ranks must be 2 or more")
     for n in args.ranks:
         facts, measured, warning = run(lambda job: measure(job, args), n, timeout=900)[0]
         points += measured

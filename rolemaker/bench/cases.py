@@ -1,6 +1,5 @@
 """One call at one size: our statement, raw mpi4py's, and the right answer."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -131,6 +130,11 @@ def _traffic(name: str, n: int, size: int) -> tuple[int, float, int]:
     }[name]
 
 
+def least_memory(name: str, n: int, size: int) -> int:
+    """The bytes of all members' inputs and results together. MPI and Gloo take more."""
+    return n * size + (_traffic(name, n, size)[2] if name in _CODE else 0)
+
+
 def _pieces(array: Any) -> list[Any]:
     count = min(MANY, len(array))
     return [array[slice(*share_bounds(len(array), count, at))] for at in range(count)]
@@ -162,4 +166,4 @@ def _raw_statements(group: Group, name: str, options: Options, x: Any, out: Any)
         packing = {"concatenate": np.concatenate, "IN_PLACE": MPI.IN_PLACE, "xs": xs}
         packing |= {"packed": packed, "unpacking": list(zip(_pieces(packed), outs, strict=True))}
         variants.append((_PACKED_ALL_REDUCE, names | packing))
-    return list(itertools.starmap(Statement, variants))
+    return [Statement(*variant) for variant in variants]

@@ -2,7 +2,7 @@
 
 Timing a copy of the call's own size would be no limit. A copy's speed depends on its alignment
 and on what is in the cache, and a reduction in place moves less memory than a copy does. So the
-rate is the best of several alignments, on blocks that stay in the cache.
+rate is the best of several alignments, on blocks that stay in a core's first cache.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from rolemaker.collectives.group import Group, context_of
 
 SHOWN_FROM = 64 << 10  # bytes; smaller calls are bound by latency
 _PAGE = 4096
-_BLOCKS = (8 << 10, 16 << 10, 64 << 10, 256 << 10)
+_BLOCKS = (8 << 10, 12 << 10, 16 << 10, 32 << 10)
 _OFFSETS = (0, 64, 2048)  # of the target within a page, when the source starts one
 
 
@@ -33,10 +33,15 @@ def best_rate(group: Group) -> float:
 
 def _rate_of_one_core() -> float:
     memory = np.ones(2 * (max(_BLOCKS) + _PAGE), np.uint8)
-    view, rates = memory[-memory.ctypes.data % _PAGE :].data, []
-    for block, offset in itertools.product(_BLOCKS, _OFFSETS):
+    view = memory[-memory.ctypes.data % _PAGE :].data
+
+    def seconds(block: int, offset: int) -> float:
         names = {"source": view[:block], "target": view[block + offset :][:block]}
-        count = 4 * max(_BLOCKS) // block  # short enough that most trials are not interrupted
-        trials = timeit.repeat("target[:] = source", number=count, repeat=20, globals=names)
-        rates.append(block * count / min(trials))
+        # Many trials, each so short that some are not interrupted.
+        return min(timeit.repeat("target[:] = source", number=50, repeat=20, globals=names)) / 50
+
+    overhead, rates = seconds(1, 0), []  # Python's, which a long copy would not pay
+    for block, offset in itertools.product(_BLOCKS, _OFFSETS):
+        took = seconds(block, offset)
+        rates.append(block / max(took - overhead, took / 4))
     return max(rates)

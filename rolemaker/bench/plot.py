@@ -1,6 +1,7 @@
 """The rows of a sweep as a picture: time above and bandwidth below, for each call."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ def draw(facts: Mapping[str, Any], rows: Sequence[Row]) -> Any:
     columns = math.ceil(len(by_label) / lines)
     figure = Figure(figsize=(max(7, 3.4 * columns), 0.9 + 4.8 * lines), layout="constrained")
     title = f"{facts['library']}, {facts['placement']}, {facts['transport']}, {facts['dtype']}"
-    figure.suptitle(title, wrap=True, parse_math=False)
+    figure.suptitle(textwrap.fill(title, 35 * max(2, columns)), parse_math=False)
     grid = figure.add_gridspec(2 * lines, columns)
     for at, (label, own) in enumerate(by_label.items()):
         line, column = divmod(at, columns)
@@ -34,7 +35,7 @@ def draw(facts: Mapping[str, Any], rows: Sequence[Row]) -> Any:
         own = sorted(own, key=lambda row: row["bytes"])
         _draw_series(times, bandwidths, own)
         _label_axes(times, bandwidths, own, is_first=column == 0)
-    handles = {}
+    handles: dict[str, Any] = {}
     for axes in figure.axes:
         handles.update(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=5, frameon=False)

@@ -12,6 +12,7 @@ from rolemaker.collectives.group import Group
 
 BATCHES = 5  # odd, so that the median is a batch that really ran
 _MOST_SINGLE_CALLS = 2000
+_LONGEST_PAUSE = 0.05  # in seconds, that the scheduler is likely to cause
 
 
 class Statement(NamedTuple):
@@ -95,7 +96,7 @@ def _calls_lasting(group: Group, timer: timeit.Timer, seconds: float) -> int:
     count = 1
     while True:
         took = trial(count)
-        if took >= seconds / 8:  # or one member was descheduled, so try again
+        if seconds / 8 <= took < _LONGEST_PAUSE:  # perhaps only since a member was descheduled
             took = min(took, trial(count))
         if took >= seconds / 8:
             return max(1, round(count * seconds / took))

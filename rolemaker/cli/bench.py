@@ -7,11 +7,14 @@ import re
 import shlex
 import sys
 import time
+from collections import Counter
 from pathlib import Path
+
+import psutil
 
 from rolemaker import launch
 from rolemaker._util.text import is_count, split_list
-from rolemaker.bench import compare, groups, plot, report, session, sizes, sweep
+from rolemaker.bench import cases, compare, groups, plot, report, session, sizes, sweep
 from rolemaker.bench.options import COLLECTIVES, POINT_TO_POINT, Options
 from rolemaker.bench.timing import BATCHES
 from rolemaker.bootstrap.connect import launch_info
@@ -255,7 +258,16 @@ def _check_ranks(options: argparse.Namespace) -> None:
                 f"--group {','.join(options.group)} is empty: the job has {plan.summary()}. "
                 "Choose another --group or --layout."
             )
-    groups.check_pairs(options.collectives, groups.subgroups(members, options.split, plan, places))
+    subgroups = groups.subgroups(members, options.split, plan, places)
+    groups.check_pairs(options.collectives, subgroups)
+    available = psutil.virtual_memory().available
+    for name, size in sweep.points(options.collectives, [max(options.sizes)]):
+        needed = sum(cases.least_memory(name, n, size) for n in Counter(subgroups).values())
+        if needed > available:
+            raise ConfigError(
+                f"{name} of {sizes.name(size)} needs over {sizes.name(needed)} of memory, and "
+                f"{sizes.name(available)} is free. Choose smaller --sizes, or fewer ranks."
+            )
 
 
 def _sweep(job: RoleMakerBase, group: Group, options: argparse.Namespace) -> int:
