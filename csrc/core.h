@@ -66,3 +66,7 @@ static inline uint64_t mix(uint64_t hash, uint64_t word) {
     hash = (hash ^ hash >> 31) * 0x94d049bb133111ebu;
     return hash ^ hash >> 29;
 }
+
+/* packets.c */
+
+int add_packets(PyObject *module);

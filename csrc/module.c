@@ -16,7 +16,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     import_array();
     PyObject *module = PyModule_Create(&definition), *kernels = kernel_addresses();
     if (!module || PyModule_AddObjectRef(module, "KERNELS", kernels) < 0 ||
-        PyModule_AddIntConstant(module, "SYS_FUTEX", SYS_futex) < 0 ||
+        PyModule_AddIntConstant(module, "SYS_FUTEX", SYS_futex) < 0 || add_packets(module) < 0 ||
         PyModule_AddType(module, &ExecutorType) < 0 || PyModule_AddType(module, &WarmPathType) < 0)
         Py_CLEAR(module);
     Py_XDECREF(kernels);

@@ -69,6 +69,11 @@ class PointToPoint:
             backoff.sleep_until(departure.takes_effect)
             raise reports.departed(self.roster, work(), {peer: departure})
 
+    def flushes_soon(self, peer: int) -> bool:
+        """Whether MPI takes the packets for ``peer`` in less time than a wait costs to begin."""
+        context, flush = self._context, self.messenger.flush
+        return flush(peer, context.quick_polls) or context.yield_until(flush, peer)
+
     def heard_from(self, peer: int) -> None:
         self._context.membership.note_message_from(peer)
 

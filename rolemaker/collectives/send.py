@@ -75,7 +75,7 @@ class Sender:
             except BaseException:
                 peers.give_back([message])
                 raise
-        elif not self._post(route, data):
+        elif not (self._post(route, data) or peers.flushes_soon(peer)):
             # A peer that is listening gets it now. For any other, the monitor carries on.
             request, until = SendRequest(peers, peer, None), time.monotonic() + backoff.AWAKE
             backoff.wait_until(lambda: request.test() or time.monotonic() > until)

@@ -139,7 +139,7 @@ class Remote:
         request, server = self._unanswered.get(number), self._indexes[message.source]
         if request and request.is_wanted:
             if message.payload:
-                request.replies[server, message.serial] = message
+                request.replies[server, message.payload.tag] = message
             parts = request.parts[server]
             rooms = [as_bytes(parts[at].room) for at in places]
             self._messenger.receive_into(message, rooms)

@@ -31,6 +31,7 @@ TICK = 0.1  # how soon a process that computes or sleeps answers its peers
 BUSY_TICK = 0.005  # while it has sends pending, and no wait drives them
 LOAN_PATIENCE = 5.0  # for which an interrupt is held while MPI writes to the caller's array
 _QUICK_POLLS = 128  # 40 µs or more, in which most messages that are expected come
+_QUICK_YIELDING = 100e-6  # the same, where processes share cores
 
 _kept_for_mpi: list[object] = []  # memory that abandoned requests may still use
 
@@ -135,11 +136,23 @@ class Context:
         messenger = self.messenger
         if len(sources) == 1:
             (source,) = sources
-            if messenger.poll(address, source, taken, self.quick_polls):
+            if messenger.poll(address, source, taken, self.quick_polls) or self.yield_until(
+                messenger.poll, address, source, taken
+            ):
                 return
         work, has_come = get_work(), functools.partial(messenger.peek, address, sources)
         while not messenger.take(address, sources, taken):
             self.wait(work, has_come, sources)
+
+    def yield_until(self, poll: Callable[..., bool], *arguments: object) -> bool:
+        """Whether ``poll`` soon succeeds, with a yield before each try in place of spinning."""
+        if self.is_oversubscribed:
+            until = time.monotonic() + _QUICK_YIELDING
+            while time.monotonic() < until:
+                os.sched_yield()
+                if poll(*arguments, self.quick_polls):
+                    return True
+        return False
 
     def see_through(self, work: Work, is_done: Callable[[], object], nbytes: int) -> bool:
         """With an exception on its way out: first let MPI finish with the caller's array.

@@ -5,7 +5,6 @@ eagerly, in packets. Each large buffer is payload: MPI moves it in pieces, once 
 said where it goes.
 """
 
-import struct
 from collections.abc import Sequence
 
 from rolemaker.transport.wire import Bytes, Request
@@ -18,11 +17,6 @@ CONTROL, FRAGMENT, RECEIPT, SEAL = -1, -2, -3, -4
 EAGER_BYTES = 64 << 10  # of a message's buffers in all
 _ALWAYS_EAGER = 8 << 10  # for one buffer: copying this costs less than a transfer of its own
 PIECE = 2 << 20  # far below the 2 GiB of an MPI without large counts, and small enough to pipeline
-
-# Serial number, address, bytes in this packet, bytes of header, fragments sent before this packet,
-# and the payload's MPI tag, count of pieces and whether it is borrowed.
-PACKET = struct.Struct("<qqqIIIII?")
-NO_PAYLOAD = (0, 0, False)
 
 
 class Transfer:
@@ -78,13 +72,14 @@ class Incoming(Transfer):
 
 
 class Message:
-    __slots__ = ("eager", "header", "is_delivered", "payload", "result", "serial", "source")
+    """``csrc/packets.c`` makes these too, and sets each field."""
+
+    __slots__ = ("eager", "header", "is_delivered", "payload", "result", "source")
 
     def __init__(
-        self, source: int, serial: int, header: bytes, eager: bytearray, payload: Incoming | None
+        self, source: int, header: bytes, eager: bytearray, payload: Incoming | None
     ) -> None:
         self.source = source
-        self.serial = serial
         self.header = header
         self.eager = eager  # the small buffers, joined
         self.payload = payload

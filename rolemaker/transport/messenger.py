@@ -27,14 +27,14 @@ from rolemaker.transport.message import (
     divide,
     pieces_of,
 )
+from rolemaker.transport.packets import take_packet
 from rolemaker.transport.streams import Streams
 from rolemaker.transport.wire import Bytes, MemoryNetwork, Request, Wire
 
 # A transfer that has not moved for this long is taken to wait for its peer, and sleep is allowed.
 _PAYLOAD_STILLNESS, _PACKET_STILLNESS = 1.0, 0.02
 _DROPPED = b"dropped"  # a receipt's header
-_ONCE, _PROGRESS = range(1), "A call of rolemaker"
-_NOTHING: tuple[None, list[Message]] = (None, [])
+_PROGRESS = "A call of rolemaker"
 
 Handler = Callable[[Message], None]
 
@@ -52,7 +52,6 @@ class Messenger:
         self._streams = self._new_streams()
         self._queues: dict[Address, OrderedDict[int, list[Message]]] = defaultdict(OrderedDict)
         self._handlers: dict[Address, Handler] = {}
-        self._expected: tuple[Address | None, list[Message]] = _NOTHING  # by a ``poll``
         self._closed_groups: set[int] = set()
         self._is_closed = False
         self._unreachable: set[int] = set()
@@ -76,13 +75,13 @@ class Messenger:
                 return True
             self.activity += address[0] != CONTROL
             if dest == self.rank:
-                self._deliver(address, Message(dest, 0, header, bytearray(eager), None))
+                self._deliver(address, Message(dest, header, bytearray(eager), None))
                 return True
-            is_out = self._streams.send(dest, address, header, eager)
+            is_out = self._streams.post(dest, address, header, eager)
             if not is_out:
                 self._stay_awake(_PACKET_STILLNESS)
-        if dest in self.bells:
-            self._ring(dest)
+        if bell := self.bells.get(dest):
+            bell.ring()
         return is_out
 
     def start(self, message: Outgoing, is_paced: bool = False) -> None:
@@ -131,7 +130,17 @@ class Messenger:
 
     def backlog(self, dest: int) -> int:
         """About how many packets for ``dest`` MPI has not taken yet."""
-        return len(self._streams.sending.get(dest, ()))
+        stream = self._streams.outbound.get(dest)
+        return len(stream.requests) if stream else 0
+
+    def flush(self, dest: int, polls: range) -> bool:
+        """Whether MPI takes all those packets within so many polls."""
+        with self.lock, self._section.entry(_PROGRESS):
+            self.polls += 1
+            is_out = self._streams.flush_to(dest, polls)
+            if is_out and not (self._moving or self._streams.is_busy()):
+                self.awake_until = 0.0
+            return is_out
 
     # Receiving
 
@@ -175,15 +184,18 @@ class Messenger:
         with self.lock:
             if address in self._queues and self.take(address, (source,), taken):
                 return True
-            count = len(taken)
+            if self._is_closed:
+                return False
             with self._section.entry(_PROGRESS):
-                try:
-                    self._expected = address, taken
-                    self.polls += 1
-                    self._streams.read_from(source, polls)
-                finally:
-                    self._expected = _NOTHING
-            return len(taken) > count
+                self.polls += 1
+                stream = self._streams.inbound[source]
+                if take_packet(stream, address, taken, polls):
+                    self.activity += 1
+                    return True
+                if stream.request:
+                    return False
+                self._streams.read(stream)
+            return self.take(address, (source,), taken)
 
     def put_back(self, address: Address, taken: list[Message]) -> None:
         """Undo ``take``."""
@@ -224,10 +236,6 @@ class Messenger:
         group, tag = address
         if (incoming := message.payload) and incoming.needs_seal:
             self._unsealed[message.source, incoming.tag] = incoming
-        if address == self._expected[0] and message.serial and not self._is_closed:
-            self._expected[1][END], message.is_delivered = (message,), True
-            self.activity += 1
-            return
         if group == RECEIPT:
             if outgoing := self._outgoing.get(tag):
                 outgoing.is_taken, self._moving[outgoing] = message.header != _DROPPED, None
@@ -268,7 +276,7 @@ class Messenger:
             if source is None:
                 streams.read_all()
             else:
-                streams.read_from(source, _ONCE)
+                streams.read_from(source)
             if streams.backlog and streams.flush(streams.backlog):
                 self._stay_awake(_PACKET_STILLNESS)
             if self._moving:
@@ -333,12 +341,13 @@ class Messenger:
     # What the peers have got
 
     def positions(self) -> tuple[dict[int, int], dict[int, int]]:
-        """By peer, the last message sent and the last received, control messages apart."""
-        return dict(self._streams.sent), dict(self._streams.received)
+        """By peer, how many messages were sent and received, control messages apart."""
+        with self.lock:
+            return self._streams.counts()
 
     def contacts(self) -> set[int]:
         """Every process that this one has sent to."""
-        return set(self._streams.sending)
+        return set(self._streams.outbound) - self._dead
 
     # Ending
 
@@ -359,7 +368,7 @@ class Messenger:
             self._is_closed = True
             self._drop_queued(list(self._queues))
             for incoming in list(self._unsealed.values()):
-                self.drop(Message(incoming.source, 0, b"", bytearray(), incoming))
+                self.drop(Message(incoming.source, b"", bytearray(), incoming))
 
     def _drop_queued(self, addresses: Iterable[Address]) -> None:
         for address in addresses:
@@ -379,16 +388,18 @@ class Messenger:
             self._streams.backlog.discard(peer)
             lost: list[Transfer] = [out for out in self._outgoing.values() if out.dest == peer]
             lost += [t for t in self._moving if isinstance(t, Incoming) and t.source == peer]
-            self._abandoned += [lost, self._streams.sending.pop(peer, None)]
+            stream = self._streams.outbound[peer]
+            self._abandoned += [lost, stream.requests]
+            stream.requests = []
             self._outgoing = {tag: out for tag, out in self._outgoing.items() if out.dest != peer}
             self._moving = {transfer: None for transfer in self._moving if transfer not in lost}
 
     def is_idle(self) -> bool:
         """Whether every message is through. A collective that was given up may never be."""
         with self.lock, self._section.entry(_PROGRESS):
-            self._streams.flush(self._streams.sending)
+            self._streams.flush(self._streams.outbound)
             return not (
-                any(self._streams.sending.values())
+                any(map(self.backlog, list(self._streams.outbound)))
                 or any(outgoing.is_started for outgoing in self._outgoing.values())
                 or any(isinstance(transfer, Incoming) for transfer in self._moving)
             )

@@ -1,30 +1,39 @@
 """One ordered stream of eager messages between each pair of processes.
 
 So once "I have left" is read, so is everything sent before it. The Messenger's lock guards all of
-this. A packet that an interrupt leaves half handled is read again, and known by its serial number.
+this. A packet that an interrupt leaves half handled is read again.
 """
 
-import itertools
-from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
+from typing import TypeVar
 
 from rolemaker._util.interrupts import END
-from rolemaker.transport.message import (
-    CONTROL,
-    FRAGMENT,
+from rolemaker.transport.message import CONTROL, FRAGMENT, Address, Incoming, Message, Transfer
+from rolemaker.transport.packets import (
+    ALWAYS_PACKET_TAG,
+    HEAD,
     NO_PAYLOAD,
-    PACKET,
-    Address,
-    Incoming,
-    Message,
-    Transfer,
+    Inbound,
+    Outbound,
+    is_flushed,
+    send_packet,
 )
-from rolemaker.transport.wire import PACKET_TAG, Request, Wire
+from rolemaker.transport.wire import Request, Wire
 
 _MOST_POSTED = 64  # receives kept posted; past this, one is posted when a probe finds its packet
-_HEAD, _pack, _unpack = PACKET.size, PACKET.pack, PACKET.unpack_from
+_HEAD, _pack, _unpack = HEAD.size, HEAD.pack, HEAD.unpack_from
 _ONE_READ = 7 << 10  # UCX reads 8 KiB from a socket in one call
-_ALWAYS_PACKET_TAG = itertools.repeat(PACKET_TAG)
+_Stream = TypeVar("_Stream")
+
+
+class _ByPeer(dict[int, _Stream]):
+    """Makes a peer's stream when it is first used."""
+
+    def __init__(self, make: Callable[[int], _Stream]) -> None:
+        self._make = make
+
+    def __missing__(self, peer: int) -> _Stream:
+        return self.setdefault(peer, self._make(peer))
 
 
 class Streams:
@@ -36,23 +45,33 @@ class Streams:
         with_bells: Container[int],
     ) -> None:
         """``deliver`` must set the message's ``is_delivered``. Until then it is called again."""
-        # By peer, the serial number of the last message that was not a control message.
-        self.sent: dict[int, int] = {}
-        self.received: dict[int, int] = {}
-        self.sending: dict[int, list[Request]] = defaultdict(list)  # has every peer ever sent to
+        counts: dict[int, int] = {}
+        self.outbound = _ByPeer(lambda dest: Outbound(wire, dest))
+        self.inbound = _ByPeer(lambda source: Inbound(wire, source, counts.get(source, 0)))
         self.backlog: set[int] = set()  # peers with packets that MPI has not taken yet
+        self._evicted_counts = counts  # of inbound streams that were freed for their memory
         self._wire, self._deliver, self._on_fragment = wire, deliver, on_fragment
         self._with_bells = with_bells
         self._capacity = wire.packet_bytes - _HEAD
         self._most_at_once = min(self._capacity, _ONE_READ)
-        self._serials = itertools.count(1)
-        self._uncounted: dict[int, int] = {}
-        # One receive for each peer. MPICH 5.0 over TCP loses messages to one posted for any source.
-        self._posted: dict[int, Request] = {}
-        self._is_read: dict[int, bool] = {}  # then the next poll posts again, while it waits anyway
-        self._buffers: dict[int, bytearray] = {}
-        self._latest: dict[int, Message | None] = {}  # while it is being read
         self._fragments: dict[int, dict[int, bytearray]] = {}
+
+    def counts(self) -> tuple[dict[int, int], dict[int, int]]:
+        """By peer, how many messages were sent and received, control messages apart."""
+        sent = {peer: stream.count for peer, stream in list(self.outbound.items())}
+        received = self._evicted_counts | {peer: each.count for peer, each in self.inbound.items()}
+        return _without_zeros(sent), _without_zeros(received)
+
+    # Sending
+
+    def post(self, dest: int, address: Address, header: bytes, eager: bytes) -> bool:
+        """Send a message that has no payload. True if MPI has taken its packets already."""
+        if len(header) + len(eager) > self._most_at_once:
+            return self.send(dest, address, header, eager, NO_PAYLOAD, Transfer(), ())
+        if send_packet(self.outbound[dest], address, header, eager):
+            return True
+        self.backlog.add(dest)
+        return False
 
     def send(
         self,
@@ -60,30 +79,22 @@ class Streams:
         address: Address,
         header: bytes,
         eager: bytes,
-        payload: tuple[int, int, bool] = NO_PAYLOAD,
-        transfer: Transfer | None = None,
-        sends: Iterable[Request] = (),
+        payload: tuple[int, int, bool],
+        transfer: Transfer,
+        sends: Iterable[Request],
     ) -> bool:
-        """Send a message, and start the lazy ``sends`` of its payload, in one step.
-
-        True if MPI has taken its packets already.
-        """
-        serial, (group, tag), split = next(self._serials), address, len(header)
+        """As ``post``, and start the lazy ``sends`` of the message's payload in the same step."""
+        (group, tag), split, stream = address, len(header), self.outbound[dest]
         packets: list[bytes] = []
         if split + len(eager) > self._most_at_once:
             packets, header, eager = self._leading_fragments(header, eager, dest)
-        head = _pack(serial, group, tag, len(header) + len(eager), split, len(packets), *payload)
+        head = _pack(group, tag, len(header) + len(eager), split, len(packets), *payload)
         packets.append(b"".join((head, header, eager)))
-        queue, counted = self.sending[dest], self._uncounted if group == CONTROL else self.sent
-        new = map(self._wire.isend, packets, (dest,) * len(packets), _ALWAYS_PACKET_TAG)
-        if transfer is None:
-            queue[END], counted[dest] = new, serial
-        else:
-            pieces = transfer.requests
-            queue[END], pieces[END], transfer.is_started, counted[dest] = new, sends, True, serial
-        if len(queue) == 1 and queue[0].Test():
-            if queue and not queue[-1]:  # unless a signal handler has just sent another
-                del queue[:]
+        queue, pieces, step = stream.requests, transfer.requests, group != CONTROL
+        new = map(stream.isend, packets, (dest,) * len(packets), ALWAYS_PACKET_TAG)
+        start = new, sends, True
+        (queue[END], pieces[END], transfer.is_started), stream.count = start, stream.count + step
+        if is_flushed(queue):
             return True
         self.backlog.add(dest)
         return False
@@ -102,7 +113,7 @@ class Streams:
             parts += (body[at : at + size] for at in range(0, len(body), size))
             header, eager = b"", bytes(parts.pop())
         fragments = [
-            _pack(0, FRAGMENT, at, len(part), 0, 0, *NO_PAYLOAD) + part
+            _pack(FRAGMENT, at, len(part), 0, 0, *NO_PAYLOAD) + part
             for at, part in enumerate(parts)
         ]
         return fragments, header, eager
@@ -115,7 +126,7 @@ class Streams:
         """Forget the packets that MPI has taken. True if there were any."""
         has_moved = False
         for peer in list(peers):
-            queue = self.sending[peer]
+            queue = self.outbound[peer].requests
             while queue and queue[0].Test():
                 del queue[0]
                 has_moved = True
@@ -123,65 +134,82 @@ class Streams:
                 self.backlog.discard(peer)
         return has_moved
 
-    def read_from(self, source: int, polls: range) -> None:
-        """Read one packet from ``source``, if one comes within so many polls."""
-        if self._is_read.get(source, True):
-            self._post_receive(source)
-        test = self._posted[source].Test
+    def flush_to(self, dest: int, polls: range) -> bool:
+        """Whether MPI takes every packet for ``dest`` within so many polls."""
+        queue = self.outbound[dest].requests
+        inbound = self.inbound[dest]
+        if inbound.is_read:  # the peer may be waiting in the same way, for a receive
+            inbound.post_receive()
         for _ in polls:
-            if test():
-                self._read(source)
-                return
+            while queue and queue[0].Test():
+                del queue[0]
+            if not queue:
+                self.backlog.discard(dest)
+                return True
+        return False
+
+    # Receiving
+
+    def read_from(self, source: int) -> None:
+        """Read one packet from ``source``, if one has come."""
+        stream = self.inbound[source]
+        if stream.is_read:
+            stream.post_receive()
+        if stream.request.Test():
+            self.read(stream)
 
     def read_all(self) -> None:
-        posted, wire = self._posted, self._wire
+        inbound, wire = self.inbound, self._wire
         while True:
-            wire.test_some(list(posted.values()))
-            if not all(posted.values()):
-                for source in [source for source, request in posted.items() if not request]:
-                    if not self._is_read[source]:
-                        self._read(source)
-                    if len(posted) <= _MOST_POSTED:
-                        self._post_receive(source)
-                    else:
-                        del posted[source], self._buffers[source]
-            elif (source := wire.probe()) is None or source in posted:  # type: ignore[assignment]
+            requests = []
+            for stream in list(inbound.values()):
+                if stream.is_read:
+                    if len(inbound) > _MOST_POSTED:
+                        self._evicted_counts[stream.source] = stream.count
+                        del inbound[stream.source]
+                        continue
+                    stream.post_receive()
+                requests.append(stream.request)
+            wire.test_some(requests)
+            if not all(requests):
+                for stream in [stream for stream in inbound.values() if not stream.request]:
+                    self.read(stream)
+            elif (source := wire.probe()) is None or source in inbound:
                 return
             else:
-                self._post_receive(source)
+                inbound[source].post_receive()
 
-    def close(self) -> None:
-        for request in filter(None, self._posted.values()):
-            request.Cancel()
-            request.Test()
-
-    def _post_receive(self, source: int) -> None:
-        buffer = self._buffers.get(source)
-        if buffer is None:
-            buffer = self._buffers[source] = bytearray(self._wire.packet_bytes)
-        receive = map(self._wire.irecv, (buffer,), (source,), _ALWAYS_PACKET_TAG)
-        (self._posted[source],), self._is_read[source] = receive, False
-
-    def _read(self, source: int) -> None:
-        buffer = self._buffers[source]
-        serial, group, tag, length, split, fragments, mpi_tag, pieces, needs_seal = _unpack(buffer)
-        end, message = _HEAD + length, self._latest.get(source)
+    def read(self, stream: Inbound) -> None:
+        """Handle the packet that has come."""
+        source, buffer, message = stream.source, stream.buffer, stream.latest
+        group, tag, length, split, fragments, mpi_tag, pieces, needs_seal = _unpack(buffer)
+        end = _HEAD + length
         if group == FRAGMENT:
             self._fragments.setdefault(source, {})[tag] = buffer[_HEAD:end]
             self._on_fragment()
-        else:
-            if message is None or message.serial != serial:
-                if fragments and any(self._fragments[source].values()):
-                    parts = map(self._fragments[source].get, range(fragments))
-                    buffer = bytearray().join([buffer[:_HEAD], *parts, buffer[_HEAD:end]])  # type: ignore[list-item]
-                    end = len(buffer)
-                header, eager = bytes(buffer[_HEAD : _HEAD + split]), buffer[_HEAD + split : end]
-                payload = Incoming(source, mpi_tag, pieces, needs_seal) if pieces else None
-                message = self._latest[source] = Message(source, serial, header, eager, payload)
-            if not message.is_delivered:
-                self._deliver((group, tag), message)
-            if group != CONTROL:
-                self.received[source] = serial
-            if fragments:
-                self._fragments.pop(source, None)
-        self._is_read[source], self._latest[source] = True, None
+            stream.is_read = True
+            return
+        if message is None:
+            if fragments and any(self._fragments[source].values()):
+                parts = map(self._fragments[source].get, range(fragments))
+                buffer = bytearray().join([buffer[:_HEAD], *parts, buffer[_HEAD:end]])  # type: ignore[list-item]
+                end = len(buffer)
+            header, eager = bytes(buffer[_HEAD : _HEAD + split]), buffer[_HEAD + split : end]
+            payload = Incoming(source, mpi_tag, pieces, needs_seal) if pieces else None
+            message = stream.latest = Message(source, header, eager, payload)
+        if not message.is_delivered:
+            self._deliver((group, tag), message)
+        if fragments:
+            self._fragments.pop(source, None)
+        stream.count, stream.is_read, stream.latest = stream.count + (group != CONTROL), True, None
+
+    def close(self) -> None:
+        for stream in self.inbound.values():
+            if not stream.is_read and stream.request:
+                stream.request.Cancel()
+                stream.request.Test()
+
+
+def _without_zeros(counts: dict[int, int]) -> dict[int, int]:
+    """A stream that a control message has opened must not look like progress."""
+    return {peer: count for peer, count in counts.items() if count}

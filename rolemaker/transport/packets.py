@@ -1,0 +1,99 @@
+"""The two ends of a stream of packets, and the usual case: a message that is one packet.
+
+``csrc/packets.c`` has compiled versions of the two functions here, which use the same fields.
+"""
+
+import itertools
+import struct
+
+from rolemaker._util.compiled import core
+from rolemaker._util.interrupts import END
+from rolemaker.transport.message import CONTROL, Address, Message
+from rolemaker.transport.wire import PACKET_TAG, Request, Wire
+
+# Address, bytes in this packet, bytes of header, fragments sent before this packet, and the
+# payload's MPI tag, count of pieces and whether it is borrowed.
+HEAD = struct.Struct("<qqIIIII?")
+NO_PAYLOAD = (0, 0, False)
+
+ALWAYS_PACKET_TAG = itertools.repeat(PACKET_TAG)
+_HEAD_BYTES, _pack, _unpack = HEAD.size, HEAD.pack, HEAD.unpack_from
+
+
+class Outbound:
+    """The stream to one peer."""
+
+    __slots__ = ("count", "dest", "isend", "requests")
+
+    def __init__(self, wire: Wire, dest: int) -> None:
+        self.dest, self.isend = dest, wire.isend
+        self.count = 0  # of messages, control messages apart
+        self.requests: list[Request] = []  # for packets that MPI may not have taken yet
+
+
+class Inbound:
+    """The stream from one peer, which has a receive of its own.
+
+    MPICH 5.0 over TCP loses messages to a receive that is posted for any source.
+    """
+
+    __slots__ = ("buffer", "count", "irecv", "is_read", "latest", "request", "source")
+
+    request: Request  # once a receive has been posted
+
+    def __init__(self, wire: Wire, source: int, count: int) -> None:
+        self.source, self.irecv = source, wire.irecv
+        self.count = count  # of messages, control messages apart
+        self.buffer = bytearray(wire.packet_bytes)
+        self.is_read = True  # then the next poll posts a receive, while it waits anyway
+        self.latest: Message | None = None  # while it is being delivered
+
+    def post_receive(self) -> None:
+        receive = map(self.irecv, (self.buffer,), (self.source,), ALWAYS_PACKET_TAG)
+        (self.request,), self.is_read = receive, False
+
+
+def send_packet(stream: Outbound, address: Address, header: bytes, eager: bytes) -> bool:
+    """Send a message that fits one packet. True if MPI has taken it already."""
+    (group, tag), split, requests = address, len(header), stream.requests
+    packet = _pack(group, tag, split + len(eager), split, 0, 0, 0, False) + header + eager
+    send = map(stream.isend, (packet,), (stream.dest,), ALWAYS_PACKET_TAG)
+    requests[END], stream.count = send, stream.count + (group != CONTROL)
+    return is_flushed(requests)
+
+
+def is_flushed(requests: list[Request]) -> bool:
+    """After a send: whether it is the only one, and complete. Then it is forgotten."""
+    if len(requests) == 1 and requests[0].Test():
+        if requests and not requests[-1]:  # unless a signal handler has just sent another
+            del requests[:]
+        return True
+    return False
+
+
+def take_packet(stream: Inbound, address: Address, taken: list[Message], polls: range) -> bool:
+    """Poll for the next packet. If it is a whole message for ``address``, add that to ``taken``.
+
+    Any other packet is left unread.
+    """
+    if stream.is_read:
+        stream.post_receive()
+    test = stream.request.Test
+    for _ in polls:
+        if test():
+            break
+    else:
+        return False
+    buffer = stream.buffer
+    group, tag, length, split, fragments, _, pieces, _ = _unpack(buffer)
+    if (group, tag) != address or fragments or pieces or stream.latest:
+        return False
+    middle, end = _HEAD_BYTES + split, _HEAD_BYTES + length
+    message = Message(stream.source, bytes(buffer[_HEAD_BYTES:middle]), buffer[middle:end], None)
+    taken[END], stream.count, stream.is_read = (message,), stream.count + 1, True
+    return True
+
+
+if core:
+    core.set_message_type(Message)
+    send_packet, take_packet = core.send_packet, core.take_packet
