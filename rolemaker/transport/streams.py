@@ -203,6 +203,13 @@ class Streams:
             self._fragments.pop(source, None)
         stream.count, stream.is_read, stream.latest = stream.count + (group != CONTROL), True, None
 
+    # Ending
+
+    def abandon(self, peer: int) -> Outbound | None:
+        """Forget the stream to a dead peer. MPI may still use its packets."""
+        self.backlog.discard(peer)
+        return self.outbound.pop(peer, None)
+
     def close(self) -> None:
         for stream in self.inbound.values():
             if not stream.is_read and stream.request:

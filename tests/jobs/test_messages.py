@@ -40,7 +40,7 @@ def test_a_sender_waits_at_the_limit_and_a_closed_group_frees_its_messages():
 def test_a_blocking_send_makes_no_copy_and_nobody_sleeps_while_it_moves(path):
     def body(job):
         world, x, sleeps = job.world, np.ones(4 << 20), []
-        moving = job._context.messenger._moving
+        moving = job._context.messenger._payloads.moving
         sleep, doorbell = time.sleep, type(job._context.messenger.bells.get(job.rank))
         time.sleep = lambda seconds: (sleeps.append(bool(moving)), sleep(seconds))
         if hasattr(doorbell, "sleep"):

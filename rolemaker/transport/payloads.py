@@ -1,0 +1,185 @@
+"""Moving large buffers: a message's payload, with its receipt and seal, or a collective's.
+
+The Messenger's lock guards all of this, and its ``progress`` drives it.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rolemaker._util.interrupts import END
+from rolemaker.transport.message import (
+    PIECE,
+    RECEIPT,
+    SEAL,
+    Incoming,
+    Message,
+    Outgoing,
+    Transfer,
+    divide,
+    pieces_of,
+)
+from rolemaker.transport.wire import Bytes, Request, Wire
+
+if TYPE_CHECKING:
+    from rolemaker.transport.messenger import Messenger
+
+_STILLNESS = 1.0  # a transfer that has not moved for so long waits for its peer: sleep is allowed
+_DROPPED = b"dropped"  # a receipt's header
+
+
+class Payloads:
+    def __init__(self, messenger: "Messenger", wire: Wire) -> None:
+        self.outgoing: dict[int, Outgoing] = {}  # by tag, until done
+        self.moving: dict[Transfer, None] = {}  # both ends have started these
+        self._messenger, self._lock, self._wire = messenger, messenger.lock, wire
+        self._tags = itertools.count()
+        self._unsealed: dict[tuple[int, int], Incoming] = {}  # by source and tag
+        self._dead: set[int] = set()
+
+    # Sending
+
+    def prepare(
+        self, message: Outgoing, is_paced: bool
+    ) -> tuple[tuple[int, int, bool], Iterable[Request]]:
+        """What the message's packet says of its payload, and the lazy sends of that."""
+        pieces = pieces_of(message.payload)
+        if pieces:
+            message.tag = message.tag or 1 + next(self._tags) % self._wire.tag_limit
+            self.outgoing[message.tag] = message
+        summary = (message.tag, len(pieces), message.needs_seal)
+        if is_paced:
+            message.unsent, pieces = pieces, []
+        where = map(itertools.repeat, (message.dest, message.tag))
+        return summary, map(self._wire.isend, pieces, *where)
+
+    def send_piece(self, message: Outgoing) -> None:
+        with self._lock:
+            if message.unsent:
+                piece = message.unsent.pop(0)
+                message.requests.append(self._wire.isend(piece, message.dest, message.tag))
+        self._messenger.ring(message.dest)
+
+    def give_back(self, message: Outgoing) -> None:
+        """End the loan of a borrowed payload. If it is not all sent, a copy follows it."""
+        with self._lock:
+            if message.is_started and message.needs_seal:
+                if message.seal is None:
+                    seal = Outgoing(message.dest, (SEAL, message.tag), b"", ())
+                    if message.finished < len(message.requests):
+                        seal.payload = message.payload
+                        seal.copy_payload()
+                    message.seal = seal
+                self._messenger.start(message.seal)
+
+    def note_receipt(self, tag: int, receipt: Message) -> None:
+        if outgoing := self.outgoing.get(tag):
+            outgoing.is_taken, self.moving[outgoing] = receipt.header != _DROPPED, None
+            self._messenger.stay_awake(_STILLNESS)
+
+    # Receiving
+
+    def expect_seal(self, incoming: Incoming) -> None:
+        self._unsealed[incoming.source, incoming.tag] = incoming
+
+    def note_seal(self, tag: int, seal: Message) -> None:
+        if sealed := self._unsealed.get((seal.source, tag)):
+            sealed.seal = seal
+        if not sealed or sealed.is_dropped:
+            self.drop(seal)
+
+    def receive_into(self, message: Message, buffers: Sequence[Bytes]) -> None:
+        """Fill buffers of the sizes that were sent. Wait for ``message.payload`` to be done."""
+        eager, payload = divide(buffers)
+        data, at = np.frombuffer(message.eager, np.uint8), 0
+        for buffer in eager:
+            buffer[:] = data[at : at + buffer.size]
+            at += buffer.size
+        if message.payload:
+            self._receive(message.payload, pieces_of(payload))
+
+    def drop(self, message: Message) -> None:
+        """Accept a payload that nobody wants, so that its sender's requests end."""
+        with self._lock:
+            if incoming := message.payload:
+                incoming.is_dropped = True
+                if not incoming.is_started:
+                    self._receive(incoming, [np.empty(PIECE, np.uint8)] * incoming.pieces)
+                if incoming.seal:
+                    self.drop(incoming.seal)
+
+    def drop_unsealed(self) -> None:
+        for incoming in list(self._unsealed.values()):
+            self.drop(Message(incoming.source, b"", bytearray(), incoming))
+
+    def _receive(self, incoming: Incoming, pieces: Sequence[object]) -> None:
+        with self._lock:
+            if not incoming.is_started and incoming.source not in self._dead:
+                receipt = _DROPPED if incoming.is_dropped else b""
+                self._messenger.post(incoming.source, (RECEIPT, incoming.tag), receipt)
+                where = map(itertools.repeat, (incoming.source, incoming.tag))
+                self.start_requests(incoming, map(self._wire.irecv, pieces, *where), pieces)
+
+    # Progress
+
+    def start_requests(
+        self, transfer: Transfer, requests: Iterable[Request], buffers: Sequence[object]
+    ) -> None:
+        """Start the lazy ``requests``, unless that has been done, and drive them from now on."""
+        with self._lock:
+            if not transfer.is_started:
+                transfer.buffers, moving = buffers, self.moving
+                transfer.requests[END], transfer.is_started, moving[transfer] = requests, True, None
+                self._messenger.stay_awake(_STILLNESS)
+
+    def advance(self, transfer: Transfer) -> None:
+        requests, messenger = transfer.requests, self._messenger
+        while transfer.finished < len(requests):
+            if not requests[transfer.finished].Test():
+                return
+            transfer.finished += 1
+            messenger.stay_awake(_STILLNESS)
+        if isinstance(transfer, Outgoing):
+            if transfer.unsent:
+                return
+            self.give_back(transfer)
+            self.outgoing.pop(transfer.tag, None)
+        elif isinstance(transfer, Incoming) and transfer.needs_seal:
+            if not (transfer.is_dropped or self._is_sealed(transfer)):
+                return
+            self._unsealed.pop((transfer.source, transfer.tag), None)
+        transfer.is_done, transfer.buffers = True, ()
+        del self.moving[transfer]
+        messenger.allow_sleep_if_idle()
+        messenger.ring(messenger.rank)
+
+    def _is_sealed(self, incoming: Incoming) -> bool:
+        if incoming.seal and (copy := incoming.seal.payload):
+            self._receive(copy, incoming.buffers)
+            return copy.is_done
+        return incoming.seal is not None
+
+    # Ending
+
+    def is_idle(self) -> bool:
+        """Whether every message's payload is through. A collective's may never be."""
+        return not (
+            any(outgoing.is_started for outgoing in self.outgoing.values())
+            or any(isinstance(transfer, Incoming) for transfer in self.moving)
+        )
+
+    def abandon(self, peer: int) -> list[Transfer]:
+        """Forget the transfers to and from a dead peer. MPI may still use their memory."""
+        self._dead.add(peer)
+        lost: list[Transfer] = [out for out in self.outgoing.values() if out.dest == peer]
+        lost += [t for t in self.moving if isinstance(t, Incoming) and t.source == peer]
+        self.outgoing = {tag: out for tag, out in self.outgoing.items() if out.dest != peer}
+        self.moving = {transfer: None for transfer in self.moving if transfer not in lost}
+        return lost
+
+    def detach(self, stand_in: Wire) -> list[Transfer]:
+        """Use ``stand_in`` in place of MPI. Returns the transfers that were still moving."""
+        lost, self.moving, self._wire = list(self.moving), {}, stand_in
+        return lost
