@@ -52,5 +52,5 @@ class Arrival:
         def is_out() -> bool:
             return not any(map(self._messenger.backlog, peers))
 
-        if not all([self._messenger.flush(peer, self._context.quick_polls) for peer in peers]):
+        if not all(map(self._context.flushes_soon, peers)):
             self._context.wait(self._work(), is_out, peers, is_moving_data=True)

@@ -28,7 +28,8 @@ class PointToPoint:
         self.warn_after = context.settings.warn_after
         self.take_message, self.see_through = context.take_message, context.see_through
         self.wait, self.time_limit = context.wait, context.time_limit
-        self.wake_monitor = context.wake_monitor
+        self.wake_monitor, self.flushes_soon = context.wake_monitor, context.flushes_soon
+        self.heard_from = context.membership.note_message_from
         self._comm, self._context, self._group = comm, context, comm.group
 
     def address(self, *name: Hashable) -> Address:
@@ -68,14 +69,6 @@ class PointToPoint:
         if departure := self.departures().get(peer):
             backoff.sleep_until(departure.takes_effect)
             raise reports.departed(self.roster, work(), {peer: departure})
-
-    def flushes_soon(self, peer: int) -> bool:
-        """Whether MPI takes the packets for ``peer`` in less time than a wait costs to begin."""
-        context, flush = self._context, self.messenger.flush
-        return flush(peer, context.quick_polls) or context.yield_until(flush, peer)
-
-    def heard_from(self, peer: int) -> None:
-        self._context.membership.note_message_from(peer)
 
     def await_sent(self, work: Work, message: Outgoing) -> None:
         """Wait until the receiver has asked for the payload, and then drive it across."""

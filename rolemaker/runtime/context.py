@@ -136,7 +136,7 @@ class Context:
         messenger = self.messenger
         if len(sources) == 1:
             (source,) = sources
-            if messenger.poll(address, source, taken, self.quick_polls) or self.yield_until(
+            if messenger.poll(address, source, taken, self.quick_polls) or self._yield_until(
                 messenger.poll, address, source, taken
             ):
                 return
@@ -144,7 +144,12 @@ class Context:
         while not messenger.take(address, sources, taken):
             self.wait(work, has_come, sources)
 
-    def yield_until(self, poll: Callable[..., bool], *arguments: object) -> bool:
+    def flushes_soon(self, peer: int) -> bool:
+        """Whether MPI takes the packets for ``peer`` within a few polls, so no wait is needed."""
+        flush = self.messenger.flush
+        return flush(peer, self.quick_polls) or self._yield_until(flush, peer)
+
+    def _yield_until(self, poll: Callable[..., bool], *arguments: object) -> bool:
         """Whether ``poll`` soon succeeds, with a yield before each try in place of spinning."""
         if self.is_oversubscribed:
             until = time.monotonic() + _QUICK_YIELDING
