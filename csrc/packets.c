@@ -1,27 +1,43 @@
-/* Sending and taking a message that is one packet: compiled versions of the two functions of
- * rolemaker/transport/packets.py, which also defines the streams and the packet's head.
+/* Messenger.post and Messenger.poll for the usual message: one packet, on a stream that is open.
+ * In any other case they call the Python methods, which define what both must do.
  *
- * The caller holds the messenger's lock. MPI is reached through mpi4py's methods, each of which
- * releases the GIL. No Python code runs in between, and so no signal handler does. */
+ * They work on the Python objects' own slots, under the same locks. MPI is reached through mpi4py's
+ * methods, each of which releases the GIL. Those run no Python code, and so no signal handler. */
 
 #include "core.h"
 
 enum { CONTROL = -1, PACKET_TAG = 0 };
 
-/* Where the fields of the head lie. All are little-endian. */
+/* Where the fields of packets.HEAD lie. All are little-endian. */
 enum { GROUP = 0, TAG = 8, LENGTH = 16, SPLIT = 20, FRAGMENTS = 24, PIECES = 32, HEAD_BYTES = 37 };
 
-#define FOR_EACH_NAME(DO)                                                                          \
-    DO(Test) DO(buffer) DO(count) DO(dest) DO(eager) DO(header) DO(irecv) DO(is_delivered)         \
-    DO(is_read) DO(isend) DO(latest) DO(payload) DO(request) DO(requests) DO(result) DO(source)
+enum { FAILED = -1, NO, YES, UNUSUAL }; /* an outcome; FAILED has an exception set */
 
-#define DECLARE(name) PyObject *name;
-static struct { FOR_EACH_NAME(DECLARE) } names;
+/* The classes, in the order that bind_messenger takes them, and the slots that are used here. */
+enum { Messenger, Streams, Outbound, Inbound, Message, CLASSES };
 
-static PyTypeObject *message_type;
+#define FOR_EACH_SLOT(DO)                                                                          \
+    DO(Messenger, lock) DO(Messenger, bells) DO(Messenger, activity) DO(Messenger, polls)          \
+    DO(Messenger, _in_progress) DO(Messenger, _streams) DO(Messenger, _queues)                     \
+    DO(Messenger, _unreachable) DO(Messenger, _is_closed)                                          \
+    DO(Streams, outbound) DO(Streams, inbound) DO(Streams, _most_at_once)                          \
+    DO(Outbound, isend) DO(Outbound, requests) DO(Outbound, count)                                 \
+    DO(Inbound, irecv) DO(Inbound, source) DO(Inbound, buffer) DO(Inbound, request)                \
+    DO(Inbound, is_read) DO(Inbound, latest) DO(Inbound, count)                                    \
+    DO(Message, source) DO(Message, header) DO(Message, eager) DO(Message, payload)                \
+    DO(Message, is_delivered) DO(Message, result)
 
-#define GET(object, name) PyObject_GetAttr(object, names.name)
-#define SET(object, name, value) (PyObject_SetAttr(object, names.name, value) == 0)
+#define FOR_EACH_METHOD(DO)                                                                        \
+    DO(Test) DO(acquire) DO(release) DO(ring) DO(_post) DO(_poll) DO(_note_backlog)
+
+#define DECLARE_OFFSET(class, name) Py_ssize_t class##_##name;
+#define DECLARE_NAME(name) PyObject *name;
+static struct { FOR_EACH_SLOT(DECLARE_OFFSET) } offsets;
+static struct { FOR_EACH_METHOD(DECLARE_NAME) } methods;
+static PyTypeObject *classes[CLASSES];
+static PyObject *one, *packet_tag, *no_bytes;
+
+#define SLOT(object, class, name) (*(PyObject **)((char *)(object) + offsets.class##_##name))
 
 static void store(char *bytes, int size, uint64_t value) {
     for (int at = 0; at < size; at++) bytes[at] = (char)(value >> 8 * at);
@@ -33,179 +49,232 @@ static int64_t load(const char *bytes, int size) {
     return (int64_t)value;
 }
 
-/* These helpers return false, NULL or -1 with an exception set, as Python's own functions do. */
-
 static bool parse_address(PyObject *address, int64_t *group, int64_t *tag) {
-    if (!PyTuple_Check(address) || PyTuple_GET_SIZE(address) != 2) {
-        PyErr_SetString(PyExc_TypeError, "an address is a group's id and a tag");
-        return false;
-    }
+    if (!PyTuple_Check(address) || PyTuple_GET_SIZE(address) != 2) return false;
     *group = PyLong_AsLongLong(PyTuple_GET_ITEM(address, 0));
-    if (*group == -1 && PyErr_Occurred()) return false;
-    *tag = PyLong_AsLongLong(PyTuple_GET_ITEM(address, 1));
-    return !(*tag == -1 && PyErr_Occurred());
+    *tag = PyErr_Occurred() ? -1 : PyLong_AsLongLong(PyTuple_GET_ITEM(address, 1));
+    if (!PyErr_Occurred()) return true;
+    PyErr_Clear(); /* the Python method will raise it again */
+    return false;
 }
 
-/* The truth of a result, which it releases. */
+static bool increment(PyObject **slot) {
+    PyObject *sum = PyNumber_Add(*slot, one);
+    if (sum) Py_SETREF(*slot, sum);
+    return sum != NULL;
+}
+
+/* The truth of a call's result, which it releases. */
 static int truth(PyObject *result) {
-    if (!result) return -1;
+    if (!result) return FAILED;
     int is_true = PyObject_IsTrue(result);
     Py_DECREF(result);
     return is_true;
 }
 
-static bool count_message(PyObject *stream) {
-    PyObject *old = GET(stream, count), *one = PyLong_FromLong(1);
-    PyObject *new = old ? PyNumber_Add(old, one) : NULL;
-    bool is_ok = new && SET(stream, count, new);
-    Py_XDECREF(old), Py_XDECREF(one), Py_XDECREF(new);
-    return is_ok;
+/* Release a lock, and pass an outcome on with its exception. */
+static int release(PyObject *lock, int outcome) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (truth(PyObject_CallMethodNoArgs(lock, methods.release)) == FAILED) outcome = FAILED;
+    if (type) PyErr_Restore(type, value, traceback);
+    return outcome;
 }
 
-/* The request of stream.<method>(data, stream.<peer>, PACKET_TAG). */
-static PyObject *start_request(PyObject *stream, PyObject *method, PyObject *data, PyObject *peer) {
-    PyObject *start = PyObject_GetAttr(stream, method);
-    PyObject *rank = start ? PyObject_GetAttr(stream, peer) : NULL;
-    PyObject *tag = PyLong_FromLong(PACKET_TAG), *arguments[] = {data, rank, tag};
-    PyObject *request = rank ? PyObject_Vectorcall(start, arguments, 3, NULL) : NULL;
-    Py_XDECREF(start), Py_XDECREF(rank), Py_XDECREF(tag);
-    return request;
+static PyObject *start_request(PyObject *method, PyObject *data, PyObject *peer) {
+    return PyObject_Vectorcall(method, (PyObject *[]){data, peer, packet_tag}, 3, NULL);
 }
 
 /* Whether a request completes within so many tests. */
 static int completes(PyObject *request, Py_ssize_t polls) {
-    int is_complete = 0;
-    while (!is_complete && polls-- > 0)
-        is_complete = truth(PyObject_CallMethodNoArgs(request, names.Test));
-    return is_complete;
+    int outcome = NO;
+    Py_INCREF(request);
+    while (outcome == NO && polls-- > 0)
+        outcome = truth(PyObject_CallMethodNoArgs(request, methods.Test));
+    Py_DECREF(request);
+    return outcome;
 }
-
-static PyObject *to_bool(int outcome) { return outcome < 0 ? NULL : PyBool_FromLong(outcome); }
 
 /* Sending */
 
 static PyObject *make_packet(int64_t group, int64_t tag, PyObject *header, PyObject *eager) {
-    Py_buffer body;
-    if (PyObject_GetBuffer(eager, &body, PyBUF_SIMPLE) < 0) return NULL;
-    Py_ssize_t split = PyBytes_GET_SIZE(header);
-    PyObject *packet = PyBytes_FromStringAndSize(NULL, HEAD_BYTES + split + body.len);
-    if (packet) {
-        char *bytes = memset(PyBytes_AS_STRING(packet), 0, HEAD_BYTES);
-        store(bytes + GROUP, 8, group);
-        store(bytes + TAG, 8, tag);
-        store(bytes + LENGTH, 4, split + body.len);
-        store(bytes + SPLIT, 4, split);
-        memcpy(bytes + HEAD_BYTES, PyBytes_AS_STRING(header), split);
-        if (body.len) memcpy(bytes + HEAD_BYTES + split, body.buf, body.len);
-    }
-    PyBuffer_Release(&body);
+    Py_ssize_t split = PyBytes_GET_SIZE(header), length = split + PyBytes_GET_SIZE(eager);
+    PyObject *packet = PyBytes_FromStringAndSize(NULL, HEAD_BYTES + length);
+    if (!packet) return NULL;
+    char *bytes = memset(PyBytes_AS_STRING(packet), 0, HEAD_BYTES);
+    store(bytes + GROUP, 8, group);
+    store(bytes + TAG, 8, tag);
+    store(bytes + LENGTH, 4, length);
+    store(bytes + SPLIT, 4, split);
+    memcpy(bytes + HEAD_BYTES, PyBytes_AS_STRING(header), split);
+    memcpy(bytes + HEAD_BYTES + split, PyBytes_AS_STRING(eager), length - split);
     return packet;
 }
 
-/* Whether a new request is the stream's only one, and complete. If not, the stream keeps it. */
-static int test_or_keep(PyObject *stream, PyObject *request) {
-    PyObject *requests = GET(stream, requests);
-    if (!requests) return -1;
-    Py_ssize_t earlier = PyList_Size(requests);
-    int is_out = earlier < 0 ? -1 : earlier ? 0 : completes(request, 1);
-    if (is_out == 0 && PyList_Append(requests, request) < 0) is_out = -1;
-    Py_DECREF(requests);
-    return is_out;
+/* Whether MPI takes the packet within so many polls. If not, the stream keeps its request. */
+static int send_packet(PyObject *stream, PyObject *dest, PyObject *packet, int polls) {
+    PyObject *request = start_request(SLOT(stream, Outbound, isend), packet, dest);
+    if (!request) return FAILED;
+    PyObject *earlier = SLOT(stream, Outbound, requests);
+    int outcome = FAILED;
+    if (increment(&SLOT(stream, Outbound, count)))
+        outcome = PyList_GET_SIZE(earlier) ? NO : completes(request, polls);
+    if (outcome == NO && PyList_Append(earlier, request) < 0) outcome = FAILED;
+    Py_DECREF(request);
+    return outcome;
 }
 
-static PyObject *send_packet(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    if (count != 4 || !PyBytes_Check(arguments[2]))
-        return PyErr_Format(PyExc_TypeError, "expected a stream, an address, and bytes twice");
-    PyObject *stream = arguments[0];
+static int post_under_lock(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
+    if (count < 3 || count > 5 || (count == 5 && !PyRange_Check(arguments[4]))) return UNUSUAL;
+    PyObject *dest = arguments[0], *address = arguments[1], *header = arguments[2];
+    PyObject *eager = count > 3 ? arguments[3] : no_bytes;
+    int polls = count > 4 ? (int)PyObject_Length(arguments[4]) : 1;
     int64_t group, tag;
-    if (!parse_address(arguments[1], &group, &tag)) return NULL;
-    PyObject *packet = make_packet(group, tag, arguments[2], arguments[3]);
-    PyObject *request = packet ? start_request(stream, names.isend, packet, names.dest) : NULL;
-    int is_out = -1;
-    if (request && (group == CONTROL || count_message(stream)))
-        is_out = test_or_keep(stream, request);
-    Py_XDECREF(packet), Py_XDECREF(request);
-    return to_bool(is_out);
+    PyObject *streams = SLOT(self, Messenger, _streams);
+    PyObject *stream = PyDict_GetItem(SLOT(streams, Streams, outbound), dest);
+    if (!stream || !parse_address(address, &group, &tag) || group == CONTROL) return UNUSUAL;
+    if (!PyBytes_Check(header) || !PyBytes_Check(eager)) return UNUSUAL;
+    Py_ssize_t most = PyLong_AsSsize_t(SLOT(streams, Streams, _most_at_once));
+    if (PyBytes_GET_SIZE(header) + PyBytes_GET_SIZE(eager) > most) return UNUSUAL;
+    if (PySet_Contains(SLOT(self, Messenger, _unreachable), dest)) return UNUSUAL;
+    PyObject *packet = make_packet(group, tag, header, eager);
+    if (!packet) return FAILED;
+    Py_INCREF(stream);
+    int outcome = send_packet(stream, dest, packet, polls);
+    Py_DECREF(stream), Py_DECREF(packet);
+    return outcome == FAILED || !increment(&SLOT(self, Messenger, activity)) ? FAILED : outcome;
 }
 
 /* Taking */
 
-/* Whether a packet comes within so many polls. It first posts a receive, if none is posted. */
-static int packet_comes(PyObject *stream, PyObject *buffer, Py_ssize_t polls) {
-    int is_read = truth(GET(stream, is_read)), has_come = -1;
-    if (is_read < 0) return -1;
-    PyObject *request =
-        is_read ? start_request(stream, names.irecv, buffer, names.source) : GET(stream, request);
-    if (request && (!is_read || (SET(stream, request, request) && SET(stream, is_read, Py_False))))
-        has_come = completes(request, polls);
-    Py_XDECREF(request);
-    return has_come;
+static bool post_receive(PyObject *stream) {
+    PyObject *buffer = SLOT(stream, Inbound, buffer), *source = SLOT(stream, Inbound, source);
+    PyObject *request = start_request(SLOT(stream, Inbound, irecv), buffer, source);
+    if (!request) return false;
+    Py_SETREF(SLOT(stream, Inbound, is_read), Py_NewRef(Py_False));
+    Py_XSETREF(SLOT(stream, Inbound, request), request);
+    return true;
 }
 
 /* A Message, made without its __init__, which is Python code. */
-static PyObject *make_message(PyObject *stream, const char *body, int64_t split, int64_t length) {
-    PyObject *source = GET(stream, source);
-    PyObject *header = source ? PyBytes_FromStringAndSize(body, split) : NULL;
-    PyObject *eager = header ? PyByteArray_FromStringAndSize(body + split, length - split) : NULL;
-    PyObject *message = eager ? message_type->tp_alloc(message_type, 0) : NULL;
-    if (message && !(SET(message, source, source) && SET(message, header, header) &&
-                     SET(message, eager, eager) && SET(message, payload, Py_None) &&
-                     SET(message, is_delivered, Py_False) && SET(message, result, Py_None)))
-        Py_CLEAR(message);
-    Py_XDECREF(source), Py_XDECREF(header), Py_XDECREF(eager);
+static PyObject *make_message(PyObject *source, const char *body, int64_t split, int64_t length) {
+    PyObject *message = classes[Message]->tp_alloc(classes[Message], 0);
+    if (!message) return NULL;
+    SLOT(message, Message, source) = Py_NewRef(source);
+    SLOT(message, Message, payload) = Py_NewRef(Py_None);
+    SLOT(message, Message, is_delivered) = Py_NewRef(Py_False);
+    SLOT(message, Message, result) = Py_NewRef(Py_None);
+    PyObject **header = &SLOT(message, Message, header), **eager = &SLOT(message, Message, eager);
+    if ((*header = PyBytes_FromStringAndSize(body, split)))
+        *eager = PyByteArray_FromStringAndSize(body + split, length - split);
+    if (!*eager) Py_CLEAR(message);
     return message;
 }
 
-/* Whether the packet in the buffer is a whole message for this address, and is now taken. */
-static int take_if_expected(
-    PyObject *stream, PyObject *buffer, int64_t group, int64_t tag, PyObject *taken
-) {
-    if (!PyByteArray_Check(buffer) || PyByteArray_GET_SIZE(buffer) < HEAD_BYTES) return 0;
+/* Whether a packet comes, and is taken. If it is not a whole message for this address, it stays. */
+static int take_packet(PyObject *stream, int64_t group, int64_t tag, PyObject *taken, int polls) {
+    if (SLOT(stream, Inbound, latest) != Py_None) return UNUSUAL;
+    if (SLOT(stream, Inbound, is_read) == Py_True && !post_receive(stream)) return FAILED;
+    int has_come = completes(SLOT(stream, Inbound, request), polls);
+    if (has_come != YES) return has_come;
+    PyObject *buffer = SLOT(stream, Inbound, buffer), *source = SLOT(stream, Inbound, source);
     const char *bytes = PyByteArray_AS_STRING(buffer);
     int64_t length = load(bytes + LENGTH, 4), split = load(bytes + SPLIT, 4);
-    if (load(bytes + GROUP, 8) != group || load(bytes + TAG, 8) != tag) return 0;
-    if (load(bytes + FRAGMENTS, 4) || load(bytes + PIECES, 4)) return 0;
-    if (split > length || HEAD_BYTES + length > PyByteArray_GET_SIZE(buffer)) return 0;
-    int is_half_delivered = truth(GET(stream, latest));
-    if (is_half_delivered) return is_half_delivered < 0 ? -1 : 0;
-    PyObject *message = make_message(stream, bytes + HEAD_BYTES, split, length);
-    bool is_ok = message && PyList_Append(taken, message) == 0 && SET(stream, is_read, Py_True) &&
-                 count_message(stream);
+    if (load(bytes + GROUP, 8) != group || load(bytes + TAG, 8) != tag) return UNUSUAL;
+    if (load(bytes + FRAGMENTS, 4) || load(bytes + PIECES, 4)) return UNUSUAL;
+    if (split > length || HEAD_BYTES + length > PyByteArray_GET_SIZE(buffer)) return UNUSUAL;
+    PyObject *message = make_message(source, bytes + HEAD_BYTES, split, length);
+    bool is_taken = message && PyList_Append(taken, message) == 0;
     Py_XDECREF(message);
-    return is_ok ? 1 : -1;
+    if (!is_taken) return FAILED;
+    Py_SETREF(SLOT(stream, Inbound, is_read), Py_NewRef(Py_True));
+    return increment(&SLOT(stream, Inbound, count)) ? YES : FAILED;
 }
 
-static PyObject *take_packet(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    if (count != 4 || !message_type)
-        return PyErr_Format(PyExc_TypeError, "expected a stream, an address, a list and a range");
-    PyObject *stream = arguments[0];
+static int poll_under_lock(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
+    if (count != 4 || !PyRange_Check(arguments[3])) return UNUSUAL;
+    PyObject *address = arguments[0], *source = arguments[1], *taken = arguments[2];
+    int polls = (int)PyObject_Length(arguments[3]);
     int64_t group, tag;
-    if (!parse_address(arguments[1], &group, &tag)) return NULL;
-    Py_ssize_t polls = PyObject_Length(arguments[3]);
-    PyObject *buffer = polls < 0 ? NULL : GET(stream, buffer);
-    int outcome = buffer ? packet_comes(stream, buffer, polls) : -1;
-    if (outcome > 0) outcome = take_if_expected(stream, buffer, group, tag, arguments[2]);
-    Py_XDECREF(buffer);
-    return to_bool(outcome);
+    PyObject *streams = SLOT(self, Messenger, _streams);
+    PyObject *stream = PyDict_GetItem(SLOT(streams, Streams, inbound), source);
+    if (!stream || !parse_address(address, &group, &tag) || group == CONTROL) return UNUSUAL;
+    if (SLOT(self, Messenger, _is_closed) == Py_True) return UNUSUAL;
+    if (PyDict_GetItem(SLOT(self, Messenger, _queues), address)) return UNUSUAL;
+    PyObject *flag = SLOT(self, Messenger, _in_progress);
+    int is_entered = truth(PyObject_CallMethodOneArg(flag, methods.acquire, Py_False));
+    if (is_entered != YES) return is_entered == NO ? UNUSUAL : FAILED;
+    Py_INCREF(stream);
+    int outcome = take_packet(stream, group, tag, taken, polls);
+    Py_DECREF(stream);
+    if (outcome != FAILED && !increment(&SLOT(self, Messenger, polls))) outcome = FAILED;
+    if (outcome == YES && !increment(&SLOT(self, Messenger, activity))) outcome = FAILED;
+    return release(flag, outcome);
+}
+
+/* The two methods. The first argument is the messenger. */
+
+typedef int Step(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
+
+static int under_lock(Step *step, PyObject *const *arguments, Py_ssize_t count) {
+    if (count < 1 || !Py_IS_TYPE(arguments[0], classes[Messenger])) return UNUSUAL;
+    PyObject *self = arguments[0], *lock = SLOT(self, Messenger, lock);
+    if (truth(PyObject_CallMethodNoArgs(lock, methods.acquire)) == FAILED) return FAILED;
+    return release(lock, step(self, arguments + 1, count - 1));
+}
+
+static PyObject *post(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    int outcome = under_lock(post_under_lock, arguments, count);
+    if (outcome == UNUSUAL) return PyObject_VectorcallMethod(methods._post, arguments, count, NULL);
+    if (outcome == FAILED) return NULL;
+    PyObject *self = arguments[0], *dest = arguments[1];
+    if (outcome == NO && truth(PyObject_CallMethodOneArg(self, methods._note_backlog, dest)) < 0)
+        return NULL;
+    PyObject *bell = Py_XNewRef(PyDict_GetItem(SLOT(self, Messenger, bells), dest));
+    if (bell && truth(PyObject_CallMethodNoArgs(bell, methods.ring)) == FAILED) outcome = FAILED;
+    Py_XDECREF(bell);
+    return outcome == FAILED ? NULL : PyBool_FromLong(outcome);
+}
+
+static PyObject *poll_for(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    int outcome = under_lock(poll_under_lock, arguments, count);
+    if (outcome == UNUSUAL) return PyObject_VectorcallMethod(methods._poll, arguments, count, NULL);
+    return outcome == FAILED ? NULL : PyBool_FromLong(outcome);
 }
 
 /* The module */
 
-static PyObject *set_message_type(PyObject *module, PyObject *type) {
-    if (!PyType_Check(type)) return PyErr_Format(PyExc_TypeError, "expected the class Message");
-    Py_XSETREF(message_type, (PyTypeObject *)Py_NewRef(type));
+static bool find_slot(PyObject *class, const char *name, Py_ssize_t *offset) {
+    PyObject *slot = PyObject_GetAttrString(class, name);
+    if (!slot) return false;
+    bool is_slot = PyType_Check(class) && Py_IS_TYPE(slot, &PyMemberDescr_Type);
+    if (is_slot) *offset = ((PyMemberDescrObject *)slot)->d_member->offset;
+    else PyErr_Format(PyExc_TypeError, "%R has no slot %s", class, name);
+    Py_DECREF(slot);
+    return is_slot;
+}
+
+static PyObject *bind_messenger(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    if (count != CLASSES) return PyErr_Format(PyExc_TypeError, "expected %d classes", CLASSES);
+#define FIND(class, name) \
+    if (!find_slot(arguments[class], #name, &offsets.class##_##name)) return NULL;
+    FOR_EACH_SLOT(FIND)
+    for (int at = 0; at < CLASSES; at++)
+        Py_XSETREF(classes[at], (PyTypeObject *)Py_NewRef(arguments[at]));
     Py_RETURN_NONE;
 }
 
 static PyMethodDef functions[] = {
-    {"send_packet", (PyCFunction)(void (*)(void))send_packet, METH_FASTCALL, NULL},
-    {"take_packet", (PyCFunction)(void (*)(void))take_packet, METH_FASTCALL, NULL},
-    {"set_message_type", set_message_type, METH_O, NULL},
+    {"messenger_post", (PyCFunction)(void (*)(void))post, METH_FASTCALL, NULL},
+    {"messenger_poll", (PyCFunction)(void (*)(void))poll_for, METH_FASTCALL, NULL},
+    {"bind_messenger", (PyCFunction)(void (*)(void))bind_messenger, METH_FASTCALL, NULL},
     {NULL},
 };
 
 int add_packets(PyObject *module) {
-#define INTERN(name) if (!(names.name = PyUnicode_InternFromString(#name))) return -1;
-    FOR_EACH_NAME(INTERN)
+#define INTERN(name) if (!(methods.name = PyUnicode_InternFromString(#name))) return -1;
+    FOR_EACH_METHOD(INTERN)
+    if (!(one = PyLong_FromLong(1)) || !(packet_tag = PyLong_FromLong(PACKET_TAG))) return -1;
+    if (!(no_bytes = PyBytes_FromString(""))) return -1;
     return PyModule_AddFunctions(module, functions);
 }

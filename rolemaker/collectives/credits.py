@@ -1,6 +1,8 @@
 """Flow control for small messages, so that a sender cannot fill a slow receiver's memory."""
 
-from collections import defaultdict
+import functools
+import math
+from collections.abc import Callable
 
 from rolemaker.collectives.point_to_point import PointToPoint
 from rolemaker.transport.message import Message
@@ -10,28 +12,43 @@ _STEP = UNRECEIVED_BYTES // 8  # a receiver reports each time that it has taken 
 _MESSAGE_COST = 256  # bytes that one takes at its receiver, besides its value
 
 
-class Credits:
-    """It counts running totals, so a report that an interrupt repeats does no harm."""
+class Account:
+    """With one peer. It keeps running totals, so a report that an interrupt repeats is harmless."""
+
+    __slots__ = ("_report", "_reported", "_sent", "_taken", "limit")
+
+    def __init__(self, report: Callable[[bytes], object], limit: float) -> None:
+        self.limit = limit  # for the total that is sent
+        self._report = report
+        self._sent = self._taken = self._reported = 0
+
+    def note_sent(self, nbytes: int) -> None:
+        self._sent += nbytes + _MESSAGE_COST
+
+    def may_send(self) -> bool:
+        return self._sent <= self.limit
+
+    def note_taken(self, nbytes: int) -> None:
+        self._taken = total = self._taken + nbytes + _MESSAGE_COST
+        if total - self._reported >= _STEP:
+            self._report(b"%d" % total)
+            self._reported = total
+
+
+class Credits(dict[int, Account]):
+    """The accounts by peer, each opened when it is first used."""
 
     def __init__(self, peers: PointToPoint) -> None:
         self._messenger, self._address = peers.messenger, peers.address("credit")
-        self._sent: dict[int, int] = defaultdict(int)
-        self._acknowledged: dict[int, int] = defaultdict(int)
-        self._taken: dict[int, int] = defaultdict(int)
-        self._reported: dict[int, int] = defaultdict(int)
         self._messenger.subscribe(self._address, self._note_report)
 
-    def note_sent(self, dest: int, nbytes: int) -> None:
-        self._sent[dest] += nbytes + _MESSAGE_COST
+    def __missing__(self, peer: int) -> Account:
+        report = functools.partial(self._messenger.post, peer, self._address)
+        return self.setdefault(peer, Account(report, self._allowance(peer)))
 
-    def allow(self, dest: int) -> bool:
-        return self._sent[dest] - self._acknowledged[dest] <= UNRECEIVED_BYTES + _STEP
-
-    def note_taken(self, source: int, nbytes: int) -> None:
-        self._taken[source] = total = self._taken[source] + nbytes + _MESSAGE_COST
-        if total - self._reported[source] >= _STEP:
-            self._messenger.post(source, self._address, b"%d" % total)
-            self._reported[source] = total
+    def _allowance(self, peer: int) -> float:
+        """A process that waited for itself would wait for ever."""
+        return math.inf if peer == self._messenger.rank else UNRECEIVED_BYTES + _STEP
 
     def _note_report(self, message: Message) -> None:
-        self._acknowledged[message.source] = int(message.header)
+        self[message.source].limit = int(message.header) + self._allowance(message.source)

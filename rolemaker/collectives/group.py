@@ -242,7 +242,8 @@ class Group:
 
     def send(self, x: Any, dest: int, tag: int | str = 0, timeout: float | None = None) -> None:
         """Send an array or picklable object. Past 64 KiB this waits for ``dest`` to receive."""
-        self._join("send")
+        if self._comm is None:
+            self._join("send")
         self._sender.send(x, dest, tag, timeout)
 
     def isend(self, x: Any, dest: int, tag: int | str = 0) -> SendRequest:
@@ -255,7 +256,8 @@ class Group:
     ) -> Any:
         """The next value that ``source`` sent with ``tag``. An exception loses no message."""
         comm = self._comm or self._join("recv")
-        source = check_rank("source", source, comm.size)
+        if type(source) is not int:  # a whole number is checked once, when it is prepared
+            source = check_rank("source", source, comm.size)
         return self._receiver.receive(source, tag, timeout, out)[0]
 
     def recv_any(

@@ -3,13 +3,14 @@
 import functools
 import pickle
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from rolemaker._util import interrupts
 from rolemaker.collectives import buffers
-from rolemaker.collectives.buffers import Array, Spec, Unusable, as_bytes
+from rolemaker.collectives.buffers import Array, Spec, Unusable, as_bytes, check_rank
 from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.credits import Credits
 from rolemaker.collectives.point_to_point import PointToPoint, Work, check_tag
@@ -18,7 +19,8 @@ from rolemaker.health import threads
 from rolemaker.transport.message import Address, Message
 
 
-class _Inbox(NamedTuple):
+@dataclass(slots=True)
+class _Inbox:
     address: Address
     senders: Collection[int]
     label: str
@@ -41,47 +43,45 @@ class Receiver:
         comm.check_usable("recv_any" if source is None else "recv", False)
         if type(tag) is not int:
             check_tag(tag)
-        address, senders, label = comm.prepared[self._inbox, source, tag]
+        inbox: _Inbox = comm.prepared[self._inbox, source, tag]
         if timeout is not None:
             peers.time_limit(timeout)
-        target = None if out is None else self._target(label, out)
-        if comm.size == 1 and source is None:
-            self._check_not_hopeless(label, address)
+        target, out_spec = (None, None) if out is None else self._target(inbox.label, out)
+        if source is None and comm.size == 1:
+            self._check_not_hopeless(inbox.label, inbox.address)
         taken: list[Message] = []
         work: list[Work] = []
 
         def get_work() -> Work:
-            work[:] = work or [peers.work(label, timeout)]
+            work[:] = work or [peers.work(inbox.label, timeout)]
             return work[0]
 
         try:
-            peers.take_message(address, senders, taken, get_work)
+            peers.take_message(inbox.address, inbox.senders, taken, get_work)
             message = taken[0]
-            spec, fits = comm.prepared[_decode, message.header, target and target[1]]
-            if target and not fits:
-                raise self._misfit(get_work(), message, spec, target[1])
+            spec, fits = comm.prepared[_decode, message.header, out_spec]
+            if out_spec and not fits:
+                raise self._misfit(get_work(), message, spec, out_spec)
             if message.payload:
-                content: Any = self._receive_payload(
-                    get_work(), message, spec, target and target[0]
-                )
+                data: Any = self._receive_payload(get_work(), message, spec, target)
             else:
-                content = message.eager
-                self._credits.note_taken(message.source, len(content))
+                data = message.eager
+                self._credits[message.source].note_taken(len(data))
             peers.heard_from(message.source)
             if target is None:
-                out = self._unpack(get_work, taken, spec, content)
-            elif content is not target[0]:
-                target[0][...] = np.ndarray(spec[2], spec[1], content)
+                out = self._unpack(get_work, taken, spec, data)
+            elif data is not target:
+                target[...] = np.ndarray(spec[2], spec[1], data)
             return out, self._indexes[message.source]
         except BaseException:
-            interrupts.shielded(
-                lambda: self._put_back(get_work(), address, taken, target and target[0])
-            )
+            interrupts.shielded(lambda: self._put_back(get_work(), inbox.address, taken, target))
             raise
 
     def _inbox(self, comm: Communicator, source: int | None, tag: int | str) -> _Inbox:
         call = "recv_any" if source is None else "recv"
-        senders = self._indexes.keys() if source is None else (self._peers.members[source],)
+        senders: Collection[int] = self._indexes.keys()
+        if source is not None:
+            senders = (self._peers.members[check_rank("source", source, comm.size)],)
         label = call if tag == 0 else f"{comm.group.name}.{call}(tag={tag!r:.40})"
         return _Inbox(self._peers.address_of_tag(tag), senders, label)
 

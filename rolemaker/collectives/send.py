@@ -1,14 +1,14 @@
 """send and isend."""
 
-import functools
 import pickle
 import time
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from rolemaker.collectives import buffers
 from rolemaker.collectives.buffers import Spec, Unusable, check_rank
 from rolemaker.collectives.communicator import Communicator
-from rolemaker.collectives.credits import UNRECEIVED_BYTES, Credits
+from rolemaker.collectives.credits import UNRECEIVED_BYTES, Account, Credits
 from rolemaker.collectives.point_to_point import PointToPoint, check_tag
 from rolemaker.errors import MismatchError
 from rolemaker.transport import backoff
@@ -47,49 +47,64 @@ class SendRequest:
         return not self._peers.messenger.backlog(self._dest)
 
 
-class _Route(NamedTuple):
+@dataclass(slots=True)
+class _Route:
     peer: int
     address: Address
     header: bytes
     has_payload: bool
+    account: Account
 
 
 class Sender:
     def __init__(self, comm: Communicator, peers: PointToPoint, credits: Credits) -> None:
         self._comm, self._peers, self._credits = comm, peers, credits
-        self._messenger = peers.messenger
+        self._messenger, self._post = peers.messenger, peers.messenger.post
+        self._polls = comm.context.quick_polls
         self._left_job, self._left_group = comm.context.membership.departures, comm.group.departures
 
     def send(self, x: Any, dest: int, tag: int | str, timeout: float | None) -> None:
-        peers = self._peers
         if timeout is not None:
-            peers.time_limit(timeout)
+            self._peers.time_limit(timeout)
         route, data = self._prepare(x, dest, tag)
-        peer = route.peer
         if route.has_payload:
-            is_borrowed = type(data) is not bytes  # a pickle is ours already
-            message = Outgoing(peer, route.address, route.header, [buffers.flat(data)], is_borrowed)
-            try:
-                self._messenger.start(message)
-                peers.await_sent(peers.work("send", timeout), message)
-            except BaseException:
-                peers.give_back([message])
-                raise
-        elif not (self._post(route, data) or peers.flushes_soon(peer)):
-            # A peer that is listening gets it now. For any other, the monitor carries on.
-            request, until = SendRequest(peers, peer, None), time.monotonic() + backoff.AWAKE
-            backoff.wait_until(lambda: request.test() or time.monotonic() > until)
-            if self._messenger.backlog(peer) >= _MOST_BACKLOG:
-                request.wait(timeout)
-            elif self._messenger.backlog(peer):
-                peers.wake_monitor()
-        if not self._credits.allow(peer):
-            work = peers.work("send", timeout)
-            work.advice = (
-                f"It has not received {UNRECEIVED_BYTES >> 20} MiB of earlier messages. Receive "
-                "those, or use isend, which has no limit."
-            )
-            peers.wait(work, functools.partial(self._credits.allow, peer), (peer,))
+            self._send_payload(route, data, timeout)
+        else:
+            eager = data if type(data) is bytes else data.tobytes()
+            is_out = self._post(route.peer, route.address, route.header, eager, self._polls)
+            route.account.note_sent(len(eager))
+            if not (is_out or self._peers.flushes_soon(route.peer)):
+                self._await_out(route.peer, timeout)
+        if not route.account.may_send():
+            self._await_credit(route, timeout)
+
+    def _send_payload(self, route: _Route, data: Any, timeout: float | None) -> None:
+        peers, is_borrowed = self._peers, type(data) is not bytes  # a pickle is ours already
+        payload = [buffers.flat(data)]
+        message = Outgoing(route.peer, route.address, route.header, payload, is_borrowed)
+        try:
+            self._messenger.start(message)
+            peers.await_sent(peers.work("send", timeout), message)
+        except BaseException:
+            peers.give_back([message])
+            raise
+
+    def _await_out(self, peer: int, timeout: float | None) -> None:
+        """A peer that is listening gets the packet now. For any other, the monitor carries on."""
+        request, until = SendRequest(self._peers, peer, None), time.monotonic() + backoff.AWAKE
+        backoff.wait_until(lambda: request.test() or time.monotonic() > until)
+        if self._messenger.backlog(peer) >= _MOST_BACKLOG:
+            request.wait(timeout)
+        elif self._messenger.backlog(peer):
+            self._peers.wake_monitor()
+
+    def _await_credit(self, route: _Route, timeout: float | None) -> None:
+        work = self._peers.work("send", timeout)
+        work.advice = (
+            f"It has not received {UNRECEIVED_BYTES >> 20} MiB of earlier messages. Receive "
+            "those, or use isend, which has no limit."
+        )
+        self._peers.wait(work, route.account.may_send, (route.peer,))
 
     def isend(self, x: Any, dest: int, tag: int | str) -> SendRequest:
         route, data = self._prepare(x, dest, tag)
@@ -100,7 +115,9 @@ class Sender:
                 message.copy_payload()
             self._messenger.start(message)
         else:
-            self._post(route, data)
+            eager = data if type(data) is bytes else data.tobytes()
+            self._post(route.peer, route.address, route.header, eager)
+            route.account.note_sent(len(eager))
         if self._messenger.has_sends_pending():
             self._peers.wake_monitor()
         return SendRequest(self._peers, route.peer, message)
@@ -116,22 +133,18 @@ class Sender:
         except Unusable as error:
             raise MismatchError(f"{comm.group.name}.send was given {error}.") from None
         route = comm.prepared[self._route, dest, tag, spec]
-        if route.peer in self._left_job or route.peer in self._left_group:
-            self._peers.raise_if_left(lambda: self._peers.work("send", 0), route.peer)
+        if self._left_job or self._left_group:
+            self._check_has_not_left(route.peer)
         return route, data
 
-    def _post(self, route: _Route, data: Any) -> bool:
-        peer, address, header, _ = route
-        data = data if type(data) is bytes else data.tobytes()
-        is_out = self._messenger.post(peer, address, header, data)
-        if peer != self._peers.rank:
-            self._credits.note_sent(peer, len(data))
-        return is_out
+    def _check_has_not_left(self, peer: int) -> None:
+        if peer in self._left_job or peer in self._left_group:
+            self._peers.raise_if_left(lambda: self._peers.work("send", 0), peer)
 
     def _route(self, comm: Communicator, dest: int, tag: int | str, spec: Spec) -> _Route:
-        self._peers.follow([self._peers.members[check_rank("dest", dest, comm.size)]])
+        peer = self._peers.members[check_rank("dest", dest, comm.size)]
+        self._peers.follow([peer])
         header = pickle.dumps(buffers.portable(spec), pickle.HIGHEST_PROTOCOL)
         has_payload = buffers.nbytes(spec) > EAGER_BYTES and dest != comm.rank
-        return _Route(
-            self._peers.members[dest], self._peers.address_of_tag(tag), header, has_payload
-        )
+        address = self._peers.address_of_tag(tag)
+        return _Route(peer, address, header, has_payload, self._credits[peer])

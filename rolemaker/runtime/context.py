@@ -30,8 +30,9 @@ if TYPE_CHECKING:
 TICK = 0.1  # how soon a process that computes or sleeps answers its peers
 BUSY_TICK = 0.005  # while it has sends pending, and no wait drives them
 LOAN_PATIENCE = 5.0  # for which an interrupt is held while MPI writes to the caller's array
-_QUICK_POLLS = 128  # 40 µs or more, in which most messages that are expected come
-_QUICK_YIELDING = 100e-6  # the same, where processes share cores
+_QUICK_POLLS = 128  # in one hold of the messenger's lock: 10 µs or more
+_SHARED_POLLS = 16  # for a message, where processes share cores: about as long as one yield
+_QUICK_WAIT = 100e-6  # most messages that are expected come within this
 
 _kept_for_mpi: list[object] = []  # memory that abandoned requests may still use
 
@@ -64,6 +65,7 @@ class Context:
         self.stalls = StallDetector(messenger, self.membership, self.roster, settings.warn_after)
         self._spin = 0.0 if self.is_oversubscribed else backoff.SPIN
         self.quick_polls = range(1 if self.is_oversubscribed else _QUICK_POLLS)
+        self._receive_polls = range(_SHARED_POLLS if self.is_oversubscribed else _QUICK_POLLS)
         self._is_freed = self._is_monitor_dozing = False
         self._alarm = threading.Lock()  # the monitor sleeps on it; an Event is not interrupt-safe
         self._monitor: threading.Thread | None = None
@@ -136,9 +138,10 @@ class Context:
         messenger = self.messenger
         if len(sources) == 1:
             (source,) = sources
-            if messenger.poll(address, source, taken, self.quick_polls) or self._yield_until(
-                messenger.poll, address, source, taken
-            ):
+            poll, polls = messenger.poll, self._receive_polls
+            if poll(address, source, taken, polls):
+                return
+            if _succeeds_soon(poll, address, source, taken, polls):
                 return
         work, has_come = get_work(), functools.partial(messenger.peek, address, sources)
         while not messenger.take(address, sources, taken):
@@ -146,18 +149,8 @@ class Context:
 
     def flushes_soon(self, peer: int) -> bool:
         """Whether MPI takes the packets for ``peer`` within a few polls, so no wait is needed."""
-        flush = self.messenger.flush
-        return flush(peer, self.quick_polls) or self._yield_until(flush, peer)
-
-    def _yield_until(self, poll: Callable[..., bool], *arguments: object) -> bool:
-        """Whether ``poll`` soon succeeds, with a yield before each try in place of spinning."""
-        if self.is_oversubscribed:
-            until = time.monotonic() + _QUICK_YIELDING
-            while time.monotonic() < until:
-                os.sched_yield()
-                if poll(*arguments, self.quick_polls):
-                    return True
-        return False
+        flush, polls = self.messenger.flush, self.quick_polls
+        return flush(peer, polls) or _succeeds_soon(flush, peer, polls)
 
     def see_through(self, work: Work, is_done: Callable[[], object], nbytes: int) -> bool:
         """With an exception on its way out: first let MPI finish with the caller's array.
@@ -244,6 +237,16 @@ class Context:
         if self._monitor:
             self._monitor.join()
         self._connection.free()
+
+
+def _succeeds_soon(poll: Callable[..., bool], *arguments: object) -> bool:
+    """Keep polling for a moment, which costs far less to begin than a wait."""
+    until = time.monotonic() + _QUICK_WAIT
+    while time.monotonic() < until:
+        os.sched_yield()  # the peer may be waiting for this core
+        if poll(*arguments):
+            return True
+    return False
 
 
 def loan_patience(nbytes: int) -> float:

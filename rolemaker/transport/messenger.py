@@ -10,11 +10,13 @@ import itertools
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
+from types import MethodType
 
+from rolemaker._util.compiled import core
 from rolemaker._util.interrupts import END, Section
 from rolemaker.transport.doorbell import Doorbell
 from rolemaker.transport.message import CONTROL, RECEIPT, SEAL, Address, Message, Outgoing, Transfer
-from rolemaker.transport.packets import take_packet
+from rolemaker.transport.packets import ONCE, Inbound, Outbound, take_packet
 from rolemaker.transport.payloads import Payloads
 from rolemaker.transport.streams import Streams
 from rolemaker.transport.wire import MemoryNetwork, Wire
@@ -26,14 +28,27 @@ Handler = Callable[[Message], None]
 
 
 class Messenger:
+    """``post`` and ``poll`` are compiled, if possible, and leave all that is unusual to Python."""
+
+    # ``csrc/packets.c`` uses these.
+    __slots__ = (
+        *("__dict__", "activity", "bells", "lock", "polls"),
+        *("_in_progress", "_is_closed", "_queues", "_streams", "_unreachable"),
+    )
+
     def __init__(self, wire: Wire, bells: Mapping[int, Doorbell]) -> None:
         self.rank, self.size = wire.rank, wire.size
-        self.bells = bells  # of the processes on this host
+        self.bells = dict(bells)  # of the processes on this host
         self.awake_until = 0.0  # 0 while nothing is in flight
         self.activity = 0  # messages that this process chose to send or take
         self.polls = 0
         self._section = Section()
         self.lock = self._section.lock  # handlers run under it, so it guards their state too
+        self._in_progress = self._section.entry(_PROGRESS)
+        self.post, self.poll = self._post, self._poll
+        if core:
+            self.post = MethodType(core.messenger_post, self)
+            self.poll = MethodType(core.messenger_poll, self)
         self._streams = self._new_streams(wire)
         self._payloads = payloads = Payloads(self, wire)
         self.send_piece, self.give_back = payloads.send_piece, payloads.give_back
@@ -52,8 +67,13 @@ class Messenger:
 
     # Sending
 
-    def post(self, dest: int, address: Address, header: bytes, eager: bytes = b"") -> bool:
-        """Send a message that has no payload. True if it is out of this process's hands."""
+    def _post(
+        self, dest: int, address: Address, header: bytes, eager: bytes = b"", polls: range = ONCE
+    ) -> bool:
+        """Send a message that has no payload. True if it is out of this process's hands.
+
+        That may take several ``polls``: Open MPI ends most sends only once the peer has read them.
+        """
         with self.lock:
             if dest in self._unreachable and address[0] != RECEIPT:
                 return True
@@ -61,9 +81,9 @@ class Messenger:
             if dest == self.rank:
                 self._deliver(address, Message(dest, header, bytearray(eager), None))
                 return True
-            is_out = self._streams.post(dest, address, header, eager)
+            is_out = self._streams.post(dest, address, header, eager, polls)
             if not is_out:
-                self.stay_awake(_STILLNESS)
+                self._note_backlog(dest)
         if bell := self.bells.get(dest):
             bell.ring()
         return is_out
@@ -81,10 +101,15 @@ class Messenger:
                 if not self._streams.send(
                     dest, message.address, message.header, message.eager, payload, message, sends
                 ):
-                    self.stay_awake(_STILLNESS)
+                    self._note_backlog(dest)
             if not message.payload:
                 message.is_done = True
         self.ring(dest)
+
+    def _note_backlog(self, dest: int) -> None:
+        with self.lock:
+            self._streams.backlog.add(dest)
+            self.stay_awake(_STILLNESS)
 
     def backlog(self, dest: int) -> int:
         """About how many packets for ``dest`` MPI has not taken yet."""
@@ -136,7 +161,7 @@ class Messenger:
                 del by_source[source]
             return True
 
-    def poll(self, address: Address, source: int, taken: list[Message], polls: range) -> bool:
+    def _poll(self, address: Address, source: int, taken: list[Message], polls: range) -> bool:
         """As ``take``, but it also polls for the next packet, and takes that if it fits."""
         with self.lock:
             if address in self._queues and self.take(address, (source,), taken):
@@ -295,3 +320,7 @@ class Messenger:
             self._streams = self._new_streams(stand_in)
             self._unreachable, self.bells, self.awake_until = set(range(self.size)), {}, 0.0
             return kept
+
+
+if core:
+    core.bind_messenger(Messenger, Streams, Outbound, Inbound, Message)

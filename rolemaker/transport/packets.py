@@ -1,12 +1,11 @@
 """The two ends of a stream of packets, and the usual case: a message that is one packet.
 
-``csrc/packets.c`` has compiled versions of the two functions here, which use the same fields.
+``csrc/packets.c`` does what the two functions here do, on the same fields.
 """
 
 import itertools
 import struct
 
-from rolemaker._util.compiled import core
 from rolemaker._util.interrupts import END
 from rolemaker.transport.message import CONTROL, Address, Message
 from rolemaker.transport.wire import PACKET_TAG, Request, Wire
@@ -16,6 +15,7 @@ from rolemaker.transport.wire import PACKET_TAG, Request, Wire
 HEAD = struct.Struct("<qqIIIII?")
 NO_PAYLOAD = (0, 0, False)
 
+ONCE = range(1)
 ALWAYS_PACKET_TAG = itertools.repeat(PACKET_TAG)
 _HEAD_BYTES, _pack, _unpack = HEAD.size, HEAD.pack, HEAD.unpack_from
 
@@ -53,21 +53,26 @@ class Inbound:
         (self.request,), self.is_read = receive, False
 
 
-def send_packet(stream: Outbound, address: Address, header: bytes, eager: bytes) -> bool:
-    """Send a message that fits one packet. True if MPI has taken it already."""
+def send_packet(
+    stream: Outbound, address: Address, header: bytes, eager: bytes, polls: range
+) -> bool:
+    """Send a message that fits one packet. True if MPI takes it within so many polls."""
     (group, tag), split, requests = address, len(header), stream.requests
     packet = _pack(group, tag, split + len(eager), split, 0, 0, 0, False) + header + eager
     send = map(stream.isend, (packet,), (stream.dest,), ALWAYS_PACKET_TAG)
     requests[END], stream.count = send, stream.count + (group != CONTROL)
-    return is_flushed(requests)
+    return is_flushed(requests, polls)
 
 
-def is_flushed(requests: list[Request]) -> bool:
-    """After a send: whether it is the only one, and complete. Then it is forgotten."""
-    if len(requests) == 1 and requests[0].Test():
-        if requests and not requests[-1]:  # unless a signal handler has just sent another
-            del requests[:]
-        return True
+def is_flushed(requests: list[Request], polls: range) -> bool:
+    """After a send: whether it is the only one, and completes. Then it is forgotten."""
+    if len(requests) == 1:
+        request = requests[0]
+        for _ in polls:
+            if request.Test():
+                if requests and not requests[-1]:  # unless a signal handler has just sent another
+                    del requests[:]
+                return True
     return False
 
 
@@ -90,10 +95,6 @@ def take_packet(stream: Inbound, address: Address, taken: list[Message], polls: 
         return False
     middle, end = _HEAD_BYTES + split, _HEAD_BYTES + length
     message = Message(stream.source, bytes(buffer[_HEAD_BYTES:middle]), buffer[middle:end], None)
-    taken[END], stream.count, stream.is_read = (message,), stream.count + 1, True
+    count = stream.count + (group != CONTROL)
+    taken[END], stream.count, stream.is_read = (message,), count, True
     return True
-
-
-if core:
-    core.set_message_type(Message)
-    send_packet, take_packet = core.send_packet, core.take_packet

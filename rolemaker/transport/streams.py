@@ -13,6 +13,7 @@ from rolemaker.transport.packets import (
     ALWAYS_PACKET_TAG,
     HEAD,
     NO_PAYLOAD,
+    ONCE,
     Inbound,
     Outbound,
     is_flushed,
@@ -37,6 +38,9 @@ class _ByPeer(dict[int, _Stream]):
 
 
 class Streams:
+    # ``csrc/packets.c`` uses these.
+    __slots__ = ("__dict__", "_most_at_once", "inbound", "outbound")
+
     def __init__(
         self,
         wire: Wire,
@@ -64,14 +68,14 @@ class Streams:
 
     # Sending
 
-    def post(self, dest: int, address: Address, header: bytes, eager: bytes) -> bool:
-        """Send a message that has no payload. True if MPI has taken its packets already."""
+    def post(self, dest: int, address: Address, header: bytes, eager: bytes, polls: range) -> bool:
+        """Send a message that has no payload. Unless MPI has taken its packets, returns False.
+
+        The caller must then add ``dest`` to the ``backlog``.
+        """
         if len(header) + len(eager) > self._most_at_once:
             return self.send(dest, address, header, eager, NO_PAYLOAD, Transfer(), ())
-        if send_packet(self.outbound[dest], address, header, eager):
-            return True
-        self.backlog.add(dest)
-        return False
+        return send_packet(self.outbound[dest], address, header, eager, polls)
 
     def send(
         self,
@@ -94,10 +98,7 @@ class Streams:
         new = map(stream.isend, packets, (dest,) * len(packets), ALWAYS_PACKET_TAG)
         start = new, sends, True
         (queue[END], pieces[END], transfer.is_started), stream.count = start, stream.count + step
-        if is_flushed(queue):
-            return True
-        self.backlog.add(dest)
-        return False
+        return is_flushed(queue, ONCE)
 
     def _leading_fragments(
         self, header: bytes, eager: bytes, dest: int

@@ -1,7 +1,6 @@
-"""The compiled and the Python functions for one-packet messages, which must be interchangeable."""
+"""The messenger's compiled ``post`` and ``poll``, which must do just what the Python ones do."""
 
 import functools
-import runpy
 import sys
 from types import SimpleNamespace
 
@@ -9,34 +8,31 @@ import numpy as np
 import pytest
 from interrupting import EachPlace
 
+from rolemaker import RoleMakerError
 from rolemaker._util import compiled
-from rolemaker.transport import messenger, packets, streams
+from rolemaker.transport import messenger, packets
 from rolemaker.transport.message import CONTROL, Message, Outgoing
-from rolemaker.transport.messenger import Messenger
 from rolemaker.transport.wire import MemoryNetwork
 
 ADDRESS, POLLS = (2**63 - 1, -5), range(2)
 
 
 @pytest.fixture
-def in_python(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(compiled, "core", None)
-        return SimpleNamespace(**runpy.run_path(packets.__file__))
+def wires():
+    return MemoryNetwork(2).wires
 
 
 @pytest.fixture(params=["Python", "compiled"])
-def version(request, in_python):
-    if request.param == "compiled" and not compiled.core:
+def pair(request, wires, monkeypatch):
+    """A sender and a receiver, with the stream between them open."""
+    if request.param == "Python":
+        monkeypatch.setattr(messenger, "core", None)
+    elif not compiled.core:
         pytest.skip("needs the extension")
-    return in_python if request.param == "Python" else compiled.core
-
-
-@pytest.fixture
-def pair(version, monkeypatch):
-    monkeypatch.setattr(streams, "send_packet", version.send_packet)
-    monkeypatch.setattr(messenger, "take_packet", version.take_packet)
-    return [Messenger(wire, {}) for wire in MemoryNetwork(2).wires]
+    sender, receiver = (messenger.Messenger(wire, {}) for wire in wires)
+    sender.post(1, (CONTROL, 0), b"")
+    assert receiver.poll((CONTROL, 0), 0, [], POLLS)
+    return sender, receiver
 
 
 def take_all(receiver, address):
@@ -46,12 +42,12 @@ def take_all(receiver, address):
     return taken
 
 
-def test_both_versions_use_one_wire_format(version):
-    wires, taken = MemoryNetwork(2).wires, []
+def test_the_wire_format(pair, wires):
+    (sender, receiver), taken = pair, []
     packet = packets.HEAD.pack(*ADDRESS, 304, 4, 0, *packets.NO_PAYLOAD) + b"head" + b"x" * 300
-    assert version.send_packet(packets.Outbound(wires[0], 1), ADDRESS, b"head", b"x" * 300)
+    assert sender.post(1, ADDRESS, b"head", b"x" * 300)
     assert list(wires[1].unmatched[0, 0]) == [packet]
-    assert version.take_packet(packets.Inbound(wires[1], 0, 0), ADDRESS, taken, POLLS)
+    assert receiver.poll(ADDRESS, 0, taken, POLLS)
     expected = Message(0, b"head", bytearray(b"x" * 300), None)
     for field in Message.__slots__:
         assert repr(getattr(taken[0], field)) == repr(getattr(expected, field))
@@ -73,15 +69,39 @@ def test_every_kind_of_message_keeps_its_place_and_is_counted(pair):
         (b"", 4, False),
     ]
     assert [m.header for m in take_all(receiver, (7, ADDRESS[1]))] == [b"another group"]
+    assert (sender.activity, receiver.activity) == (6, 6)  # the receiver took the opening one too
     assert (sender.positions(), receiver.positions()) == (({1: 6}, {}), ({}, {0: 6}))
 
 
-def test_a_packet_that_mpi_has_not_taken_is_kept_until_it_is(version):
-    wire, answers = MemoryNetwork(2).wires[0], [False]
-    wire.isend = lambda *_: SimpleNamespace(Test=answers.pop)
-    stream = packets.Outbound(wire, 1)
-    assert not any(version.send_packet(stream, ADDRESS, b"", b"") for _ in range(2))
-    assert len(stream.requests) == stream.count == 2
+def test_a_packet_that_mpi_has_not_taken_is_kept_until_it_is(pair):
+    sender, answers = pair[0], [True, True, False, False]
+    sender._streams.outbound[1].isend = lambda *_: SimpleNamespace(Test=answers.pop)
+    assert not any(sender.post(1, ADDRESS, b"", b"", POLLS) for _ in range(2))
+    assert sender.backlog(1) == 2 and sender.has_sends_pending() and sender.is_transferring()
+    assert sender.flush(1, POLLS)
+    assert not (sender.backlog(1) or sender.has_sends_pending() or sender.is_transferring())
+
+
+def test_nothing_goes_to_a_peer_that_is_gone_and_a_closed_messenger_takes_nothing(pair):
+    sender, receiver = pair
+    sender.post(1, ADDRESS, b"dropped")
+    sender.stop_sending_to(1)
+    sender.post(1, ADDRESS, b"not sent")
+    receiver.close()
+    assert sender.positions()[0] == {1: 1}
+    assert not take_all(receiver, ADDRESS)
+
+
+def test_a_poll_within_another_is_refused_and_an_error_leaves_no_lock_held(pair):
+    sender, receiver = pair
+    stream, poll = receiver._streams.inbound[0], lambda *_: receiver.poll(ADDRESS, 0, [], POLLS)
+    irecv, stream.irecv = stream.irecv, poll
+    with pytest.raises(RoleMakerError, match="from a signal handler"):
+        poll()
+    stream.irecv = irecv
+    sender.post(1, ADDRESS, b"")
+    assert poll()
+    assert not receiver.lock._is_owned()
 
 
 def test_an_interrupt_neither_loses_nor_repeats_a_message(pair):
@@ -98,7 +118,7 @@ def test_an_interrupt_neither_loses_nor_repeats_a_message(pair):
                 pass
     assert [int(message.header) for message in taken] == list(range(count))
     assert receiver.positions()[1] == {0: count}
-    assert 50 < len(tracer.places) < count
+    assert 30 < len(tracer.places) < count
 
 
 def test_no_reference_is_leaked(pair):
