@@ -69,7 +69,11 @@ class Receiver:
                 self._credits[message.source].note_taken(len(data))
             peers.heard_from(message.source)
             if target is None:
-                out = self._unpack(get_work, taken, spec, data)
+                try:
+                    out = buffers.unpack(spec, data)
+                except Exception as error:
+                    self._check_is_readable(get_work, taken, spec, data, error)
+                    raise
             elif data is not target:
                 target[...] = np.ndarray(spec[2], spec[1], data)
             return out, self._indexes[message.source]
@@ -109,14 +113,16 @@ class Receiver:
                 (taken[0].result,) = map(np.copy, (target,))  # in one step; see ``interrupts``
         self._messenger.put_back(address, taken)
 
-    def _unpack(
-        self, get_work: Callable[[], Work], taken: list[Message], spec: Spec, content: Any
-    ) -> Any:
-        try:
-            return buffers.unpack(spec, content)
-        except Exception as error:
-            if not interrupts.is_repeatable(error, buffers.unpack, spec, content):
-                raise
+    def _check_is_readable(
+        self,
+        get_work: Callable[[], Work],
+        taken: list[Message],
+        spec: Spec,
+        data: Any,
+        error: Exception,
+    ) -> None:
+        """Unless ``error`` was an interrupt, drop the message and say who sent it."""
+        if interrupts.is_repeatable(error, buffers.unpack, spec, data):
             sender = self._peers.roster.name(taken.pop().source)
             raise buffers.unreadable(get_work().label, sender, error) from error
 

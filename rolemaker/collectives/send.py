@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from rolemaker.collectives import buffers
 from rolemaker.collectives.buffers import Spec, Unusable, check_rank
 from rolemaker.collectives.communicator import Communicator
@@ -128,11 +130,15 @@ class Sender:
         if type(dest) is not int or type(tag) is not int:  # whole numbers are checked when prepared
             dest = check_rank("dest", dest, comm.size)
             check_tag(tag)
-        try:
-            spec, data = buffers.pack(x, EAGER_BYTES)
-        except Unusable as error:
-            raise MismatchError(f"{comm.group.name}.send was given {error}.") from None
-        route = comm.prepared[self._route, dest, tag, spec]
+        route, data = None, x
+        if type(x) is np.ndarray:
+            route = comm.prepared[self._small_array_route, dest, tag, x.dtype, x.shape]
+        if route is None:
+            try:
+                spec, data = buffers.pack(x, EAGER_BYTES)
+            except Unusable as error:
+                raise MismatchError(f"{comm.group.name}.send was given {error}.") from None
+            route = comm.prepared[self._route, dest, tag, spec]
         if self._left_job or self._left_group:
             self._check_has_not_left(route.peer)
         return route, data
@@ -140,6 +146,15 @@ class Sender:
     def _check_has_not_left(self, peer: int) -> None:
         if peer in self._left_job or peer in self._left_group:
             self._peers.raise_if_left(lambda: self._peers.work("send", 0), peer)
+
+    def _small_array_route(
+        self, comm: Communicator, dest: int, tag: int | str, dtype: Any, shape: tuple[int, ...]
+    ) -> _Route | None:
+        """None unless it is small and numeric. Such an array needs no packing."""
+        spec = (buffers.ARRAY, dtype, shape)
+        if dtype.kind in "biufc" and buffers.nbytes(spec) <= EAGER_BYTES:
+            return self._route(comm, dest, tag, spec)
+        return None
 
     def _route(self, comm: Communicator, dest: int, tag: int | str, spec: Spec) -> _Route:
         peer = self._peers.members[check_rank("dest", dest, comm.size)]

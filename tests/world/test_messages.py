@@ -22,6 +22,14 @@ def test_messages_keep_their_order_within_a_tag(world):
         assert_array_equal(world.recv(before, 1), np.full(size, before), strict=True)
 
 
+def test_a_small_array_arrives_whatever_its_strides_or_dtype(world):
+    after, before = neighbours(world)
+    x = np.arange(12).reshape(3, 4)
+    for sent in (x.T, x[::-1, ::2], x.astype(">f4"), x.astype(object), np.array(2.5)):
+        world.send(sent, after)
+        assert_array_equal(world.recv(before), sent, strict=True)
+
+
 def test_recv_any_gives_the_source(world):
     if world.rank:
         world.send(np.full(50_000, world.rank), 0)
