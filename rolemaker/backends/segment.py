@@ -27,8 +27,8 @@ def whole_lines(nbytes: int) -> int:
     return -(-nbytes // LINE) * LINE
 
 
-def segment_bytes(count: int, slot_bytes: int) -> int:
-    return (count + 1) * LINE + 2 * (count * _slot_stride(slot_bytes) + tuning.BLOCK_BYTES)
+def segment_bytes(count: int, slot_bytes: int, block_bytes: int) -> int:
+    return (count + 1) * LINE + 2 * (count * _slot_stride(slot_bytes) + block_bytes)
 
 
 def _slot_stride(slot_bytes: int) -> int:
@@ -40,7 +40,12 @@ class Segment:
     """One member's view. ``ranks`` are the world ranks of those that share it."""
 
     def __init__(
-        self, member: Member, memory: mmap.mmap, ranks: Sequence[int], slot_bytes: int
+        self,
+        member: Member,
+        memory: mmap.mmap,
+        ranks: Sequence[int],
+        slot_bytes: int,
+        block_bytes: int,
     ) -> None:
         context = member.context
         self.count, self.index = count, _ = len(ranks), ranks.index(context.rank)
@@ -52,7 +57,10 @@ class Segment:
         self.lines = [LINE // 8 * (1 + at) for at in range(count)]  # as places in ``words``
         self.slot_bytes, self.slot_stride = slot_bytes, _slot_stride(slot_bytes)
         self.block = count * self.slot_stride  # where it starts in an area, after the slots
-        everything, end = np.frombuffer(memory, np.uint8), segment_bytes(count, slot_bytes)
+        everything, end = (
+            np.frombuffer(memory, np.uint8),
+            segment_bytes(count, slot_bytes, block_bytes),
+        )
         self.areas: tuple[Bytes, ...] = tuple(everything[(count + 1) * LINE : end].reshape(2, -1))
         self.spare: Bytes = everything[end:]  # whatever else was asked for
         self._member, self._ranks = member, ranks

@@ -48,8 +48,9 @@ def open_backend(member: Member) -> Backend:
         [members[at] for at in host] for host in hosts if members.index(context.rank) in host
     )
     slot_bytes = tuning.slot_bytes(len(members), len(hosts) == 1)
-    spare = 0 if len(hosts) == 1 else hierarchical.SPARE_BYTES
-    size, is_leader = segment_bytes(len(local), slot_bytes) + spare, context.rank == local[0]
+    # Between hosts three blocks rotate, so they lie outside the two areas.
+    block, spare = (tuning.BLOCK_BYTES, 0) if len(hosts) == 1 else (0, hierarchical.SPARE_BYTES)
+    size, is_leader = segment_bytes(len(local), slot_bytes, block) + spare, context.rank == local[0]
     memory = None
     if len(members) == 1:
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
@@ -57,7 +58,7 @@ def open_backend(member: Member) -> Backend:
         memory = shared_memory.share(size, members.index(local[0]), is_leader, all_gather)
     else:
         all_gather(None)
-    segment = None if memory is None else Segment(member, memory, local, slot_bytes)
+    segment = None if memory is None else Segment(member, memory, local, slot_bytes, block)
     if segment and len(hosts) == 1:
         return shm.ShmBackend(segment)
     comm = new_comm(member, members, "bulk")

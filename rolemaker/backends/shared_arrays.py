@@ -22,7 +22,6 @@ from rolemaker.backends.segment import LINE
 from rolemaker.transport import shared_memory
 
 
-
 class Shortage(Exception):
     """Raised on every member."""
 

@@ -78,7 +78,9 @@ class Prober:
                 if source != self._membership.rank:
                     self.asked_at[purpose] = time.monotonic()
                 self._topic.tell([source], _Answer(serial, self._status()))
-            case _Answer(serial, status) if (held := self._probes.get(serial)) and (probe := held()):
+            case _Answer(serial, status) if (held := self._probes.get(serial)) and (
+                probe := held()
+            ):
                 probe.answers[source] = status
 
     def idle_time(self) -> float:

@@ -135,7 +135,7 @@ def test_a_push_counts_on_all_servers_or_none(tmp_path, how):
         (2, {"ROLEMAKER_TRANSPORT": "mpi"}, ["backends"]),
         (3, {"MPIR_CVAR_NUM_CLIQUES": "2"}, ["backends/hierarchical"]),
     ],
-    ids=["shm", "mpi", "hierarchical"],
+    ids=["shm", "plain", "hierarchical"],
 )
 def test_an_interrupted_collective_gives_nobody_a_wrong_value_or_a_locked_group(
     request, n, env, within

@@ -35,7 +35,7 @@ def regrouped(world, variant):
 
 @pytest.fixture(params=["compiled", "compiled cores crowd", "mixed", "mixed cores"])
 def group(world, request):
-    if world.transport != "shm" and request.param != "compiled":
+    if world.transport != "shm" and request.param != "mixed":
         pytest.skip("these differ only on shared memory")
     with regrouped(world, request.param) as group:
         yield group
