@@ -12,17 +12,36 @@
 #include <time.h>
 #include <unistd.h>
 
-/* A member's words, as in segment.py. The last three are kept once for either parity. */
+/* The segment's first line, as in segment.py. */
+typedef struct {
+    _Alignas(128) _Atomic uint32_t bell;
+    _Atomic int64_t given_up;
+} Header;
+
+/* A member's line, as in segment.py. Arrays of two have an entry for each area. */
 typedef struct {
     _Alignas(128) _Atomic int64_t counter;
     int64_t fingerprint[2], tag[2], length[2];
     _Atomic int64_t core; /* on which it last ran, plus 1 */
-    char *x[2];           /* for a Pull, as is the next */
-    _Atomic bool has_withdrawn;
+    _Atomic int64_t is_writing;
+    char *x[2]; /* the address of its input, for a Pull */
 } Line;
 
 /* As in schedule.py: the codes of steps, the arrays that are not the call's, and named tuples. */
-enum { END, REPEAT, ROUND, SIGNAL, WAIT, WAIT_ALL, COMBINE, NUMPY, PULL };
+enum {
+    END,
+    REPEAT,
+    ROUND,
+    SIGNAL,
+    WAIT,
+    WAIT_ALL,
+    COMBINE,
+    NUMPY,
+    PULL,
+    CONFIRM,
+    START_WRITING,
+    STOP_WRITING
+};
 enum { ABSOLUTE = -2, AREA, X, OUT, RESULTS };
 enum { SCHEDULE_CODE, SCHEDULE_COMBINES, SCHEDULE_IS_LONG };
 enum { OP_HEAD, OP_TAG, OP_RECORD_BYTES, OP_TAILS };
@@ -30,6 +49,7 @@ enum { TAIL_SCHEDULE, TAIL_RESULTS, TAIL_GIVES, TAIL_ON_OUT };
 enum { RESULT_SHAPE, RESULT_DTYPE, RESULT_WRAP };
 enum { GIVES_OUT, GIVES_ONE, GIVES_LIST };
 
+#define NEVER INT64_MAX /* as a step: only an error ends the wait */
 #define FIELD PyTuple_GET_ITEM
 #define INTEGER(tuple, field) PyLong_AsLong(FIELD(tuple, field))
 
@@ -39,8 +59,8 @@ enum { GIVES_OUT, GIVES_ONE, GIVES_LIST };
 
 struct Executor {
     PyObject_HEAD
-    PyObject *areas, *wait_at_length, *messenger;
-    _Atomic uint32_t *bell;
+    PyObject *areas, *segment, *messenger;
+    Header *header;
     Line *lines;
     int count, index, parity;
     Py_ssize_t slot_stride;
@@ -93,17 +113,19 @@ static inline bool has_reached(Executor *self, int member, int64_t step) {
     return atomic_load_explicit(&self->lines[member].counter, memory_order_acquire) >= step;
 }
 
+static inline bool shares_cores(Executor *self) { return self->spin == 0; }
+
 static void publish_step(Executor *self) {
-    if (!self->spin)
+    if (shares_cores(self))
         atomic_store_explicit(&self->lines[self->index].core, sched_getcpu() + 1,
                               memory_order_relaxed);
     atomic_store_explicit(&self->lines[self->index].counter, ++self->step, memory_order_release);
 }
 
 static void ring_bell(Executor *self) {
-    uint32_t armed = atomic_load(self->bell);
-    if (armed & 1 && atomic_compare_exchange_strong(self->bell, &armed, armed + 1))
-        syscall(SYS_futex, self->bell, FUTEX_WAKE, INT_MAX);
+    uint32_t armed = atomic_load(&self->header->bell);
+    if (armed & 1 && atomic_compare_exchange_strong(&self->header->bell, &armed, armed + 1))
+        syscall(SYS_futex, &self->header->bell, FUTEX_WAKE, INT_MAX);
 }
 
 /* Whether all who are behind are on other cores. Then a yield could only run those who wait too. */
@@ -118,7 +140,7 @@ static bool are_all_elsewhere(Executor *self, int64_t step) {
 }
 
 static int wait_for(Executor *self, int member, int64_t step, bool is_for_all) {
-    for (int spins = self->spin ? SPINS_WITH_GIL : 1; spins; spins--)
+    for (int spins = shares_cores(self) ? 1 : SPINS_WITH_GIL; spins; spins--)
         if (has_reached(self, member, step))
             return 0;
     release_gil(self);
@@ -131,8 +153,7 @@ static int wait_for(Executor *self, int member, int64_t step, bool is_for_all) {
             sched_yield();
         else { /* deadlines, reports and sleeping are Python's */
             take_gil(self);
-            if (status_of(
-                    PyObject_CallFunction(self->wait_at_length, "iL", member, (long long)step)))
+            if (status_of(PyObject_CallMethod(self->segment, "wait_at_length", "il", member, step)))
                 return -1;
         }
     }
@@ -140,7 +161,6 @@ static int wait_for(Executor *self, int member, int64_t step, bool is_for_all) {
 }
 
 static int wait_for_all(Executor *self) {
-    atomic_thread_fence(memory_order_acquire); /* so a withdrawal during our reads is seen */
     for (int member = 0; member < self->count; member++)
         if (!has_reached(self, member, self->step) && wait_for(self, member, self->step, true) < 0)
             return -1;
@@ -168,11 +188,12 @@ static int arrive(Executor *self, int64_t fingerprint, int64_t tag, int64_t leng
     return is_agreed;
 }
 
-/* As _or_withdraw: after a failure, take the last step back, if there was one since `first`. */
-static void withdraw(Executor *self, int64_t first) {
-    atomic_store(&self->lines[self->index].counter, self->step - (self->step > first));
-    atomic_store(&self->lines[self->index].has_withdrawn, true);
-    atomic_thread_fence(memory_order_seq_cst);
+static int confirm(Executor *self) {
+    atomic_thread_fence(memory_order_seq_cst); /* behind all that this member read or marked */
+    if (!atomic_load(&self->header->given_up))
+        return 0;
+    take_gil(self);
+    return status_of(PyObject_CallMethod(self->segment, "confirm", NULL));
 }
 
 /* Schedules */
@@ -245,8 +266,10 @@ static int run_pull(Executor *self, const Pull *step, int64_t window, Arrays arr
         return 0;
     int error = errno;
     /* If the sender has died or given up, waiting for it ends in the error that says so. */
-    if (error == ESRCH || atomic_load(&self->lines[step->member].has_withdrawn))
-        return wait_for(self, step->member, INT64_MAX, false);
+    if (error == ESRCH)
+        return wait_for(self, step->member, NEVER, false);
+    if (confirm(self) < 0)
+        return -1;
     take_gil(self);
     errno = error;
     return status_of(PyErr_SetFromErrno(PyExc_OSError));
@@ -299,6 +322,14 @@ static int run_schedule(Executor *self, PyObject *schedule, Arrays arrays, doubl
             code = (const int64_t *)&step->spans[step->sources + step->targets];
             break;
         }
+        case CONFIRM:
+            if (confirm(self) < 0)
+                return -1;
+            break;
+        case START_WRITING:
+        case STOP_WRITING:
+            atomic_store(&self->lines[self->index].is_writing, code[-1] == START_WRITING);
+            break;
         case PULL:
             if (run_pull(self, (const Pull *)code, window, arrays) < 0)
                 return -1;
@@ -352,16 +383,13 @@ static PyObject *run_tail(Executor *self, PyObject *tail, PyObject *x, PyObject 
     PyObject *results = FIELD(tail, TAIL_RESULTS), *value = NULL;
     PyObject *items[RESULTS + PyTuple_GET_SIZE(results)];
     Arrays arrays = {items, RESULTS};
-    int64_t first = self->step;
     for (items[X] = x, items[OUT] = target; arrays.count < RESULTS + PyTuple_GET_SIZE(results);) {
         if (!(items[arrays.count] = allocate(FIELD(results, arrays.count - RESULTS))))
             goto done;
         arrays.count++;
     }
-    if (run_schedule(self, FIELD(tail, TAIL_SCHEDULE), arrays, divisor) < 0) {
-        withdraw(self, first);
+    if (run_schedule(self, FIELD(tail, TAIL_SCHEDULE), arrays, divisor) < 0)
         goto done;
-    }
     take_gil(self);
     value = value_of(tail, items + RESULTS, out);
 done:
@@ -372,7 +400,6 @@ done:
 
 PyObject *call_op(Executor *self, PyObject *op, int64_t fingerprint, PyObject *x, PyObject *target,
                   PyObject *out, double divisor) {
-    int64_t first = self->step;
     uint64_t tags;
     self->parity ^= 1;
     if (x != Py_None)
@@ -381,7 +408,6 @@ PyObject *call_op(Executor *self, PyObject *op, int64_t fingerprint, PyObject *x
         return NULL;
     switch (arrive(self, fingerprint, INTEGER(op, OP_TAG), INTEGER(op, OP_RECORD_BYTES), &tags)) {
     case -1:
-        withdraw(self, first);
         return NULL;
     case 0:
         Py_RETURN_NOTIMPLEMENTED;
@@ -452,21 +478,20 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
     PyArrayObject *lines;
     if (!PyArg_ParseTuple(arguments, "O!O!iinddOO", &PyArray_Type, &lines, &PyTuple_Type,
                           &parsed.areas, &parsed.count, &parsed.index, &parsed.slot_stride,
-                          &parsed.spin, &parsed.patience, &parsed.wait_at_length,
-                          &parsed.messenger) ||
+                          &parsed.spin, &parsed.patience, &parsed.segment, &parsed.messenger) ||
         !(self = (Executor *)type->tp_alloc(type, 0)))
         return NULL;
     parsed.ob_base = self->ob_base;
-    parsed.bell = PyArray_DATA(lines); /* the areas keep the same mapping alive */
+    parsed.header = PyArray_DATA(lines); /* the areas keep the same mapping alive */
     parsed.lines = (Line *)PyArray_DATA(lines) + 1;
-    Py_INCREF(parsed.areas), Py_INCREF(parsed.wait_at_length), Py_INCREF(parsed.messenger);
+    Py_INCREF(parsed.areas), Py_INCREF(parsed.segment), Py_INCREF(parsed.messenger);
     *self = parsed;
     return (PyObject *)self;
 }
 
 static void destroy(Executor *self) {
     Py_DECREF(self->areas);
-    Py_DECREF(self->wait_at_length);
+    Py_DECREF(self->segment);
     Py_DECREF(self->messenger);
     Py_TYPE(self)->tp_free(self);
 }

@@ -13,7 +13,7 @@ enum { SCHEDULED_OP, SCHEDULED_SIGNATURE };    /* as in communicator.py */
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
-    PyObject *parts; /* the constructor's arguments, which own all of the next two lines */
+    PyObject *parts; /* the constructor's arguments, which keep the objects below alive */
     PyObject *comm, *cold_call, *prepared, *view_tensor, *allocations;
     Executor *executor;
     PyObject **entered, **finished, **revocation; /* slots of the GroupState */
@@ -122,12 +122,13 @@ static int find_key(WarmPath *self, PyObject *const *arguments, Py_ssize_t count
     if (!is_usable_timeout(arguments[TIMEOUT]))
         return 0;
     for (int at = X; at <= OUT; at++) {
-        int has_key = hash_operand(self, at < count ? arguments[at] : Py_None, &hash, arrays++);
+        int has_key =
+            hash_operand(self, at < count ? arguments[at] : Py_None, &hash, &arrays[at - X]);
         if (has_key < 1)
             return has_key;
     }
-    if (arrays[-2] != Py_None && arrays[-1] != Py_None)
-        hash = hash_overlap(hash, (PyArrayObject *)arrays[-2], (PyArrayObject *)arrays[-1]);
+    if (arrays[0] != Py_None && arrays[1] != Py_None)
+        hash = hash_overlap(hash, (PyArrayObject *)arrays[0], (PyArrayObject *)arrays[1]);
     for (PyObject *const *option = arguments + OPTIONS; option < arguments + count; option++) {
         int overflow;
         if (PyUnicode_CheckExact(*option))

@@ -10,7 +10,7 @@ from rolemaker._util.digests import digest
 from rolemaker.backends import tuning
 from rolemaker.backends.base import Array
 from rolemaker.backends.schedule import Code, Combine, Repeat, Schedule, Step, Wait, schedule
-from rolemaker.backends.segment import FINGERPRINT, LENGTH, TAG, Segment
+from rolemaker.backends.segment import FINGERPRINT, IS_WRITING, LENGTH, TAG, Segment
 
 GIVES_OUT, GIVES_ONE, GIVES_LIST = range(3)  # with no results, the last two give None
 
@@ -87,14 +87,14 @@ class Executor:
         """``x`` and ``target`` are plain arrays, or None. NotImplemented if fingerprints differ."""
         self._parity ^= 1
         self._run(op.head.steps, (x, target), divisor)
-        if not self._or_withdraw(self._arrive, fingerprint, op.tag, op.record_bytes):
+        if not self._arrive(fingerprint, op.tag, op.record_bytes):
             return NotImplemented
         tags = [self._words[line + TAG + self._parity] for line in self._lines]
         tail = op.tails[hash(repr(tags)) | 1 if all(tags) else 0]
         if not isinstance(tail, Tail):
             return tail(x, target, out)
         arrays = [np.empty(shape, dtype) for shape, dtype, _ in tail.results]
-        self._or_withdraw(self._run, tail.schedule.steps, (x, target, *arrays), divisor)
+        self._run(tail.schedule.steps, (x, target, *arrays), divisor)
         if tail.gives == GIVES_OUT:
             return tail.on_out(out) if tail.on_out else out
         wraps = (result.wrap for result in tail.results)
@@ -117,16 +117,6 @@ class Executor:
         area, stride = self._segment.areas[self._parity].data, self._segment.slot_stride
         lengths = (self._words[line + LENGTH + self._parity] for line in self._lines)
         return [bytes(area[at * stride : at * stride + size]) for at, size in enumerate(lengths)]
-
-    def _or_withdraw(self, part: Callable[..., Any], *arguments: Any) -> Any:
-        """If ``part`` raises, take its last step back. The caller may now change its arrays, so
-        nobody who comes later may write to them, or finish with what it has read from them."""
-        first = self._step
-        try:
-            return part(*arguments)
-        except BaseException:
-            self._words[self._own] = self._step - (self._step > first)
-            raise
 
     def _arrive(self, fingerprint: int, tag: int, length: int) -> bool:
         words, own = self._words, self._own + self._parity
@@ -153,8 +143,12 @@ class Executor:
             elif step is Code.SIGNAL:
                 self._words[self._own] = self._step = self._step + 1
                 self._segment.bell.ring()
-            else:
+            elif step is Code.WAIT_ALL:
                 self._wait_for_all()
+            elif step is Code.CONFIRM:
+                self._segment.confirm()
+            else:
+                self._words[self._own + IS_WRITING] = step is Code.START_WRITING
 
     def _wait_for_all(self) -> None:
         for member, line in enumerate(self._lines):
@@ -172,7 +166,7 @@ def open_executor(segment: Segment) -> Executor:
         segment.index,
         segment.slot_stride,
         *segment.patience,
-        segment.wait_at_length,
+        segment,
         segment.messenger,
     )
     return executor

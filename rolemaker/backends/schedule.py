@@ -31,6 +31,10 @@ class Code(enum.IntEnum):
     COMBINE = 6
     NUMPY = 7  # a Combine that has no compiled kernel
     PULL = 8
+    # For schedules that use other members' own arrays; see ``Segment.give_up``.
+    CONFIRM = 9  # go on only if nobody has given the call up
+    START_WRITING = 10
+    STOP_WRITING = 11
 
 
 SYNCHRONIZE = (Code.SIGNAL, Code.WAIT_ALL)

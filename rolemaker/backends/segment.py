@@ -1,12 +1,13 @@
 """The memory that a group's members on one host share, and waiting for a member in it.
 
-Every member takes the same steps in the same order, and publishes how many it has taken. Each word
-has one writer. The two areas are used in turn, and each use ends with a wait for everyone, so
+Every member takes the same steps in the same order, and publishes how many it has taken. Only it
+writes to its line. The two areas are used in turn, and each use ends with a wait for everyone, so
 nobody overwrites what another may still read. docs/architecture.md has the layout.
 """
 
 import mmap
 import os
+import threading
 import time
 from collections.abc import Sequence
 
@@ -19,8 +20,10 @@ from rolemaker.transport.wire import Bytes
 
 LINE = 128  # two cache lines, which processors fetch together. No two members write to one.
 
-# A member's line starts with its counter. These words follow, each once for either parity.
-FINGERPRINT, TAG, LENGTH = 1, 3, 5
+# The first line holds the bell, and then the number of a call that a member has given up, or 0.
+_GIVEN_UP = 1
+# A member's line starts with its counter. The next three are pairs, with a word for each area.
+FINGERPRINT, TAG, LENGTH, IS_WRITING = 1, 3, 5, 8
 
 
 def whole_lines(nbytes: int) -> int:
@@ -66,7 +69,7 @@ class Segment:
         self._member, self._ranks = member, ranks
 
     def wait(self, member: int, step: int) -> None:
-        """Most waits end within this one's patience, for less than the waiting loop costs."""
+        """Spin and yield first: most waits end sooner than the waiting loop could be entered."""
         words, counter, began = self.words, self.lines[member], time.monotonic()
         spin, patience = self.patience
         while words[counter] < step:
@@ -83,3 +86,31 @@ class Segment:
         ]
         peers = (self._ranks[member],)
         self._member.context.wait(work, lambda: words[counter] >= step, peers, bell=self.bell)
+
+    def give_up(self) -> None:
+        """This member's call has failed, and its caller may now change its arrays.
+
+        Those who have read them must not finish, and any who is writing to them must stop first.
+        A writer sets its mark and then confirms, so at least one of the two sees the other.
+        """
+        words, work = self.words, self._member.work()
+        words[_GIVEN_UP], words[self.lines[self.index] + IS_WRITING] = work.number, 0
+        _fence()
+
+        def is_quiet() -> bool:
+            return not any(words[line + IS_WRITING] for line in self.lines)
+
+        if not is_quiet():
+            self._member.context.see_through(work, is_quiet, tuning.BLOCK_BYTES * self.count)
+
+    def confirm(self) -> None:
+        """If a member has given this call up, wait for the error that says why."""
+        _fence()
+        if 0 < self.words[_GIVEN_UP] <= self._member.group.entered:
+            self.words[self.lines[self.index] + IS_WRITING] = 0
+            self._member.context.wait(self._member.work(), bool, self._ranks)
+
+
+def _fence() -> None:
+    """Keep a load from overtaking the store before it, as taking any lock does."""
+    threading.Lock().acquire()

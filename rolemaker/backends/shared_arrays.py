@@ -27,7 +27,7 @@ class Shortage(Exception):
 
 
 class _Allocation(NamedTuple):
-    memory: Array  # a byte for each member, set once its array is gone, and then their parts
+    memory: Array  # starts with a flag for each member, which it sets when its array is gone
     address: int
     place: int
 
@@ -50,7 +50,7 @@ class SharedArrays:
         size = flags + self._count * part
         # Past this the kernel would not refuse, but kill a process.
         if size > (available := min(all_gather(memory.available()))):
-            raise Shortage(f"only {available / 2**20:,.0f} MiB of memory are free")
+            raise Shortage(f"only {available:,} are free")
         mapping = shared_memory.share(size, 0, self._index == 0, all_gather)
         if mapping is None:
             raise Shortage(

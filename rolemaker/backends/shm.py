@@ -42,6 +42,7 @@ class ShmBackend:
         self.check_in = self.executor.check_in
         self.arrays = SharedArrays(segment.count, segment.index)
         self.pids = shm_moves.readable_pids(self.executor)
+        self.give_up = segment.give_up
         self._segment = segment
 
     def close(self) -> None:

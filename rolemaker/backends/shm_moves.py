@@ -87,7 +87,7 @@ def direct(steps: Sequence[Combine | Pull]) -> list[Step]:
     """One copy, straight from the senders' arrays, which must then wait until all are done."""
     windows = max((-(-step.size // tuning.BLOCK_BYTES) for step in steps), default=1)
     chunked = [step._replace(chunk=tuning.BLOCK_BYTES) for step in steps]
-    return [Repeat(windows, chunked), *SYNCHRONIZE]
+    return [Repeat(windows, chunked), *SYNCHRONIZE, Code.CONFIRM]
 
 
 def readable_pids(executor: Executor) -> list[int] | None:

@@ -95,10 +95,11 @@ class Reducer:
             chunk, windows = self._cut(lanes, cells=self.count)
             totals = [self._cell(member, chunk) for member in range(self.count)]
             steps = self._combine_and_gather(lanes, sources, totals, chunk)
-            return [Repeat(windows, [Code.ROUND, *steps])]
+            return [Repeat(windows, [Code.ROUND, *steps]), Code.CONFIRM]
         chunk, windows = self._cut(lanes, cells=1)
         combine = self._finish(sources, targets, stop - start, chunk)
-        return [Repeat(windows, [combine]), *SYNCHRONIZE]
+        window: list[Step] = [Code.START_WRITING, Code.CONFIRM, combine, Code.STOP_WRITING]
+        return [Repeat(windows, window), *SYNCHRONIZE, Code.CONFIRM]
 
     def _lanes(self, count: int) -> Sequence[Share]:
         """Who combines what: the shares of a reduce-scatter, or else ``count`` equal runs of whole

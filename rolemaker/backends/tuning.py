@@ -65,8 +65,8 @@ OWN_WINDOW_BYTES = 128 << 10
 
 
 def prepared_ops(members: int) -> int:
-    """How many a group keeps, since preparing costs more than a small call. One kind of call has
-    up to four entries, of which some take a kilobyte for each member."""
+    """How many a group keeps, since preparing costs more than a small call. A call makes up to four
+    entries (its op, schedule, plan and warm key), and some take a kilobyte for each member."""
     return 4 * max(64, min(512, (16 << 10) // members))
 
 

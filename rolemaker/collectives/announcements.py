@@ -37,7 +37,7 @@ class Head(NamedTuple):
     longest: int  # of those values
     width: int  # of a cell
     place: int  # where its values lie one after another, if in an array of ``Group.empty``, or 0
-    kept: int  # bytes among them that are for itself
+    own_bytes: int  # those among them that it does not send
 
 
 @dataclass(frozen=True, slots=True)

@@ -146,8 +146,9 @@ class Communicator:
     def bind_scheduled(self, scheduled: Scheduled, x: Any, target: Any, out: Any) -> Bound:
         """From now on the warm path repeats this call by itself, if the arguments have a key.
 
-        So wherever they are plain arrays or numbers, ``x`` and ``target`` must only view them, and
-        ``scheduled`` must follow from what that key covers. csrc/warm_path.c says what it does.
+        The key covers the call's name and options, and for x and out their type, dtype, shape,
+        overlap, writability and place. ``scheduled`` must follow from those alone, and ``x`` and
+        ``target`` must be plain views. A repeat skips ``bind``, and any side effect of it.
         """
         if self._warm_path and (key := self._warm_path.key) is not None:
             self.prepared.keep(key, scheduled)
@@ -177,6 +178,8 @@ class Communicator:
         context, group = self.context, self.group
         if group.finished == group.entered:
             return
+        if self.shm:
+            interrupts.shielded(self.shm.give_up)
         if isinstance(cause, StallError | PeerError):
             context.membership.revoke(group, group.entered, copy.copy(cause), 0.0)
         else:

@@ -19,7 +19,8 @@ def bind(comm: Communicator, hint: None, shape: Any, dtype: Any) -> Bound:
     try:
         lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
         dtype = np.dtype(dtype)
-    except TypeError as error:
+        np.empty((0,) * len(lengths), dtype)  # refuses too many axes
+    except (TypeError, ValueError) as error:
         raise Unusable(f"{error}; pass a shape and a dtype as for np.empty") from None
     if min(lengths, default=0) < 0:
         raise Unusable(f"the shape {lengths}; pass lengths from 0 up")
@@ -39,7 +40,7 @@ def _run(comm: Communicator, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         return _private(comm, agreed, shape, dtype)
     except Shortage as shortage:
         raise ConfigError(
-            f"{comm.work().label} needs {nbytes / 2**20:,.0f} MiB for each of {comm.size} members, "
+            f"{comm.work().label} needs {nbytes:,} bytes for each of {comm.size} members, "
             f"but {shortage}. Ask for less, or drop arrays that are no longer needed."
         ) from None
 

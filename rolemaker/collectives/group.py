@@ -176,7 +176,7 @@ class Group:
     ) -> Any:
         """As ``all_reduce``, but only ``root`` gets the result; the others get None."""
         comm = self._comm or self._join("reduce")
-        return comm.call("reduce", timeout, reduce.bind, x, out, op, root)
+        return comm.call("reduce", timeout, reduce.bind, x, self._at(root, out), op, root)
 
     @typed_as(lambda: GroupCalls.reduce_scatter)
     def reduce_scatter(
@@ -201,7 +201,7 @@ class Group:
     ) -> Any:
         """A copy of the root's ``x``. The others' ``x`` is ignored."""
         comm = self._comm or self._join("broadcast")
-        return comm.call("broadcast", timeout, broadcast.bind, x, out, root)
+        return comm.call("broadcast", timeout, broadcast.bind, self._at(root, x), out, root)
 
     @typed_as(lambda: GroupCalls.gather)
     def gather(
@@ -209,7 +209,7 @@ class Group:
     ) -> Any:
         """As ``all_gather``, but only ``root`` gets the result; the others get None."""
         comm = self._comm or self._join("gather")
-        return comm.call("gather", timeout, gather.bind, x, out, root)
+        return comm.call("gather", timeout, gather.bind, x, self._at(root, out), root)
 
     @typed_as(lambda: GroupCalls.scatter)
     def scatter(
@@ -217,7 +217,7 @@ class Group:
     ) -> Any:
         """This member's item of the root's list, or its rows of the root's array."""
         comm = self._comm or self._join("scatter")
-        return comm.call("scatter", timeout, scatter.bind, x, out, root)
+        return comm.call("scatter", timeout, scatter.bind, self._at(root, x), out, root)
 
     @typed_as(lambda: GroupCalls.all_to_all)
     def all_to_all(self, x: Any, timeout: float | None = None, *, out: Any = None) -> Any:
@@ -338,6 +338,10 @@ class Group:
                     self._receiver = Receiver(comm, self._peers, credits)
                     self._comm = comm
         return self._comm
+
+    def _at(self, root: int, argument: Any) -> Any:
+        """An argument that only the root uses. Elsewhere even viewing a tensor would pin it."""
+        return None if type(root) is int and root != self._rank else argument
 
     def _is_needed(self) -> bool:
         return not self._is_closed or any(map(Group._is_needed, self._splits))

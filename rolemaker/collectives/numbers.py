@@ -61,8 +61,9 @@ class _NumberReduction:
 
     def run(self, x: Any, weight: float | None, out: Any) -> Any:
         comm = self._comm
+        # Members with plainer numbers check in once before they gather, so this one must too.
         if comm.shm and weight is None and not comm.backend.barrier(self.signature.fingerprint):
-            comm.disagree(self.signature)  # in that round, others may offer their numbers' bytes
+            comm.disagree(self.signature)
         return self.gather_and_combine(x, weight, out)
 
     def gather_and_combine(self, x: Any, weight: float | None = None, out: Any = None) -> Any:

@@ -44,6 +44,8 @@ def schedule(comm: Communicator, movement: "Movement") -> Scheduled:
     def fallback(x: Array | None, target: Array | None, out: Any) -> Any:
         data = (x.ravel(),) if x is not None and announced.lengths else ()
         target = target if movement.out_spec else None  # or this member's out is ignored
+        if target is not None and buffers.is_tensor(out):
+            buffers.note_written(out)
         return movement.finish(shm.executor.records(), data, out, target)
 
     def plan_tail(is_all_scheduled: bool) -> tuple[list[Step], Ending] | Fallback:
@@ -77,7 +79,7 @@ def _steps(shm: "ShmBackend", rank: int, movement: "Movement", plan: Plan) -> li
         copies: list[Combine | Pull] = [copy(*each) for each in own]
         for source, offset, nbytes, room in filter(lambda part: part.nbytes, reads):
             head = plan.heads[source]
-            offset += head.kept if source < rank else 0  # now from the start of its x
+            offset += head.own_bytes if source < rank else 0  # now from the start of its x
             if head.place:
                 copies.append(copy(shm.arrays.span_at(head.place + offset, BYTE), room, nbytes))
             else:

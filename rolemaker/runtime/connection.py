@@ -109,6 +109,7 @@ class Connection:
         return self._own is not None and self._own.Compare(comm) != MPI.UNEQUAL
 
     def free(self) -> None:
+        self.bells.clear()
         for comm in (self._own, self._parent):
             if comm:
                 comm.Free()

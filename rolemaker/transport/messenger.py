@@ -318,7 +318,8 @@ class Messenger:
             stand_in = MemoryNetwork(1).wires[0]
             kept = [*self._abandoned, *self._payloads.detach(stand_in)]
             self._streams = self._new_streams(stand_in)
-            self._unreachable, self.bells, self.awake_until = set(range(self.size)), {}, 0.0
+            self._unreachable, self.awake_until = set(range(self.size)), 0.0
+            self.bells.clear()  # so that their memory does not wait for the garbage collector
             return kept
 
 

@@ -127,8 +127,9 @@ def test_makers_and_groups_in_a_loop_leak_nothing(tmp_path):
     script = write_script(
         tmp_path,
         """
-        import threading, psutil
+        import gc, threading, psutil
         from mpi4py import MPI
+        gc.disable()  # mappings and files must not wait for it
         world = MPI.COMM_WORLD
         alone = world.Split(world.rank)
 

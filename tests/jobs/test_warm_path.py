@@ -13,9 +13,20 @@ from support import caught, need
 
 import rolemaker
 from rolemaker._util import compiled
+from rolemaker.backends import tuning
 from rolemaker.testing import run
 
 LENGTH = 200_000
+
+
+def interrupt_next_call(state, delay):
+    def handle(*_):
+        if state.entered != state.finished:
+            raise Tick
+        signal.setitimer(signal.ITIMER_REAL, delay)
+
+    signal.signal(signal.SIGALRM, handle)
+    signal.setitimer(signal.ITIMER_REAL, delay)
 
 
 @pytest.mark.parametrize("env", [{}, {compiled.SWITCH: "1"}], ids=["compiled", "numpy"])
@@ -28,7 +39,7 @@ def test_a_late_member_neither_uses_nor_writes_arrays_that_were_given_up(env):
             call(x, out=out), call(x, out=out)
             if job.rank == 0:
                 if how == "alarm":
-                    interrupt_next_call(group._comm.group)
+                    interrupt_next_call(group._comm.group, 0.01)
                 error = caught(call, x, out=out, timeout=None if how == "alarm" else 0.05)
                 x[:] = out[:] = -1
             job.world.barrier()
@@ -37,15 +48,6 @@ def test_a_late_member_neither_uses_nor_writes_arrays_that_were_given_up(env):
             job.world.barrier()
             assert job.rank or (out == -1).all()
             return type(error), f"{group.name}.{name}" in str(error)
-
-    def interrupt_next_call(state):
-        def handle(*_):
-            if state.entered != state.finished:
-                raise Tick
-            signal.setitimer(signal.ITIMER_REAL, 0.01)
-
-        signal.signal(signal.SIGALRM, handle)
-        signal.setitimer(signal.ITIMER_REAL, 0.01)
 
     def body(job):
         rolemaker.collectives.communicator.FAILURE_GRACE = 0.0
@@ -58,6 +60,35 @@ def test_a_late_member_neither_uses_nor_writes_arrays_that_were_given_up(env):
     first, late = run(body, 2, env=env)
     assert first == [(rolemaker.StallError, True), (Tick, False), (Tick, False)]
     assert late == [(rolemaker.StallError, True), *[(rolemaker.PeerError, True)] * 2]
+
+
+@pytest.mark.parametrize("env", [{}, {compiled.SWITCH: "1"}], ids=["compiled", "numpy"])
+def test_an_interrupt_at_any_moment_of_a_call_in_place_spoils_nothing(env):
+    """Nobody finishes with what the caller wrote afterwards, and nobody overwrites that."""
+
+    def attempt(job, delay):
+        with job.world.split(0) as group:
+            x = group.empty(20 * LENGTH, "f4")
+
+            def reduce_for_ever():
+                if job.rank == 0:
+                    interrupt_next_call(group._comm.group, delay)
+                while True:
+                    x[:] = 1
+                    assert group.all_reduce(x, out=x).max() == 3
+
+            error = caught(reduce_for_ever)
+            x[:] = 100
+            job.world.barrier()
+            return type(error), float(x.max())
+
+    def body(job):
+        rolemaker.collectives.communicator.FAILURE_GRACE = 0.0
+        # A handler runs within the compiled core's call only once a wait is handed to Python.
+        tuning.PATIENCE = tuning.PATIENCE_WITHOUT_CORE = (0.0, 0.0)
+        return {attempt(job, 0.001 + 0.003 * turn) for turn in range(12)}
+
+    assert run(body, 3, env=env) == [{(Tick, 100)}, *[{(rolemaker.PeerError, 100)}] * 2]
 
 
 def test_other_threads_run_during_a_wait_but_cannot_enter_the_group():
@@ -120,6 +151,10 @@ def test_repeated_torch_tensors():
         for each in (x, x, x.conj()):
             assert torch.equal(world.all_reduce(each), each * 2)
         versions = [world.all_reduce(x, out=x)._version for _ in range(3)]
+        versions += [world.scatter([x, x], out=x)._version for _ in range(3)]
+        ignored = torch.ones(1)
+        world.broadcast(ignored if job.rank else x)
+        ignored.resize_(1000)
         return versions == sorted(set(versions))
 
     assert run(body, 2, timeout=120) == [True, True]

@@ -14,21 +14,20 @@ def run_world_tests(n, env, only=""):
 
 def test_five_ranks_on_each_path(path, request):
     expected = {"shm": "shm", "plain": "mpi"}.get(request.node.callspec.id, "shm+mpi")
-    run_world_tests(5, path | {"EXPECTED_TRANSPORT": expected})
+    run_world_tests(5, path | {"EXPECTED_TRANSPORT": expected}, "not schedules")
 
 
 @pytest.mark.parametrize(("n", "expected"), [(1, "local"), (2, "shm"), (2, "mpi")])
 def test_small_worlds(n, expected):
     transport = "mpi" if expected == "mpi" else "auto"
-    run_world_tests(
-        n, {"EXPECTED_TRANSPORT": expected, "ROLEMAKER_TRANSPORT": transport}, "not thousands"
-    )
+    env = {"EXPECTED_TRANSPORT": expected, "ROLEMAKER_TRANSPORT": transport}
+    run_world_tests(n, env, "not thousands" + ("" if expected == "shm" else " and not schedules"))
 
 
-def test_the_paths_for_members_that_have_a_core_each():
-    run_world_tests(3, {"A_CORE_EACH": "1"}, "reductions or movement or numpy")
+def test_every_schedule():
+    run_world_tests(3, {"EXPECTED_TRANSPORT": "shm"}, "schedules")
 
 
 def test_three_hosts_whose_ranks_interleave(mpich):
     env = {"MPIR_CVAR_NUM_CLIQUES": "3", "EXPECTED_TRANSPORT": "shm+mpi"}
-    run_world_tests(4, env, "(reductions or movement or expected) and not many")
+    run_world_tests(4, env, "(reductions or movement or expected or 12001) and not many")

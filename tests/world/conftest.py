@@ -1,9 +1,6 @@
-import os
-
 import pytest
 
 import rolemaker
-from rolemaker._util import cpus
 
 
 def pytest_collection_modifyitems(items):
@@ -16,8 +13,6 @@ def job():
     def layout(rank, size):
         return "server" if rank % 3 == 1 else "worker"
 
-    if os.environ.get("A_CORE_EACH"):  # the paths for that, on a machine with fewer
-        cpus.count = lambda allowances: len(allowances)
     with rolemaker.init(layout) as job:
         yield job
 

@@ -26,7 +26,12 @@ def test_it_is_like_numpys(world, shape, dtype):
 
 @pytest.mark.parametrize(
     ("arguments", "expected"),
-    [((-1,), "lengths from 0 up"), ((2.5,), "as for np.empty"), ((2, object), "cannot share")],
+    [
+        ((-1,), "lengths from 0 up"),
+        ((2.5,), "as for np.empty"),
+        (((1,) * 70,), "as for np.empty"),
+        ((2, object), "cannot share"),
+    ],
 )
 def test_bad_arguments_raise_on_all(world, arguments, expected):
     with pytest.raises(rolemaker.MismatchError, match=expected):
@@ -41,7 +46,7 @@ def test_shapes_must_agree(world):
 
 @pytest.mark.parametrize("length", [2**50, 2**70])
 def test_a_shortage_is_an_error_on_all(world, length):
-    with pytest.raises(rolemaker.ConfigError, match=r"world.empty needs [\d,]+ MiB for each"):
+    with pytest.raises(rolemaker.ConfigError, match=r"world.empty needs [\d,]+ bytes for each"):
         world.empty(length)
     assert world.all_reduce(1) == world.size
 
