@@ -58,24 +58,27 @@ def test_doctor_on_the_expected_library():
 
 
 def test_the_main_job_on_8_ranks(start):
-    sources = Path(sysconfig.get_path("stdlib")).rglob("*.py")
+    sources, arguments = Path(sysconfig.get_path("stdlib")).rglob("*.py"), []
+    if "EXPECTED_MPI" in os.environ:  # fewer files say as much about another library
+        sources = arguments = list(ROOT.glob("rolemaker/*/*.py"))
     expected = serial_count([path for path in sources if "site-packages" not in path.parts])
-    *table, result = start(8, ROOT / "examples/job.py").splitlines()
+    *table, result = start(8, ROOT / "examples/job.py", *arguments).splitlines()
     assert result == expected
     assert [row.split()[1] for row in table[1:]] == ["server", "worker"] * 4
 
 
 @pytest.mark.skipif("EXPECTED_MPI" not in os.environ, reason="test_world.py runs these, and more")
 @pytest.mark.parametrize(
-    ("start", "transport"),
-    [("mpirun", "shm"), ("mpirun", "mpi"), ("by hand", "shm")],
+    ("start", "transport", "names"),
+    [("mpirun", "mpi", ["against_numpy", "groups"]), ("by hand", "shm", ["groups"])],
     indirect=["start"],
 )
-def test_collectives_against_numpy(start, transport):
+def test_collectives_against_numpy(start, transport, names):
+    """On shared memory only the making of groups involves the library."""
     # pytest-mpi would start MPI before the world is formed.
     main = "import pytest, rolemaker; rolemaker.init().close(); exit(pytest.main())"
     options = ["--with-mpi", "-q", "-x", "-p", "no:cacheprovider", "--tb=short"]
-    files = [ROOT / f"tests/world/test_{name}.py" for name in ("against_numpy", "groups")]
+    files = [ROOT / f"tests/world/test_{name}.py" for name in names]
     env = {"EXPECTED_TRANSPORT": transport, "ROLEMAKER_TRANSPORT": transport.replace("shm", "auto")}
     assert len(re.findall(r"\d+ passed", start(3, "-c", main, *options, *files, env=env))) == 3
 
