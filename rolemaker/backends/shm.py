@@ -16,6 +16,7 @@ from rolemaker.backends.schedule import (
     OUT,
     RESULTS,
     SYNCHRONIZE,
+    Schedule,
     Span,
     Step,
     X,
@@ -44,6 +45,7 @@ class ShmBackend:
         self.pids = shm_moves.readable_pids(self.executor)
         self.give_up = segment.give_up
         self._segment = segment
+        self._move_schedule = functools.lru_cache(64)(functools.partial(_move_schedule, segment))
 
     def close(self) -> None:
         """The memory goes with the last reference to it."""
@@ -103,12 +105,14 @@ class ShmBackend:
         return xs, outs
 
     def prepare_reduction(self, rule: Rule, shape: tuple[int, ...], shares: Shares) -> ReduceKernel:
-        prepare = functools.partial(self.reduction_op, rule, math.prod(shape), shares)
-        op_for, place_of = functools.lru_cache(4)(prepare), self.arrays.place_of
+        place_of, ops = self.arrays.place_of, dict[object, Op]()  # only the latest is kept
 
         def kernel(fingerprint: int, x: Array, room: Array, divisor: float) -> bool:
             x, target = reducing.plain(x), reducing.piecewise_target(x, room)
-            op = op_for((x.dtype, target.dtype), (place_of(x), place_of(target)), Ending())
+            key = (x.dtype, target.dtype), (place_of(x), place_of(target))
+            if (op := ops.get(key)) is None:
+                ops.clear()
+                op = ops[key] = self.reduction_op(rule, math.prod(shape), shares, *key, Ending())
             if self.executor.call(op, fingerprint, x, target, None, divisor) is NotImplemented:
                 return False
             if target is not room:
@@ -129,10 +133,23 @@ class ShmBackend:
         self._move(move, is_for_all=False)
 
     def _move(self, move: Move, is_for_all: bool) -> None:
-        spans = (Span(at, 0) for at in itertools.count())
-        offsets = itertools.accumulate((data.size for _, data in move.sends), initial=0)
-        sends = [Part(dest, next(offsets), data.size, next(spans)) for dest, data in move.sends]
-        reads = [Part(source, at, into.size, next(spans)) for source, at, into in move.reads]
+        sends = tuple((dest, data.size) for dest, data in move.sends)
+        reads = tuple((source, offset, into.size) for source, offset, into in move.reads)
         arrays = (*(data for _, data in move.sends), *(read.into for read in move.reads))
-        steps = self.move_steps(Traffic(move.lengths, sends, reads, is_for_all))
-        self.executor.execute(schedule(steps), arrays)
+        steps = self._move_schedule(tuple(move.lengths), sends, reads, is_for_all)
+        self.executor.execute(steps, arrays)
+
+
+def _move_schedule(
+    segment: Segment,
+    lengths: Sequence[int],
+    sends: Sequence[tuple[int, int]],
+    reads: Sequence[tuple[int, int, int]],
+    is_for_all: bool,
+) -> Schedule:
+    """Over one array for each send, and then one for each read."""
+    spans = (Span(at, 0) for at in itertools.count())
+    offsets = itertools.accumulate((nbytes for _, nbytes in sends), initial=0)
+    sent = [Part(dest, next(offsets), nbytes, next(spans)) for dest, nbytes in sends]
+    read = [Part(*each, next(spans)) for each in reads]
+    return schedule(shm_moves.through_blocks(segment, Traffic(lengths, sent, read, is_for_all)))

@@ -26,5 +26,5 @@ class Options(NamedTuple):
     out: Literal["separate", "in-place", "none"] = "separate"
     seconds: float = 0.1
     iterations: int | None = None  # in a batch; overrules ``seconds``
-    warmup: int = 1
+    warmup: int = 3
     percentiles: bool = True

@@ -46,7 +46,7 @@ def interleaved(
     calls: Mapping[str, Statement | Callable[[], object]],
     seconds: float,
     iterations: int | None = None,
-    warmup: int = 1,
+    warmup: int = 3,
     everyone: Group | None = None,
 ) -> dict[str, Timing]:
     """Time each of ``calls`` in batches that take turns, so that all meet the same noise.

@@ -40,7 +40,7 @@ class Head(NamedTuple):
     own_bytes: int  # those among them that it does not send
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Piece:
     """One value that is addressed to this member."""
 

@@ -75,7 +75,9 @@ def _bind(
     x = data[0] if data else None
     if comm.shm and len(data) < 2 and type(x) is not bytes:
         prepared = comm.prepared[(*key, comm.shm.arrays.place_of(x))]
-        if scheduled_moves.can_fill(prepared, comm.rank, x, target):
+        # Scheduling triples the cost of a shape that comes only once, as ragged ones often do.
+        is_worth_it, prepared.is_seen = prepared.is_seen or bool(comm.shm.arrays.allocations), True
+        if is_worth_it and scheduled_moves.can_fill(prepared, comm.rank, x, target):
             scheduled = comm.prepared[scheduled_moves.schedule, prepared]
             return comm.bind_scheduled(scheduled, x, target, out)
     return comm.prepared[(*key, 0)].run, (data, out, target)
@@ -114,6 +116,7 @@ class Movement:
         self.announced = Announcement(
             comm.rank, dest, specs, self._wanted, place, comm.backend.record_bytes
         )
+        self.is_seen = False
         self._plan: Plan | None = None  # of the last call; the next usually has the same
         stops = list(itertools.accumulate(self.announced.lengths))
         self.cuts = list(map(slice, [0, *stops], stops))

@@ -122,6 +122,7 @@ def test_where_processes_cannot_read_each_other_two_copies_give_the_same():
                 patch.setattr(os, "getpid", os.getppid)
             group = job.world.split(0)
         x = np.arange(LENGTH) + job.rank
+        group.all_to_all(x)
         return group._comm.shm.pids, [int(part[-1]) for part in group.all_to_all(x)]
 
     ends = [(None, [stop - 1, stop]) for stop in (LENGTH // 2, LENGTH)]

@@ -105,7 +105,7 @@ def test_every_call_on_any_mix_of_ordinary_and_shared_arrays(group, length):
 def test_in_place_and_overlapping(group, length, is_shared):
     rank, size = group.rank, group.size
     room = (group.empty if is_shared else np.empty)((size + 1, length), "f4")
-    for turn in range(2):
+    for turn in range(3):
         everyone = inputs(size, length, turn)
         for shift in (0, 1, length):
             room[0] = everyone[rank]
@@ -140,7 +140,7 @@ def test_the_executors_give_the_same_bits(shm, dtype, cores):
 
 def test_shapes_and_kinds_may_change_from_call_to_call(group):
     kinds = [1.5, 7, True, np.float16(2), 2**70, "text", np.arange(3), np.ones(40_000), None]
-    for turn in range(2 * len(kinds)):
+    for turn in range(3 * len(kinds)):
         for step in (0, 1):
             sent = [kinds[(turn + step * member) % len(kinds)] for member in range(group.size)]
             found = [*group.all_gather(sent[group.rank]), group.broadcast(sent[group.rank])]
@@ -200,7 +200,7 @@ def test_repeats_run_no_python_and_leak_nothing(shm):
         if event == "call" and frame.f_back.f_code.co_filename.endswith("group.py"):
             entered.add(frame.f_code.co_name)
 
-    repeat()
+    repeat(), repeat()
     sys.setprofile(note)
     repeat()
     sys.setprofile(None)
