@@ -27,7 +27,7 @@ typedef void Divide(void *into, const void *from, double divisor, size_t count);
 
 /* These two are read straight from a schedule's code; see schedule.py. */
 typedef struct {
-    int64_t array, offset, itemsize;
+    int64_t array, offset, item, itemsize;
     Cast *cast; /* to the working type from a source, or from it to a target. NULL: the same */
 } Span;
 

@@ -45,7 +45,7 @@ enum {
 enum { ABSOLUTE = -2, AREA, X, OUT, RESULTS };
 enum { SCHEDULE_CODE, SCHEDULE_COMBINES, SCHEDULE_IS_LONG };
 enum { OP_HEAD, OP_TAG, OP_RECORD_BYTES, OP_TAILS };
-enum { TAIL_SCHEDULE, TAIL_RESULTS, TAIL_GIVES, TAIL_ON_OUT };
+enum { TAIL_SCHEDULE, TAIL_RESULTS, TAIL_GIVES, TAIL_FINISH };
 enum { RESULT_SHAPE, RESULT_DTYPE, RESULT_WRAP };
 enum { GIVES_OUT, GIVES_ONE, GIVES_LIST };
 
@@ -208,6 +208,11 @@ typedef struct {
     Py_ssize_t count;
 } Arrays;
 
+static char *start_of(PyObject *array, int64_t item) {
+    array = PyList_CheckExact(array) ? PyList_GET_ITEM(array, item) : array;
+    return PyArray_BYTES((PyArrayObject *)array);
+}
+
 static void run_combine(Executor *self, const Combine *step, int64_t window, Arrays arrays,
                         double divisor) {
     int64_t done = window * step->chunk, left = step->size - done;
@@ -222,7 +227,7 @@ static void run_combine(Executor *self, const Combine *step, int64_t window, Arr
         else if (span->array == ABSOLUTE)
             starts[at] = (char *)offset;
         else
-            starts[at] = PyArray_BYTES((PyArrayObject *)arrays.items[span->array]) + offset;
+            starts[at] = start_of(arrays.items[span->array], span->item) + offset;
     }
     combine(step, starts, left < step->chunk ? left : step->chunk, divisor);
 }
@@ -362,7 +367,7 @@ static PyObject *value_of(PyObject *tail, PyObject **filled, PyObject *out) {
     PyObject *results = FIELD(tail, TAIL_RESULTS);
     long gives = INTEGER(tail, TAIL_GIVES);
     if (gives == GIVES_OUT)
-        return wrapped(FIELD(tail, TAIL_ON_OUT), out);
+        return Py_NewRef(out);
     if (!PyTuple_GET_SIZE(results))
         Py_RETURN_NONE;
     if (gives == GIVES_ONE)
@@ -391,7 +396,8 @@ static PyObject *run_tail(Executor *self, PyObject *tail, PyObject *x, PyObject 
     if (run_schedule(self, FIELD(tail, TAIL_SCHEDULE), arrays, divisor) < 0)
         goto done;
     take_gil(self);
-    value = value_of(tail, items + RESULTS, out);
+    if ((value = value_of(tail, items + RESULTS, out)))
+        Py_SETREF(value, wrapped(FIELD(tail, TAIL_FINISH), value));
 done:
     while (arrays.count > RESULTS)
         Py_DECREF(items[--arrays.count]);
@@ -402,7 +408,7 @@ PyObject *call_op(Executor *self, PyObject *op, int64_t fingerprint, PyObject *x
                   PyObject *out, double divisor) {
     uint64_t tags;
     self->parity ^= 1;
-    if (x != Py_None)
+    if (PyArray_CheckExact(x))
         self->lines[self->index].x[self->parity] = PyArray_BYTES((PyArrayObject *)x);
     if (run_schedule(self, FIELD(op, OP_HEAD), (Arrays){(PyObject *[]){x, target}, 2}, divisor) < 0)
         return NULL;

@@ -104,6 +104,30 @@ static int hash_operand(WarmPath *self, PyObject *value, uint64_t *hash, PyObjec
     return 1;
 }
 
+/* As hash_operand, for the list or dict of an all_reduce_many. Its view is a list. */
+static int hash_many(WarmPath *self, PyObject *many, uint64_t *hash, PyObject **viewed) {
+    bool is_dict = PyDict_CheckExact(many);
+    if (!is_dict && !PyList_CheckExact(many) && !PyTuple_CheckExact(many))
+        return *viewed = Py_NewRef(Py_None), many == Py_None;
+    PyObject *name, *item;
+    for (Py_ssize_t at = 0; is_dict && PyDict_Next(many, &at, &name, NULL);) {
+        if (!PyUnicode_CheckExact(name))
+            return 0;
+        *hash = mix(*hash, PyObject_Hash(name));
+    }
+    if (!(*viewed = is_dict ? PyDict_Values(many) : PySequence_List(many)))
+        return -1;
+    *hash = mix(*hash, PyList_GET_SIZE(*viewed));
+    for (Py_ssize_t at = 0; at < PyList_GET_SIZE(*viewed); at++) {
+        int has_key = hash_operand(self, PyList_GET_ITEM(*viewed, at), hash, &item);
+        if (item)
+            PyList_SetItem(*viewed, at, item);
+        if (has_key < 1)
+            return has_key;
+    }
+    return 1;
+}
+
 static uint64_t hash_overlap(uint64_t hash, PyArrayObject *x, PyArrayObject *out) {
     intptr_t apart = (intptr_t)PyArray_DATA(x) - (intptr_t)PyArray_DATA(out);
     return -PyArray_NBYTES(x) < apart && apart < PyArray_NBYTES(out) ? mix(~hash, apart) : hash;
@@ -121,13 +145,15 @@ static int find_key(WarmPath *self, PyObject *const *arguments, Py_ssize_t count
     uint64_t hash = PyObject_Hash(arguments[NAME]);
     if (!is_usable_timeout(arguments[TIMEOUT]))
         return 0;
+    bool is_many = X < count && !PyArray_CheckExact(arguments[X]) &&
+                   !PyUnicode_CompareWithASCIIString(arguments[NAME], "all_reduce_many");
     for (int at = X; at <= OUT; at++) {
-        int has_key =
-            hash_operand(self, at < count ? arguments[at] : Py_None, &hash, &arrays[at - X]);
+        PyObject *value = at < count ? arguments[at] : Py_None;
+        int has_key = (is_many ? hash_many : hash_operand)(self, value, &hash, &arrays[at - X]);
         if (has_key < 1)
             return has_key;
     }
-    if (arrays[0] != Py_None && arrays[1] != Py_None)
+    if (PyArray_CheckExact(arrays[0]) && PyArray_CheckExact(arrays[1]))
         hash = hash_overlap(hash, (PyArrayObject *)arrays[0], (PyArrayObject *)arrays[1]);
     for (PyObject *const *option = arguments + OPTIONS; option < arguments + count; option++) {
         int overflow;

@@ -28,7 +28,7 @@ class Ending(NamedTuple):
 
     results: tuple[Result, ...] = ()
     gives: int = GIVES_OUT
-    on_out: Callable[[Any], Any] | None = None  # is passed ``out`` after that was written
+    finish: Callable[[Any], Any] | None = None  # takes that, and returns what the caller gets
 
 
 class Tail(NamedTuple):
@@ -37,7 +37,7 @@ class Tail(NamedTuple):
     schedule: Schedule
     results: tuple[Result, ...]
     gives: int
-    on_out: Callable[[Any], Any] | None
+    finish: Callable[[Any], Any] | None
 
 
 Fallback = Callable[[Any, Any, Any], Any]  # takes x, target and out, and finishes the call itself
@@ -84,7 +84,10 @@ class Executor:
         self._step = self._parity = 0
 
     def call(self, op: Op, fingerprint: int, x: Any, target: Any, out: Any, divisor: float) -> Any:
-        """``x`` and ``target`` are plain arrays, or None. NotImplemented if fingerprints differ."""
+        """``x`` and ``target`` are plain arrays, lists of them, or None.
+
+        Gives NotImplemented if fingerprints differ.
+        """
         self._parity ^= 1
         self._run(op.head.steps, (x, target), divisor)
         if not self._arrive(fingerprint, op.tag, op.record_bytes):
@@ -95,11 +98,11 @@ class Executor:
             return tail(x, target, out)
         arrays = [np.empty(shape, dtype) for shape, dtype, _ in tail.results]
         self._run(tail.schedule.steps, (x, target, *arrays), divisor)
-        if tail.gives == GIVES_OUT:
-            return tail.on_out(out) if tail.on_out else out
         wraps = (result.wrap for result in tail.results)
         values = [wrap(each) if wrap else each for wrap, each in zip(wraps, arrays, strict=True)]
-        return values[0] if values and tail.gives == GIVES_ONE else values or None
+        value = values[0] if values and tail.gives == GIVES_ONE else values or None
+        value = out if tail.gives == GIVES_OUT else value
+        return tail.finish(value) if tail.finish else value
 
     def execute(self, steps: Schedule, arrays: tuple[Array, ...]) -> None:
         """Between members that have checked in."""

@@ -46,9 +46,10 @@ class Span(NamedTuple):
     array: int | Array  # as above, or the memory of an array of ``Group.empty``
     offset: int  # in bytes
     dtype: np.dtype = BYTE
+    item: int = 0  # which one, if that argument is a list of arrays
 
     def at(self, index: int) -> "Span":
-        return Span(self.array, self.offset + index * self.dtype.itemsize, self.dtype)
+        return Span(self.array, self.offset + index * self.dtype.itemsize, self.dtype, self.item)
 
 
 class Combine(NamedTuple):
@@ -72,12 +73,13 @@ class Combine(NamedTuple):
             return
 
         def view(span: Span) -> Array:
-            array, offset, dtype = span
+            array, offset, dtype, item = span
             if not isinstance(array, int):
                 return np.ndarray(count, dtype, array, offset + done * dtype.itemsize)
             if array == AREA:
                 return np.ndarray(count, dtype, area, offset)
-            return np.ndarray(count, dtype, arrays[array], offset + done * dtype.itemsize)
+            memory = arrays[array][item] if type(arrays[array]) is list else arrays[array]
+            return np.ndarray(count, dtype, memory, offset + done * dtype.itemsize)
 
         (total, *parts), targets = map(view, self.sources), list(map(view, self.targets))
         if parts or self.divides or any(each.dtype != self.work for each in (total, *targets)):
@@ -172,7 +174,7 @@ def _encode(steps: Sequence[Step], combines: list[Combine]) -> list[int]:
                 code += Code.NUMPY, len(combines)
             combines.append(step)
         elif isinstance(step, Pull):
-            array, offset, _ = step.target
+            array, offset, *_ = step.target
             assert isinstance(array, int)
             code += Code.PULL, step.member, step.pid, step.offset, array, offset
             code += step.size, step.chunk
@@ -192,13 +194,13 @@ def _encode_combine(step: Combine) -> list[int]:
     code += len(step.sources), len(step.targets)
     code.append(kernels[f"{step.ufunc.__name__} {short_name(work)}"] if step.ufunc else 0)
     code.append(kernels[f"divide {short_name(work)}"] if step.divides else 0)
-    for at, (array, offset, dtype) in enumerate((*step.sources, *step.targets)):
+    for at, (array, offset, dtype, item) in enumerate((*step.sources, *step.targets)):
         where = (
             (array, offset) if isinstance(array, int) else (_ABSOLUTE, array.ctypes.data + offset)
         )
         cast = (dtype, work) if at < len(step.sources) else (work, dtype)
         kernel = 0 if dtype == work else kernels[" ".join(map(short_name, cast))]
-        code += *where, dtype.itemsize, kernel
+        code += *where, item, dtype.itemsize, kernel
     return code
 
 

@@ -95,6 +95,14 @@ class ShmBackend:
             return self.record_op(_PLACES.pack(*places, short_name(out.dtype).encode()), 0, plan)
         return make_op(staging, b"", 0, plan)
 
+    def packed_reduction_op(
+        self, rule: Rule, staging: Array, pack: list[Step], unpack: list[Step], ending: Ending
+    ) -> Op:
+        """An all-reduce of ``staging`` in place, between steps that fill and empty it."""
+        span = Span(staging, 0, rule.work)
+        head, tail = Reducer(self._segment, rule, staging.size, None, span, span).through_blocks()
+        return make_op(pack + head, b"", 0, lambda _: (tail + unpack, ending))
+
     def _shared_spans(
         self, records: Sequence[bytes], dtype: np.dtype
     ) -> tuple[list[Span], list[Span | None]]:

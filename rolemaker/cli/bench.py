@@ -170,7 +170,7 @@ def _add_timing(section: argparse._ArgumentGroup) -> None:
     add(
         "--warmup",
         type=_count,
-        default=1,
+        default=3,
         metavar="N",
         help="untimed calls before each measurement (default: %(default)s)",
     )

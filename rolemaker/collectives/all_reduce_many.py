@@ -11,8 +11,9 @@ import numpy as np
 from rolemaker._util.wording import listed
 from rolemaker.backends import tuning
 from rolemaker.backends.base import Array, ReduceKernel, Rule
-from rolemaker.collectives import buffers, numbers
-from rolemaker.collectives.buffers import ARRAY, Unusable
+from rolemaker.backends.reducing import is_plain
+from rolemaker.collectives import buffers, numbers, scheduled_many
+from rolemaker.collectives.buffers import ARRAY, BFLOAT16, Unusable
 from rolemaker.collectives.communicator import Bound, Communicator
 from rolemaker.collectives.operands import (
     NUMBERS,
@@ -52,7 +53,14 @@ def bind(comm: Communicator, hint: None, xs: Any, out: Any, op: str, weight: Any
         targets, out_side = _viewed(keys, outs, is_out=True)
     names = None if keys is None else tuple(map(repr, keys))  # 1 == True, but they are shown apart
     op = op if type(op) is str else op_name(op)
-    prepared = comm.prepared[_Fusion, names, side, op, out_side, weight is not None]
+    prepared = comm.prepared[Fusion, names, side, op, out_side, weight is not None]
+    is_in_order = keys is None or out is None or list(out) == keys
+    is_packed = comm.shm and weight is None and prepared.is_one_bucket and is_in_order
+    if is_packed and all(map(is_plain, (*inputs, *targets))):
+        own_keys = None if keys is None or out is not None else tuple(keys)
+        if all(type(key) is str for key in own_keys or ()):
+            scheduled = comm.prepared[scheduled_many.schedule, prepared, own_keys]
+            return comm.bind_scheduled(scheduled, list(inputs), list(targets), out)
     if weight is not None:
         weight = checked_weight(weight, prepared.op)
         works = [each.rule.work if each else None for each in prepared.operands]
@@ -105,7 +113,7 @@ class _Bucket(NamedTuple):
     pieces: list[Array]  # of ``staging``, in the arrays' shapes
 
 
-class _Fusion:
+class Fusion:
     """Reduces a list or dict of arrays in few rounds, the small ones packed together."""
 
     def __init__(
@@ -138,10 +146,15 @@ class _Fusion:
             parts.append(f"[{shown[at]}] {operand.text}")
         named = "" if names is None else f" ({listed(sorted(names))})"
         head = f"{count} values{named} {self.op}{numbers.suffix(None, is_weighted)}"
-        self._signature = signature("all_reduce_many", head, *parts)
+        self.signature = signature("all_reduce_many", head, *parts)
         operands = {at: each for at in order if (each := self.operands[at])}
         self.buckets = [_prepare_bucket(comm, each, operands) for each in _packed(operands)]
         self._fills_out = out_side is not None and all(o.fills_out for o in operands.values())
+        self.out_specs = [out_side.spec(at) for at in range(count)] if out_side else []
+        forms = {*(side.forms or ()), *(spec[0] for spec in self.out_specs)}
+        self.is_one_bucket = (
+            len(self.buckets) == 1 and count > 1 and not forms & {_NUMBER, BFLOAT16}
+        )
 
     def run(
         self,
@@ -157,7 +170,7 @@ class _Fusion:
         if self._numbers or weight is not None or not self.buckets:
             own = [inputs[at] for at in self._numbers]
             gathered, weights = zip(
-                *comm.gather_objects(self._signature, (own, weight)), strict=True
+                *comm.gather_objects(self.signature, (own, weight)), strict=True
             )
             divisor = divisor if weight is None else numbers.total_weight(comm, weights)
         with np.errstate(all="ignore"):  # an overflow that raised would leave buckets undone
@@ -191,8 +204,8 @@ class _Fusion:
             if not targets or rule.work != rule.result:
                 room = np.empty(source.size, rule.result)
                 pieces = _cut(room, [piece.shape for piece in pieces])
-        if not kernel(self._signature.fingerprint, source, room, divisor):
-            self._comm.disagree(self._signature)
+        if not kernel(self.signature.fingerprint, source, room, divisor):
+            self._comm.disagree(self.signature)
         return pieces
 
 

@@ -86,7 +86,7 @@ def _schedule(
     operand, result = reduction.operand, reduction.dtype
     if out_spec:
         result = BFLOAT16_DTYPE if out_spec[0] == BFLOAT16 else out_spec[1]
-        ending = Ending(on_out=None if out_spec[0] == ARRAY else buffers.note_written)
+        ending = Ending(finish=None if out_spec[0] == ARRAY else buffers.note_written)
     elif not reduction.is_kept:
         ending = Ending((), GIVES_ONE)
     elif operand.form == BFLOAT16 and result.kind == "f":

@@ -96,7 +96,7 @@ def _steps(shm: "ShmBackend", rank: int, movement: "Movement", plan: Plan) -> li
 
 def _ending(movement: "Movement", pieces: list[Piece]) -> Ending:
     if movement.out_spec:
-        return Ending(on_out=None if movement.out_spec[0] == ARRAY else buffers.note_written)
+        return Ending(finish=None if movement.out_spec[0] == ARRAY else buffers.note_written)
     results = []
     for piece in pieces:
         form, dtype, shape = piece.spec

@@ -153,6 +153,8 @@ def test_repeated_torch_tensors():
             assert torch.equal(world.all_reduce(each), each * 2)
         versions = [world.all_reduce(x, out=x)._version for _ in range(3)]
         versions += [world.scatter([x, x], out=x)._version for _ in range(3)]
+        pair = [x, x.clone()]
+        versions += [world.all_reduce_many(pair, out=pair)[0]._version for _ in range(3)]
         ignored = torch.ones(1)
         world.broadcast(ignored if job.rank else x)
         ignored.resize_(1000)

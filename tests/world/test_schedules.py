@@ -168,6 +168,24 @@ def test_numbers_keep_their_rules_when_repeated(group):
             assert (result, type(result)) == (expected, type(expected))
 
 
+@pytest.mark.parametrize("length", [3, 50_000])
+def test_many_arrays_whichever_way_each_member_passes_them(group, length):
+    rank, size = group.rank, group.size
+    for turn, names in enumerate(["abc", "abc", "cab", "cab", "cba" if rank else "abc", "abd"]):
+        xs = {name: np.full(length, ord(name) + turn + rank, "f2") for name in names}
+        means = {name: np.full(length, ord(name) + turn + (size - 1) / 2, "f2") for name in names}
+        if rank == 1 and turn % 2:
+            xs["a"] = xs["a"][::-1]
+        backwards = {name: np.empty(length, "f2") for name in reversed(names)}
+        for out in (None, backwards, xs):
+            result = group.all_reduce_many(xs, "mean", out=out)
+            assert list(result) == list(out or xs)
+            for name in names:
+                assert_array_equal(result[name], means[name], strict=True)
+        x = np.full(length, turn, "i1")
+        assert_array_equal(group.all_reduce_many((x, x + 1))[1], np.full(length, (turn + 1) * size))
+
+
 def test_a_repeat_is_checked_like_the_first_call(shm):
     x, out = np.ones(4), np.ones(4)
     for _ in range(2):
@@ -189,6 +207,7 @@ def test_repeats_run_no_python_and_leak_nothing(shm):
     calls = [(name, each, None) for name in names for each in (x, 1.5, 7, np.float32(1))]
     calls += [(name, x, None) for name in ("reduce_scatter", "scatter", "all_to_all")]
     calls += [("all_reduce", x, x), ("all_gather", x, many), ("all_to_all", many, many.copy())]
+    calls += [("all_reduce_many", [x, many], out) for out in (None, [x, many])]
     entered = set()
 
     def repeat():
