@@ -43,7 +43,7 @@ enum {
     STOP_WRITING
 };
 enum { ABSOLUTE = -2, AREA, X, OUT, RESULTS };
-enum { SCHEDULE_CODE, SCHEDULE_COMBINES, SCHEDULE_IS_LONG };
+enum { SCHEDULE_CODE, SCHEDULE_NUMPY_STEPS, SCHEDULE_IS_LONG };
 enum { OP_HEAD, OP_TAG, OP_RECORD_BYTES, OP_TAILS };
 enum { TAIL_SCHEDULE, TAIL_RESULTS, TAIL_GIVES, TAIL_FINISH };
 enum { RESULT_SHAPE, RESULT_DTYPE, RESULT_WRAP };
@@ -341,7 +341,7 @@ static int run_schedule(Executor *self, PyObject *schedule, Arrays arrays, doubl
             code += sizeof(Pull) / sizeof *code;
             break;
         case NUMPY: {
-            PyObject *step = FIELD(FIELD(schedule, SCHEDULE_COMBINES), *code++);
+            PyObject *step = FIELD(FIELD(schedule, SCHEDULE_NUMPY_STEPS), *code++);
             if (run_with_numpy(self, step, window, arrays, divisor) < 0)
                 return -1;
         }

@@ -9,7 +9,8 @@ from rolemaker._util import compiled
 from rolemaker._util.digests import digest
 from rolemaker.backends import tuning
 from rolemaker.backends.base import Array
-from rolemaker.backends.schedule import Code, Combine, Repeat, Schedule, Step, Wait, schedule
+from rolemaker.backends.numpy_kernels import NumpyCombine
+from rolemaker.backends.schedule import Code, Repeat, Schedule, Step, Wait, schedule
 from rolemaker.backends.segment import FINGERPRINT, IS_WRITING, LENGTH, TAG, Segment
 
 GIVES_OUT, GIVES_ONE, GIVES_LIST = range(3)  # with no results, the last two give None
@@ -45,13 +46,13 @@ Planner = Callable[[bool], tuple[Sequence[Step], Ending] | Fallback]
 """Plans a tail from the members' records. It is told whether every member runs an ``Op``."""
 
 
-class _Tails(dict[int, Tail | Fallback]):
+class _Tails(dict[object, Tail | Fallback]):
     """By all members' tags together."""
 
     def __init__(self, plan: Planner) -> None:
         self._plan = plan
 
-    def __missing__(self, tags: int) -> Tail | Fallback:
+    def __missing__(self, tags: object) -> Tail | Fallback:
         if len(self) >= tuning.TAILS:
             self.clear()
         planned = self._plan(tags != 0)
@@ -92,10 +93,13 @@ class Executor:
         self._run(op.head.steps, (x, target), divisor)
         if not self._arrive(fingerprint, op.tag, op.record_bytes):
             return NotImplemented
-        tags = [self._words[line + TAG + self._parity] for line in self._lines]
-        tail = op.tails[hash(repr(tags)) | 1 if all(tags) else 0]
+        tags = self._shown(TAG)
+        tail = op.tails[tuple(tags) if all(tags) else 0]
         if not isinstance(tail, Tail):
             return tail(x, target, out)
+        if not tail.results and not tail.finish:
+            self._run(tail.schedule.steps, (x, target), divisor)
+            return out if tail.gives == GIVES_OUT else None
         arrays = [np.empty(shape, dtype) for shape, dtype, _ in tail.results]
         self._run(tail.schedule.steps, (x, target, *arrays), divisor)
         wraps = (result.wrap for result in tail.results)
@@ -118,7 +122,7 @@ class Executor:
     def records(self) -> list[bytes]:
         """Everyone's, straight after a check-in."""
         area, stride = self._segment.areas[self._parity].data, self._segment.slot_stride
-        lengths = (self._words[line + LENGTH + self._parity] for line in self._lines)
+        lengths = self._shown(LENGTH)
         return [bytes(area[at * stride : at * stride + size]) for at, size in enumerate(lengths)]
 
     def _arrive(self, fingerprint: int, tag: int, length: int) -> bool:
@@ -127,19 +131,23 @@ class Executor:
         words[self._own] = self._step = self._step + 1
         self._wait_for_all()
         self._segment.bell.ring()  # only now, or each arrival would wake every sleeper
-        shown = {words[line + FINGERPRINT + self._parity] for line in self._lines}
-        return len(shown) == 1
+        return self._shown(FINGERPRINT).count(fingerprint) == len(self._lines)
+
+    def _shown(self, word: int) -> list[int]:
+        """That word of every member's check-in."""
+        lines = self._lines
+        return self._words[lines.start + word + self._parity : lines.stop : lines.step].tolist()
 
     def _run(
-        self, steps: Sequence[Step], arrays: Sequence[Any], divisor: float, window: int = 0
+        self, steps: Sequence[Any], arrays: Sequence[Any], divisor: float, window: int = 0
     ) -> None:
         for step in steps:
-            if isinstance(step, Combine):
+            if type(step) is NumpyCombine:
                 step.run(self._segment.areas[self._parity], arrays, window, divisor)
-            elif isinstance(step, Repeat):
+            elif type(step) is Repeat:
                 for each in range(step.windows):
                     self._run(step.steps, arrays, divisor, each)
-            elif isinstance(step, Wait):
+            elif type(step) is Wait:
                 self._segment.wait(step.member, self._step + step.ahead)
             elif step is Code.ROUND:
                 self._parity ^= 1

@@ -13,11 +13,13 @@ import numpy as np
 from rolemaker._util import compiled
 from rolemaker.backends import tuning
 from rolemaker.backends.base import BFLOAT16_DTYPE, Array
+from rolemaker.backends.numpy_kernels import AREA as AREA
+from rolemaker.backends.numpy_kernels import NumpyCombine
 
 BYTE = np.dtype(np.uint8)
 
-# What a span can lie in: the round's area of the segment, or one of the call's arrays.
-AREA, X, OUT, RESULTS = -1, 0, 1, 2
+# What a span can lie in: the round's area of the segment (AREA), or one of the call's arrays.
+X, OUT, RESULTS = 0, 1, 2
 _ABSOLUTE = -2
 
 
@@ -66,60 +68,10 @@ class Combine(NamedTuple):
     ufunc: np.ufunc | None = None
     divides: bool = False  # by the call's divisor
 
-    def run(self, area: Array, arrays: Sequence[Any], window: int, divisor: float) -> None:
-        """With NumPy. Its warnings are off, since one that raised would strand the others."""
-        done = window * self.chunk
-        if (count := min(self.chunk, self.size - done)) <= 0:
-            return
-
-        def view(span: Span) -> Array:
-            array, offset, dtype, item = span
-            if not isinstance(array, int):
-                return np.ndarray(count, dtype, array, offset + done * dtype.itemsize)
-            if array == AREA:
-                return np.ndarray(count, dtype, area, offset)
-            memory = arrays[array][item] if type(arrays[array]) is list else arrays[array]
-            return np.ndarray(count, dtype, memory, offset + done * dtype.itemsize)
-
-        (total, *parts), targets = map(view, self.sources), list(map(view, self.targets))
-        if parts or self.divides or any(each.dtype != self.work for each in (total, *targets)):
-            with np.errstate(all="ignore"):
-                total = self._reduce(total, parts, targets[0], divisor)
-                for target in targets:
-                    is_narrow = target.dtype is BFLOAT16_DTYPE
-                    target[...] = _narrowed(total) if is_narrow else total
-        else:
-            for target in targets:
-                target[...] = total
-
-    def _reduce(self, first: Array, parts: list[Array], target: Array, divisor: float) -> Array:
-        total, into = _widened(first).astype(self.work, copy=False), None
-        for part in parts:
-            assert self.ufunc
-            if part is parts[-1] and target.dtype == self.work:
-                into = target
-            total = into = self.ufunc(
-                total, _widened(part), out=into, dtype=self.work, casting="unsafe"
-            )
-        return np.divide(total, divisor, into) if self.divides else total
-
 
 def copy(source: Span, target: Span, count: int, chunk: int = 0) -> Combine:
     """Of ``count`` bytes."""
     return Combine([source], [target], count, chunk or count)
-
-
-def _widened(values: Array) -> Array:
-    if values.dtype is not BFLOAT16_DTYPE:
-        return values
-    return (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-
-
-def _narrowed(values: Array) -> Array:
-    """To the nearest bfloat16, and to the even one in a tie."""
-    bits = values.astype(np.float32).view(np.uint32)
-    rounded = np.where(values != values, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
-    return rounded.astype(np.uint16).view(BFLOAT16_DTYPE)
 
 
 class Pull(NamedTuple):
@@ -150,29 +102,45 @@ Step = Code | Combine | Pull | Wait | Repeat
 
 class Schedule(NamedTuple):
     code: Array | None  # the steps, for the compiled executor
-    combines: tuple[Combine, ...]  # those that its code refers to
+    numpy_steps: tuple[NumpyCombine, ...]  # those that its code hands back
     is_long: bool  # worth releasing the GIL for
-    steps: Sequence[Step]
+    steps: Sequence[Step | NumpyCombine]  # they also keep alive what ``code`` points to
 
 
 def schedule(steps: Sequence[Step]) -> Schedule:
     if not compiled.core:
-        return Schedule(None, (), False, steps)
-    combines: list[Combine] = []
-    code = np.array(_encode(steps, combines), np.int64)
-    nbytes = sum(step.size * step.work.itemsize * len(step.sources) for step in combines)
-    return Schedule(code, tuple(combines), nbytes >= tuning.LONG_KERNEL_BYTES, steps)
+        return Schedule(None, (), False, _for_numpy(steps))
+    numpy_steps: list[NumpyCombine] = []
+    code = np.array(_encode(steps, numpy_steps), np.int64)
+    is_long = _bytes_read(steps) >= tuning.LONG_KERNEL_BYTES
+    return Schedule(code, tuple(numpy_steps), is_long, steps)
 
 
-def _encode(steps: Sequence[Step], combines: list[Combine]) -> list[int]:
+def _for_numpy(steps: Sequence[Step]) -> list[Any]:
+    prepared: list[Any] = list(steps)
+    for at, step in enumerate(steps):
+        if isinstance(step, Combine):
+            prepared[at] = NumpyCombine(*step)
+        elif isinstance(step, Repeat):
+            prepared[at] = Repeat(step.windows, _for_numpy(step.steps))
+    return prepared
+
+
+def _bytes_read(steps: Sequence[Step]) -> int:
+    combines = (step for step in steps if isinstance(step, Combine))
+    repeated = sum(_bytes_read(step.steps) for step in steps if isinstance(step, Repeat))
+    return repeated + sum(step.size * step.work.itemsize * len(step.sources) for step in combines)
+
+
+def _encode(steps: Sequence[Step], numpy_steps: list[NumpyCombine]) -> list[int]:
     code: list[int] = []
     for step in steps:
         if isinstance(step, Combine):
             try:
                 code += _encode_combine(step)
             except KeyError:
-                code += Code.NUMPY, len(combines)
-            combines.append(step)
+                code += Code.NUMPY, len(numpy_steps)
+                numpy_steps.append(NumpyCombine(*step))
         elif isinstance(step, Pull):
             array, offset, *_ = step.target
             assert isinstance(array, int)
@@ -181,7 +149,7 @@ def _encode(steps: Sequence[Step], combines: list[Combine]) -> list[int]:
         elif isinstance(step, Wait):
             code += Code.WAIT, *step
         elif isinstance(step, Repeat):
-            code += Code.REPEAT, step.windows, *_encode(step.steps, combines)
+            code += Code.REPEAT, step.windows, *_encode(step.steps, numpy_steps)
         else:
             code.append(step)
     return [*code, Code.END]

@@ -57,7 +57,7 @@ class Segment:
         self.messenger = context.messenger
         self.bell = Doorbell(memory, 0)
         self.words = memoryview(memory).cast("q")
-        self.lines = [LINE // 8 * (1 + at) for at in range(count)]  # as places in ``words``
+        self.lines = range(LINE // 8, (count + 1) * LINE // 8, LINE // 8)  # as places in ``words``
         self.slot_bytes, self.slot_stride = slot_bytes, _slot_stride(slot_bytes)
         self.block = count * self.slot_stride  # where it starts in an area, after the slots
         everything, end = (

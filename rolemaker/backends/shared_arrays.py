@@ -5,6 +5,8 @@ since a call may read any array that is left.
 """
 
 import bisect
+import functools
+import itertools
 import math
 import mmap
 import os
@@ -20,6 +22,8 @@ from rolemaker.backends.base import Array
 from rolemaker.backends.schedule import Span
 from rolemaker.backends.segment import LINE
 from rolemaker.transport import shared_memory
+
+_watched: dict[int, weakref.ref[Array]] = {}  # an array may outlive its group
 
 
 class Shortage(Exception):
@@ -62,8 +66,7 @@ class SharedArrays:
         # Arrays that all start on a page would compete for the same sets of a first-level cache.
         stagger = mmap.PAGESIZE * self._index // self._count // LINE * LINE
         array: Array = np.ndarray(shape, dtype, mapping, start + stagger)  # its views' base
-        freeing = weakref.finalize(array, _free, mapping, start, part, self._index, os.getpid())
-        freeing.atexit = False
+        _free_with(array, mapping, start, part, self._index)
         return array
 
     def place_of(self, array: Array | None) -> int:
@@ -84,7 +87,18 @@ def _whole_pages(nbytes: int) -> int:
     return -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
-def _free(mapping: mmap.mmap, start: int, length: int, member: int, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child shares the pages, and must leave them
-        mapping.madvise(mmap.MADV_REMOVE, start, length)
-        mapping[member] = 1
+def _free_with(array: Array, mapping: mmap.mmap, start: int, length: int, member: int) -> None:
+    """Once ``array`` is gone, give its pages back and set its flag; but not in a forked child.
+
+    The callback is a lazy chain of C calls, since Python drops a Ctrl-C that lands in a finalizer
+    of Python code, and freeing takes milliseconds.
+    """
+    pid_at_that_time = itertools.islice(iter(os.getpid, None), 1)
+    steps = zip(
+        filter(os.getpid().__eq__, pid_at_that_time),
+        map(mapping.madvise, [mmap.MADV_REMOVE], [start], [length]),
+        map(mapping.__setitem__, [member], [1]),
+        map(_watched.pop, [id(array)]),
+        strict=False,
+    )
+    _watched[id(array)] = weakref.ref(array, functools.partial(next, steps))

@@ -55,7 +55,8 @@ def bind(comm: Communicator, hint: None, xs: Any, out: Any, op: str, weight: Any
     op = op if type(op) is str else op_name(op)
     prepared = comm.prepared[Fusion, names, side, op, out_side, weight is not None]
     is_in_order = keys is None or out is None or list(out) == keys
-    is_packed = comm.shm and weight is None and prepared.is_one_bucket and is_in_order
+    # NumPy's executor would only pack the arrays more slowly than ``Fusion.run`` does.
+    is_packed = comm.has_warm_path and weight is None and prepared.is_one_bucket and is_in_order
     if is_packed and all(map(is_plain, (*inputs, *targets))):
         own_keys = None if keys is None or out is not None else tuple(keys)
         if all(type(key) is str for key in own_keys or ()):

@@ -60,21 +60,21 @@ def view(value: Any) -> tuple[Array, str]:
     if value.device.type != "cpu":
         raise Unusable(f"a tensor on {value.device}; move it with .cpu()")
     try:
-        return _view_of_tensor(value.resolve_conj().resolve_neg())
+        return _view_of_tensor(sys.modules["torch"], value.resolve_conj().resolve_neg())
     except (TypeError, RuntimeError) as error:
         raise Unusable(f"a tensor that NumPy cannot hold ({error})") from None
 
 
 def view_tensor(value: Any) -> tuple[Array, str] | None:
     """For the warm path: ``view``, if this is a tensor whose own memory NumPy can use."""
+    torch = sys.modules.get("torch")
     try:
-        return _view_of_tensor(value) if is_tensor(value) else None
+        return _view_of_tensor(torch, value) if torch and isinstance(value, torch.Tensor) else None
     except (TypeError, RuntimeError):
         return None
 
 
-def _view_of_tensor(tensor: Any) -> tuple[Array, str]:
-    torch = sys.modules["torch"]
+def _view_of_tensor(torch: Any, tensor: Any) -> tuple[Array, str]:
     tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.dtype is torch.bfloat16:
         return tensor.view(torch.int16).numpy(), BFLOAT16

@@ -160,6 +160,10 @@ class Communicator:
         result = self.shm.executor.call(op, agreed.fingerprint, x, target, out, self.size)
         return self.disagree(agreed) if result is NotImplemented else result
 
+    @property
+    def has_warm_path(self) -> bool:
+        return self._warm_path is not None
+
     def work(self) -> Work:
         """The call under way. Only one that has to wait needs this."""
         if self._work is None or self._work.number != self.group.entered:

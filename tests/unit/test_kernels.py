@@ -6,6 +6,7 @@ from support import need
 
 import rolemaker
 from rolemaker._util import compiled
+from rolemaker.backends.numpy_kernels import NumpyCombine
 from rolemaker.backends.schedule import Code, Combine, Span, named_dtype, schedule
 
 NAMES = sorted(compiled.core.KERNELS) if compiled.core else []
@@ -41,7 +42,7 @@ def assert_both_agree(executor, step, inputs):
     steps = schedule([step])
     assert steps.code[0] == Code.COMBINE
     executor.execute(steps, (*inputs, *found[0]))
-    step.run(None, (*inputs, *found[1]), 0, 1)
+    NumpyCombine(*step).run(None, (*inputs, *found[1]), 0, 1)
     for ours, numpys in zip(*found, strict=True):
         if ours.dtype.kind == "f":  # a NaN's other bits are the processor's choice
             np.testing.assert_array_equal(np.isnan(ours), np.isnan(numpys))
