@@ -21,13 +21,21 @@ _Static_assert(sizeof(long) == 8 && sizeof(void *) == 8, "schedules hold address
 
 /* kernels.c */
 
+/* How a kernel treats the caches for one array. As in tuning.py, which has the reasons. */
+enum { PLAIN, PREFETCHED, CLAIMED, STREAMED };
+
+typedef struct {
+    char *start;
+    int caching;
+} Operand;
+
 typedef void Cast(void *into, const void *from, size_t count);
-typedef void Reduce(char *const *arrays, int sources, int targets, size_t count);
+typedef void Reduce(const Operand *arrays, int sources, int targets, size_t count);
 typedef void Divide(void *into, const void *from, double divisor, size_t count);
 
 /* These two are read straight from a schedule's code; see schedule.py. */
 typedef struct {
-    int64_t array, offset, item, itemsize;
+    int64_t array, offset, item, itemsize, caching;
     Cast *cast; /* to the working type from a source, or from it to a target. NULL: the same */
 } Span;
 
@@ -38,7 +46,7 @@ typedef struct {
     Span spans[]; /* the sources, then the targets */
 } Combine;
 
-void combine(const Combine *step, char *const *starts, size_t count, double divisor);
+void combine(const Combine *step, const Operand *arrays, size_t count, double divisor);
 PyObject *kernel_addresses(void);
 
 /* executor.c */

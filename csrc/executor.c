@@ -213,23 +213,31 @@ static char *start_of(PyObject *array, int64_t item) {
     return PyArray_BYTES((PyArrayObject *)array);
 }
 
+/* Streaming over an input that has just been read took twice as long as plain stores. */
+static bool is_in_place(Arrays arrays) {
+    PyObject *x = arrays.items[X];
+    return x != Py_None && start_of(x, 0) == start_of(arrays.items[OUT], 0);
+}
+
 static void run_combine(Executor *self, const Combine *step, int64_t window, Arrays arrays,
                         double divisor) {
     int64_t done = window * step->chunk, left = step->size - done;
     if (left <= 0)
         return;
-    char *starts[step->sources + step->targets];
+    Operand operands[step->sources + step->targets];
     for (int at = 0; at < step->sources + step->targets; at++) {
         const Span *span = &step->spans[at];
         int64_t offset = span->offset + done * span->itemsize;
+        Operand *operand = &operands[at];
         if (span->array == AREA)
-            starts[at] = area(self) + span->offset;
+            operand->start = area(self) + span->offset;
         else if (span->array == ABSOLUTE)
-            starts[at] = (char *)offset;
+            operand->start = (char *)offset;
         else
-            starts[at] = start_of(arrays.items[span->array], span->item) + offset;
+            operand->start = start_of(arrays.items[span->array], span->item) + offset;
+        operand->caching = span->caching == STREAMED && is_in_place(arrays) ? PLAIN : span->caching;
     }
-    combine(step, starts, left < step->chunk ? left : step->chunk, divisor);
+    combine(step, operands, left < step->chunk ? left : step->chunk, divisor);
 }
 
 static int run_with_numpy(Executor *self, PyObject *step, int64_t window, Arrays arrays,

@@ -3,6 +3,9 @@
 #include "core.h"
 
 #include <string.h>
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
 
 /* The loader picks the version for the processor that it finds. */
 #if defined(__x86_64__) && defined(__GLIBC__)
@@ -14,26 +17,45 @@
 #define LINE 64
 #define RUN 128 /* bytes at a time; 64 was a quarter slower */
 
-/* Taking a line over at once, to write, saves a second exchange with the core that had it. */
-static inline void prefetch(const char *run, bool will_write) {
-    for (int at = 0; at < RUN; at += LINE) {
-        const char *line = run + at;
-        if (!will_write)
-            __builtin_prefetch(line);
-        else
-#if defined(__x86_64__)
-            __asm__("prefetchw %0" : : "m"(*line)); /* GCC would need a flag for it */
-#else
-            __builtin_prefetch(line, 1);
-#endif
+#define EACH(i, count) _Pragma("omp simd") for (size_t i = 0; i < (count); i++)
+
+/* Short runs do not look ahead, since they would take lines that others are about to write. */
+static inline size_t prefetch_distance(size_t bytes) { return bytes >= 4096 ? 1024 : 0; }
+
+static inline void before_reading(Operand array, size_t at) {
+    for (int line = 0; array.caching == PREFETCHED && line < RUN; line += LINE)
+        __builtin_prefetch(array.start + at + line);
+}
+
+/* Storing a byte as it is takes its line from the writer. Other readers may do the same. */
+static inline void after_reading(Operand array, size_t at, size_t bytes) {
+    for (size_t line = 0; array.caching == CLAIMED && line < bytes; line += LINE) {
+        char *byte = array.start + at + line;
+        __atomic_store_n(byte, __atomic_load_n(byte, __ATOMIC_RELAXED), __ATOMIC_RELAXED);
     }
 }
 
-/* Asking for memory ahead moves a quarter more than memcpy does. Short runs do not ask, since they
- * would take lines that other members are about to write. */
-static inline size_t prefetch_distance(size_t bytes) { return bytes >= 4096 ? 1024 : 0; }
+/* Taking a line over at once, to write, saves a second exchange with the core that had it. */
+static inline void before_writing(Operand array, size_t at) {
+    for (int line = 0; array.caching == PREFETCHED && line < RUN; line += LINE)
+#if defined(__x86_64__)
+        __asm__("prefetchw %0" : : "m"(array.start[at + line])); /* GCC would need a flag for it */
+#else
+        __builtin_prefetch(array.start + at + line, 1);
+#endif
+}
 
-#define EACH(i, count) _Pragma("omp simd") for (size_t i = 0; i < (count); i++)
+/* Stores a run past the caches, if that is asked for and can be done. */
+static inline bool streams(Operand array, size_t at, const void *run) {
+#if defined(__x86_64__)
+    if (array.caching == STREAMED && (uintptr_t)array.start % sizeof(__m128i) == 0) {
+        for (size_t i = 0; i < RUN / sizeof(__m128i); i++)
+            _mm_stream_si128((__m128i *)(array.start + at) + i, _mm_loadu_si128((__m128i *)run + i));
+        return true;
+    }
+#endif
+    return false;
+}
 
 /* Types have NumPy's short names, which count bytes. h2 is bfloat16. */
 typedef uint8_t b1, u1;
@@ -99,28 +121,33 @@ static inline h2 to_bfloat(f4 value) {
     X(b1, f8, a != 0) X(i4, f8, a) X(i8, f8, a) X(f4, f8, a) X(f8, f4, a)
 
 /* One pass over all the arrays, a run at a time. A target may lie exactly on a source. */
+#define RUN_OF(type, array) ((type *)(arrays[array].start + at))
 #define FOLD(type, result, length, first, source)                                                  \
-    prefetch(arrays[source] + at + ahead, false);                                                  \
+    before_reading(arrays[source], at + ahead);                                                    \
     EACH(i, length) {                                                                              \
-        type a = (first)[i], b = ((type *)(arrays[source] + at))[i];                               \
+        type a = (first)[i], b = RUN_OF(type, source)[i];                                          \
         total[i] = (result);                                                                       \
-    }
+    }                                                                                              \
+    after_reading(arrays[source], at, sizeof total);
 #define REDUCE_RUN(type, result, length)                                                           \
     {                                                                                              \
         type total[length];                                                                        \
-        prefetch(arrays[0] + at + ahead, false);                                                   \
-        FOLD(type, result, length, (type *)(arrays[0] + at), 1)                                    \
+        before_reading(arrays[0], at + ahead);                                                     \
+        FOLD(type, result, length, RUN_OF(type, 0), 1)                                             \
+        after_reading(arrays[0], at, sizeof total);                                                \
         for (int source = 2; source < sources; source++) {                                         \
             FOLD(type, result, length, total, source)                                              \
         }                                                                                          \
         for (int target = sources; target < sources + targets; target++) {                         \
-            type *into = (type *)(arrays[target] + at);                                            \
-            prefetch((char *)into + ahead, true);                                                  \
+            if (sizeof total == RUN && streams(arrays[target], at, total))                         \
+                continue;                                                                          \
+            type *into = RUN_OF(type, target);                                                     \
+            before_writing(arrays[target], at + ahead);                                            \
             EACH(i, length) into[i] = total[i];                                                    \
         }                                                                                          \
     }
 #define DEFINE_BINARY(name, type, result)                                                          \
-    KERNEL name##_##type(char *const *arrays, int sources, int targets, size_t count) {            \
+    KERNEL name##_##type(const Operand *arrays, int sources, int targets, size_t count) {          \
         size_t at = 0, bytes = count * sizeof(type), ahead = prefetch_distance(bytes);             \
         for (; at + RUN <= bytes; at += RUN)                                                       \
             REDUCE_RUN(type, result, RUN / sizeof(type))                                           \
@@ -160,55 +187,66 @@ PyObject *kernel_addresses(void) {
     return addresses;
 }
 
-KERNEL copy(char *into, const char *from, size_t bytes) {
+KERNEL copy(Operand into, Operand from, size_t bytes) {
     size_t at = 0, ahead = prefetch_distance(bytes);
     for (; at + RUN <= bytes; at += RUN) {
-        prefetch(from + at + ahead, false);
-        prefetch(into + at + ahead, true);
-        EACH(i, RUN) into[at + i] = from[at + i];
+        before_reading(from, at + ahead);
+        before_writing(into, at + ahead);
+        if (!streams(into, at, from.start + at)) {
+            EACH(i, RUN) into.start[at + i] = from.start[at + i];
+        }
+        after_reading(from, at, RUN);
     }
-    memcpy(into + at, from + at, bytes - at);
+    memcpy(into.start + at, from.start + at, bytes - at);
 }
 
 /* Casts and division take passes of their own, over tiles that stay in the first-level cache. */
 #define TILE_BYTES 4096
 
-static void combine_tile(const Combine *step, char *const *starts, size_t at, size_t count,
+static void combine_tile(const Combine *step, const Operand *arrays, size_t at, size_t count,
                          double divisor) {
     _Alignas(LINE) char totals[TILE_BYTES], widened[TILE_BYTES];
-    char *total = NULL;
+    Operand total = {NULL};
     for (int index = 0; index < step->sources + step->targets; index++) {
         const Span *span = &step->spans[index];
-        char *place = starts[index] + at * span->itemsize;
+        Operand array = {arrays[index].start + at * span->itemsize, arrays[index].caching};
         if (index < step->sources) {
-            char *terms = !span->cast ? place : total ? widened : totals;
-            if (span->cast)
-                span->cast(terms, place, count);
-            if (total)
-                step->reduce((char *[]){total, terms, totals}, 2, 1, count);
-            total = total ? totals : terms;
+            Operand terms = array;
+            if (span->cast) {
+                terms = (Operand){total.start ? widened : totals};
+                span->cast(terms.start, array.start, count);
+                after_reading(array, 0, count * span->itemsize);
+            }
+            if (total.start)
+                step->reduce((Operand[]){total, terms, {totals}}, 2, 1, count);
+            total = total.start ? (Operand){totals} : terms;
             continue;
         }
         if (index == step->sources && step->divide) {
-            step->divide(totals, total, divisor, count);
-            total = totals;
+            step->divide(totals, total.start, divisor, count);
+            total = (Operand){totals};
         }
-        if (span->cast)
-            span->cast(place, total, count);
-        else if (place != total)
-            copy(place, total, count * step->itemsize);
+        if (span->cast) {
+            span->cast(array.start, total.start, count);
+            after_reading(total, 0, count * step->itemsize);
+        } else if (array.start != total.start)
+            copy(array, total, count * step->itemsize);
     }
 }
 
-void combine(const Combine *step, char *const *starts, size_t count, double divisor) {
-    bool is_one_pass = !step->divide;
-    for (int index = 0; index < step->sources + step->targets; index++)
+void combine(const Combine *step, const Operand *arrays, size_t count, double divisor) {
+    bool is_one_pass = !step->divide, has_streamed = false;
+    for (int index = 0; index < step->sources + step->targets; index++) {
         is_one_pass &= !step->spans[index].cast;
+        has_streamed |= arrays[index].caching == STREAMED;
+    }
     if (is_one_pass && step->sources > 1)
-        step->reduce(starts, step->sources, step->targets, count);
+        step->reduce(arrays, step->sources, step->targets, count);
     else {
         size_t tile = is_one_pass ? count : TILE_BYTES / (size_t)step->itemsize;
         for (size_t at = 0; at < count; at += tile)
-            combine_tile(step, starts, at, count - at < tile ? count - at : tile, divisor);
+            combine_tile(step, arrays, at, count - at < tile ? count - at : tile, divisor);
     }
+    if (has_streamed) /* no other barrier orders those stores */
+        __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }

@@ -5,7 +5,7 @@ members with and without the compiled core work together, and get the same bits.
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,9 +111,16 @@ def schedule(steps: Sequence[Step]) -> Schedule:
     if not compiled.core:
         return Schedule(None, (), False, _for_numpy(steps))
     numpy_steps: list[NumpyCombine] = []
-    code = np.array(_encode(steps, numpy_steps), np.int64)
-    is_long = _bytes_read(steps) >= tuning.LONG_KERNEL_BYTES
-    return Schedule(code, tuple(numpy_steps), is_long, steps)
+    combines = list(_combines(steps))
+    read = sum(step.size * step.work.itemsize * len(step.sources) for step in combines)
+    out_bytes = sum(
+        step.size * span.dtype.itemsize
+        for step in combines
+        for span in step.targets
+        if _kind(span) == OUT
+    )
+    code = np.array(_encode(steps, numpy_steps, out_bytes), np.int64)
+    return Schedule(code, tuple(numpy_steps), read >= tuning.LONG_KERNEL_BYTES, steps)
 
 
 def _for_numpy(steps: Sequence[Step]) -> list[Any]:
@@ -126,18 +133,25 @@ def _for_numpy(steps: Sequence[Step]) -> list[Any]:
     return prepared
 
 
-def _bytes_read(steps: Sequence[Step]) -> int:
-    combines = (step for step in steps if isinstance(step, Combine))
-    repeated = sum(_bytes_read(step.steps) for step in steps if isinstance(step, Repeat))
-    return repeated + sum(step.size * step.work.itemsize * len(step.sources) for step in combines)
+def _combines(steps: Sequence[Step]) -> Iterator[Combine]:
+    for step in steps:
+        if isinstance(step, Combine):
+            yield step
+        elif isinstance(step, Repeat):
+            yield from _combines(step.steps)
 
 
-def _encode(steps: Sequence[Step], numpy_steps: list[NumpyCombine]) -> list[int]:
+def _kind(span: Span) -> int:
+    return span.array if isinstance(span.array, int) else _ABSOLUTE
+
+
+def _encode(steps: Sequence[Step], numpy_steps: list[NumpyCombine], out_bytes: int) -> list[int]:
+    """``out_bytes`` is what the whole schedule writes to the caller's ``out``."""
     code: list[int] = []
     for step in steps:
         if isinstance(step, Combine):
             try:
-                code += _encode_combine(step)
+                code += _encode_combine(step, out_bytes)
             except KeyError:
                 code += Code.NUMPY, len(numpy_steps)
                 numpy_steps.append(NumpyCombine(*step))
@@ -149,26 +163,30 @@ def _encode(steps: Sequence[Step], numpy_steps: list[NumpyCombine]) -> list[int]
         elif isinstance(step, Wait):
             code += Code.WAIT, *step
         elif isinstance(step, Repeat):
-            code += Code.REPEAT, step.windows, *_encode(step.steps, numpy_steps)
+            code += Code.REPEAT, step.windows, *_encode(step.steps, numpy_steps, out_bytes)
         else:
             code.append(step)
     return [*code, Code.END]
 
 
-def _encode_combine(step: Combine) -> list[int]:
+def _encode_combine(step: Combine, out_bytes: int) -> list[int]:
     """As ``Combine`` in core.h. KeyError if a kernel is lacking."""
     kernels, work = compiled.core.KERNELS, step.work
     code = [Code.COMBINE, step.size, step.chunk, work.itemsize]
     code += len(step.sources), len(step.targets)
     code.append(kernels[f"{step.ufunc.__name__} {short_name(work)}"] if step.ufunc else 0)
     code.append(kernels[f"divide {short_name(work)}"] if step.divides else 0)
-    for at, (array, offset, dtype, item) in enumerate((*step.sources, *step.targets)):
-        where = (
-            (array, offset) if isinstance(array, int) else (_ABSOLUTE, array.ctypes.data + offset)
-        )
-        cast = (dtype, work) if at < len(step.sources) else (work, dtype)
+    written = [span.offset for span in step.targets if _kind(span) == AREA]
+    for at, span in enumerate((*step.sources, *step.targets)):
+        (array, offset, dtype, item), kind = span, _kind(span)
+        if at < len(step.sources):
+            is_staged_input = kind == AREA and offset not in written
+            cast, sizes = (dtype, work), (step.chunk * dtype.itemsize if is_staged_input else 0, 0)
+        else:
+            cast, sizes = (work, dtype), (0, out_bytes if kind == OUT else 0)
         kernel = 0 if dtype == work else kernels[" ".join(map(short_name, cast))]
-        code += *where, item, dtype.itemsize, kernel
+        offset += 0 if isinstance(array, int) else array.ctypes.data
+        code += kind, offset, item, dtype.itemsize, tuning.caching(*sizes), kernel
     return code
 
 

@@ -1,5 +1,9 @@
 """Every threshold of the data paths, with its reason."""
 
+import enum
+
+from rolemaker._util import compiled
+
 # A payload that fits its member's slot rides in the arrival round, which saves all further waits.
 # The slots' total is capped too. Between hosts all those bytes cross the network, and the total is
 # lower. The odd kilobytes leave room for a description.
@@ -35,6 +39,11 @@ LANE_BYTES, LANE_BYTES_WITHOUT_CORE = 32 << 10, 256 << 10
 # From this size, a piece that only one member reads is copied by the kernel, once instead of twice.
 PULL_BYTES = 64 << 10
 
+# From these sizes an AMD processor claims a step's staged input, and streams a call's ``out``.
+# New arrays are not streamed: the system has just zeroed their pages, through the caches.
+IS_AMD = bool(compiled.core and compiled.core.IS_AMD)
+CLAIMED_BYTES, STREAMED_BYTES = 512, 8 << 20
+
 # A smaller array of Group.empty is copied like any other, since that saves a wait.
 SHARED_FROM_BYTES = 16 << 10
 
@@ -62,6 +71,28 @@ OWN_BROADCAST_BYTES = 256 << 10
 # A reduce-scatter sends each host only its own totals if they average this size. Otherwise the
 # waits for so many windows cost more than sending all totals to all.
 OWN_WINDOW_BYTES = 128 << 10
+
+
+class Caching(enum.IntEnum):
+    """How a compiled kernel treats the caches for one array. The values never depend on it."""
+
+    PLAIN = 0
+    # Asking for memory ahead moves a quarter more on a Xeon, and a sixth less on an EPYC.
+    PREFETCHED = 1
+    # The reader takes the lines from their writer's cache. An EPYC overwrites lines that another
+    # core has only read at 1.5 GB/s between chiplets, and lines that were taken at 14.
+    CLAIMED = 2
+    # Stored past the caches, which saves reading what is about to be overwritten.
+    STREAMED = 3
+
+
+def caching(staged_input: int, out: int) -> Caching:
+    """For a span that is a step's staged input, or part of a call's ``out``, of so many bytes."""
+    if not IS_AMD:
+        return Caching.PREFETCHED
+    if staged_input >= CLAIMED_BYTES:
+        return Caching.CLAIMED
+    return Caching.STREAMED if out >= STREAMED_BYTES else Caching.PLAIN
 
 
 def prepared_ops(members: int) -> int:
@@ -108,10 +139,9 @@ def move_window_bytes(total: int, senders: int, has_cores: bool) -> int:
 
 
 def is_pulled(call: str, longest: int, members: int) -> bool:
-    """A gather is not: its root would do all the copying. Past a block, two members gather a tenth
-    faster through their caches."""
+    """A gather is not: its root would do all the copying."""
     if call == "all_gather":
-        return members == 2 and PULL_BYTES <= longest <= BLOCK_BYTES
+        return members == 2 and longest >= PULL_BYTES
     return call in ("scatter", "all_to_all") and longest >= PULL_BYTES
 
 

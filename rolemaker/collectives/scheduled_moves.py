@@ -66,10 +66,10 @@ def _steps(shm: "ShmBackend", rank: int, movement: "Movement", plan: Plan) -> li
     for at, piece in enumerate(plan.pieces):
         nbytes = buffers.nbytes(piece.spec)
         room = Span(OUT, at * nbytes) if movement.out_spec else Span(RESULTS + at, 0)
-        if piece.is_in_record:
-            steps.append(copy(shm.record_of(piece.source).at(piece.cut.start), room, nbytes))
-        elif piece.source == rank:
+        if piece.source == rank:
             own.append((Span(X, movement.cuts[movement.own].start), room, nbytes))
+        elif piece.is_in_record:
+            steps.append(copy(shm.record_of(piece.source).at(piece.cut.start), room, nbytes))
         else:
             reads.append(Part(piece.source, piece.cut.start, nbytes, room))
     if not plan.longest or len(plan.heads) == 1:

@@ -6,6 +6,7 @@ from support import need
 
 import rolemaker
 from rolemaker._util import compiled
+from rolemaker.backends import tuning
 from rolemaker.backends.numpy_kernels import NumpyCombine
 from rolemaker.backends.schedule import Code, Combine, Span, named_dtype, schedule
 
@@ -51,7 +52,7 @@ def assert_both_agree(executor, step, inputs):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_each_kernel(executor, name):
+def test_each_kernel(executor, name, monkeypatch):
     first, second = name.split()
     target = work = source = named_dtype(second)
     ufunc = getattr(np, first, None)
@@ -63,4 +64,8 @@ def test_each_kernel(executor, name):
     sources, size = [Span(at, 0, source) for at in range(count)], inputs[0].size
     targets = [Span(count + at, 0, target) for at in range(2)]
     step = Combine(sources, targets, size, size, work, ufunc if count > 1 else None)
-    assert_both_agree(executor, step._replace(divides=ufunc is np.divide), inputs)
+    untouched = [each.tobytes() for each in inputs]
+    for caching in tuning.Caching:
+        monkeypatch.setattr(tuning, "caching", lambda *_, caching=caching: caching)
+        assert_both_agree(executor, step._replace(divides=ufunc is np.divide), inputs)
+    assert [each.tobytes() for each in inputs] == untouched

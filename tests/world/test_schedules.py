@@ -26,6 +26,8 @@ def regrouped(world, variant):
             patch.setattr(compiled, "core", None)
         patch.setattr(context, "is_oversubscribed", "cores" not in variant)
         patch.setattr(tuning, "PATIENCE", (1e-6, 2e-3))  # there may be no core for each after all
+        patch.setattr(tuning, "IS_AMD", "cores" in variant)  # each way, on any processor
+        patch.setattr(tuning, "STREAMED_BYTES", 100_000)
         if "crowd" in variant:  # as in a group of hundreds
             patch.setattr(tuning, "TWO_SHOT_LANES", 2)
             patch.setattr(tuning, "TWO_SHOT_CELLS", 2 * world.size)
