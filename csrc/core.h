@@ -19,6 +19,15 @@
 
 _Static_assert(sizeof(long) == 8 && sizeof(void *) == 8, "schedules hold addresses as int64");
 
+/* Taking a cache line over at once, to write, saves a second exchange with the core that had it. */
+static inline void prefetch_to_write(const void *line) {
+#if defined(__x86_64__)
+    __asm__("prefetchw %0" : : "m"(*(const char *)line)); /* GCC would need a flag for it */
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 /* kernels.c */
 
 /* How a kernel treats the caches for one array. As in tuning.py, which has the reasons. */
@@ -65,7 +74,8 @@ PyObject *peek_word(PyObject *module, PyObject *arguments);
 
 extern PyTypeObject WarmPathType;
 
-/* A hash as a key for a dict. Recent ones are kept, since a dict finds the same object soonest. */
+/* A hash as bytes, to be a key. Recent ones are kept, since a dict finds the same object soonest.
+ */
 PyObject *key_for(uint64_t hash);
 
 /* Adds a word to a 64-bit hash, with the multipliers of SplitMix64. */

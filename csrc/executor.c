@@ -18,14 +18,18 @@ typedef struct {
     _Atomic int64_t given_up;
 } Header;
 
-/* A member's line, as in segment.py. Arrays of two have an entry for each area. */
+/* What a member shows for a step, as in segment.py. Only a check-in sets more than the counter. */
 typedef struct {
     _Alignas(128) _Atomic int64_t counter;
-    int64_t fingerprint[2], tag[2], length[2];
-    _Atomic int64_t core; /* on which it last ran, plus 1 */
-    _Atomic int64_t is_writing;
-    char *x[2]; /* the address of its input, for a Pull */
+    int64_t fingerprint, tag, length;
+    char *x; /* the address of its input, for a Pull */
 } Line;
+
+typedef struct {
+    Line lines[2]; /* for even steps, and for odd ones */
+    _Atomic int64_t is_writing;
+    _Atomic int64_t core; /* on which it last ran, plus 1 */
+} Member;
 
 /* As in schedule.py: the codes of steps, the arrays that are not the call's, and named tuples. */
 enum {
@@ -61,11 +65,11 @@ struct Executor {
     PyObject_HEAD
     PyObject *areas, *segment, *messenger;
     Header *header;
-    Line *lines;
+    Member *members;
     int count, index, parity;
     Py_ssize_t slot_stride;
     double spin, patience; /* seconds: until it yields, and until Python takes the wait over */
-    int64_t step;
+    int64_t step, core;
     PyThreadState *released; /* while this thread does not hold the GIL */
     bool must_drive_mpi;
 };
@@ -109,17 +113,23 @@ static inline void relax(void) {
 #endif
 }
 
+static inline Line *line_of(Executor *self, int member, int64_t step) {
+    return &self->members[member].lines[step & 1];
+}
+
+/* A member never reads its own lines, which would fetch them back from those who are reading. */
 static inline bool has_reached(Executor *self, int member, int64_t step) {
-    return atomic_load_explicit(&self->lines[member].counter, memory_order_acquire) >= step;
+    return member == self->index || atomic_load_explicit(&line_of(self, member, step)->counter,
+                                                         memory_order_acquire) >= step;
 }
 
 static inline bool shares_cores(Executor *self) { return self->spin == 0; }
 
 static void publish_step(Executor *self) {
-    if (shares_cores(self))
-        atomic_store_explicit(&self->lines[self->index].core, sched_getcpu() + 1,
-                              memory_order_relaxed);
-    atomic_store_explicit(&self->lines[self->index].counter, ++self->step, memory_order_release);
+    int64_t step = ++self->step, core = shares_cores(self) ? sched_getcpu() + 1 : 0;
+    if (core != self->core)
+        self->members[self->index].core = self->core = core;
+    atomic_store_explicit(&line_of(self, self->index, step)->counter, step, memory_order_release);
 }
 
 static void ring_bell(Executor *self) {
@@ -132,7 +142,7 @@ static void ring_bell(Executor *self) {
 static bool are_all_elsewhere(Executor *self, int64_t step) {
     int64_t own = sched_getcpu() + 1;
     for (int member = 0; member < self->count; member++) {
-        int64_t core = atomic_load_explicit(&self->lines[member].core, memory_order_relaxed);
+        int64_t core = atomic_load_explicit(&self->members[member].core, memory_order_relaxed);
         if ((core == own || !core) && !has_reached(self, member, step))
             return false;
     }
@@ -168,20 +178,23 @@ static int wait_for_all(Executor *self) {
 }
 
 /* 1 if all show the same fingerprint, and then `tags` stands for everyone's, or is 0 if any is. */
-static int arrive(Executor *self, int64_t fingerprint, int64_t tag, int64_t length,
+static int arrive(Executor *self, int64_t fingerprint, int64_t tag, int64_t length, char *x,
                   uint64_t *tags) {
-    int parity = self->parity, is_agreed = 1, is_tagged = 1;
-    Line *own = &self->lines[self->index];
-    own->fingerprint[parity] = fingerprint, own->tag[parity] = tag, own->length[parity] = length;
+    Line *own = line_of(self, self->index, self->step + 1);
+    own->fingerprint = fingerprint, own->tag = tag, own->length = length, own->x = x;
     publish_step(self);
     if (wait_for_all(self) < 0)
         return -1;
+    prefetch_to_write(line_of(self, self->index, self->step + 1)); /* while the caller works */
     ring_bell(self); /* only now, or each arrival would wake every sleeper */
+    bool is_agreed = true, is_tagged = true;
     uint64_t hash = 0;
-    for (Line *line = self->lines; line < self->lines + self->count; line++) {
-        is_agreed &= line->fingerprint[parity] == fingerprint;
-        is_tagged &= line->tag[parity] != 0;
-        hash = mix(hash, line->tag[parity]);
+    for (int member = 0; member < self->count; member++) {
+        const Line *line = line_of(self, member, self->step);
+        int64_t shown = line == own ? tag : line->tag;
+        is_agreed &= line == own || line->fingerprint == fingerprint;
+        is_tagged &= shown != 0;
+        hash = mix(hash, shown);
     }
     *tags = is_tagged ? hash | 1 : 0;
     take_gil(self);
@@ -271,7 +284,7 @@ PyObject *peek_word(PyObject *module, PyObject *arguments) {
 
 static int run_pull(Executor *self, const Pull *step, int64_t window, Arrays arrays) {
     int64_t done = window * step->chunk, left = step->size - done;
-    char *from = self->lines[step->member].x[self->parity] + step->offset + done;
+    char *from = line_of(self, step->member, self->step)->x + step->offset + done;
     char *into =
         PyArray_BYTES((PyArrayObject *)arrays.items[step->array]) + step->array_offset + done;
     release_gil(self);
@@ -341,7 +354,7 @@ static int run_schedule(Executor *self, PyObject *schedule, Arrays arrays, doubl
             break;
         case START_WRITING:
         case STOP_WRITING:
-            atomic_store(&self->lines[self->index].is_writing, code[-1] == START_WRITING);
+            atomic_store(&self->members[self->index].is_writing, code[-1] == START_WRITING);
             break;
         case PULL:
             if (run_pull(self, (const Pull *)code, window, arrays) < 0)
@@ -416,17 +429,17 @@ PyObject *call_op(Executor *self, PyObject *op, int64_t fingerprint, PyObject *x
                   PyObject *out, double divisor) {
     uint64_t tags;
     self->parity ^= 1;
-    if (PyArray_CheckExact(x))
-        self->lines[self->index].x[self->parity] = PyArray_BYTES((PyArrayObject *)x);
+    char *start = PyArray_CheckExact(x) ? PyArray_BYTES((PyArrayObject *)x) : NULL;
     if (run_schedule(self, FIELD(op, OP_HEAD), (Arrays){(PyObject *[]){x, target}, 2}, divisor) < 0)
         return NULL;
-    switch (arrive(self, fingerprint, INTEGER(op, OP_TAG), INTEGER(op, OP_RECORD_BYTES), &tags)) {
+    switch (arrive(self, fingerprint, INTEGER(op, OP_TAG), INTEGER(op, OP_RECORD_BYTES), start,
+                   &tags)) {
     case -1:
         return NULL;
     case 0:
         Py_RETURN_NOTIMPLEMENTED;
     }
-    PyObject *key = key_for(tags), *tails = FIELD(op, OP_TAILS);
+    PyObject *key = tags ? key_for(tags) : Py_NewRef(Py_None), *tails = FIELD(op, OP_TAILS);
     PyObject *tail = key ? Py_XNewRef(PyDict_GetItemWithError(tails, key)) : NULL;
     if (key && !tail)
         tail = PyObject_GetItem(tails, key); /* which plans it */
@@ -463,7 +476,7 @@ static PyObject *records(Executor *self, PyObject *unused) {
     PyObject *all = PyList_New(self->count);
     for (int member = 0; all && member < self->count; member++) {
         PyObject *record = PyBytes_FromStringAndSize(area(self) + member * self->slot_stride,
-                                                     self->lines[member].length[self->parity]);
+                                                     line_of(self, member, self->step)->length);
         if (record)
             PyList_SET_ITEM(all, member, record);
         else
@@ -483,7 +496,7 @@ static PyObject *check_in(Executor *self, PyObject *arguments) {
         return PyErr_Format(PyExc_ValueError, "a record of %zd bytes does not fit a slot", length);
     self->parity ^= 1;
     memcpy(area(self) + self->index * self->slot_stride, record, length);
-    int is_agreed = arrive(self, fingerprint, 0, length, &tags);
+    int is_agreed = arrive(self, fingerprint, 0, length, NULL, &tags);
     return is_agreed < 0 ? NULL : is_agreed ? records(self, NULL) : Py_NewRef(Py_None);
 }
 
@@ -497,7 +510,7 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
         return NULL;
     parsed.ob_base = self->ob_base;
     parsed.header = PyArray_DATA(lines); /* the areas keep the same mapping alive */
-    parsed.lines = (Line *)PyArray_DATA(lines) + 1;
+    parsed.members = (Member *)(parsed.header + 1);
     Py_INCREF(parsed.areas), Py_INCREF(parsed.segment), Py_INCREF(parsed.messenger);
     *self = parsed;
     return (PyObject *)self;

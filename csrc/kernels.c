@@ -35,14 +35,9 @@ static inline void after_reading(Operand array, size_t at, size_t bytes) {
     }
 }
 
-/* Taking a line over at once, to write, saves a second exchange with the core that had it. */
 static inline void before_writing(Operand array, size_t at) {
     for (int line = 0; array.caching == PREFETCHED && line < RUN; line += LINE)
-#if defined(__x86_64__)
-        __asm__("prefetchw %0" : : "m"(array.start[at + line])); /* GCC would need a flag for it */
-#else
-        __builtin_prefetch(array.start + at + line, 1);
-#endif
+        prefetch_to_write(array.start + at + line);
 }
 
 /* Stores a run past the caches, if that is asked for and can be done. */

@@ -32,7 +32,7 @@ PyObject *key_for(uint64_t hash) {
     } recent[256];
     __auto_type entry = &recent[hash >> 56];
     if (!entry->key || entry->hash != hash) {
-        Py_XSETREF(entry->key, PyLong_FromUnsignedLong(hash));
+        Py_XSETREF(entry->key, PyBytes_FromStringAndSize((char *)&hash, sizeof hash));
         entry->hash = hash;
     }
     return Py_XNewRef(entry->key);

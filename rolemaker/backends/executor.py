@@ -11,7 +11,7 @@ from rolemaker.backends import tuning
 from rolemaker.backends.base import Array
 from rolemaker.backends.numpy_kernels import NumpyCombine
 from rolemaker.backends.schedule import Code, Repeat, Schedule, Step, Wait, schedule
-from rolemaker.backends.segment import FINGERPRINT, IS_WRITING, LENGTH, TAG, Segment
+from rolemaker.backends.segment import FINGERPRINT, IS_WRITING, LENGTH, TAG, Segment, counter_for
 
 GIVES_OUT, GIVES_ONE, GIVES_LIST = range(3)  # with no results, the last two give None
 
@@ -47,7 +47,7 @@ Planner = Callable[[bool], tuple[Sequence[Step], Ending] | Fallback]
 
 
 class _Tails(dict[object, Tail | Fallback]):
-    """By all members' tags together."""
+    """By all members' tags together, or by None if some member shows none."""
 
     def __init__(self, plan: Planner) -> None:
         self._plan = plan
@@ -55,7 +55,7 @@ class _Tails(dict[object, Tail | Fallback]):
     def __missing__(self, tags: object) -> Tail | Fallback:
         if len(self) >= tuning.TAILS:
             self.clear()
-        planned = self._plan(tags != 0)
+        planned = self._plan(tags is not None)
         tail = self[tags] = (
             planned if callable(planned) else Tail(schedule(planned[0]), *planned[1])
         )
@@ -77,7 +77,7 @@ def make_op(head: Sequence[Step], announcement: bytes, record_bytes: int, plan: 
 
 
 class Executor:
-    """The one on NumPy. It has no fences, and so relies on x86's ordering of loads and stores."""
+    """The executor in NumPy. It has no fences, so it relies on x86 to order loads and stores."""
 
     def __init__(self, segment: Segment) -> None:
         self._segment, self._words, self._lines = segment, segment.words, segment.lines
@@ -94,7 +94,7 @@ class Executor:
         if not self._arrive(fingerprint, op.tag, op.record_bytes):
             return NotImplemented
         tags = self._shown(TAG)
-        tail = op.tails[tuple(tags) if all(tags) else 0]
+        tail = op.tails[tuple(tags) if all(tags) else None]
         if not isinstance(tail, Tail):
             return tail(x, target, out)
         if not tail.results and not tail.finish:
@@ -113,7 +113,7 @@ class Executor:
         self._run(steps.steps, arrays, 1)
 
     def check_in(self, fingerprint: int, record: bytes) -> list[bytes] | None:
-        """As a backend's."""
+        """Every member's record, or None if their fingerprints differ."""
         self._parity ^= 1
         start = self._segment.index * self._segment.slot_stride
         self._segment.areas[self._parity].data[start : start + len(record)] = record
@@ -126,17 +126,17 @@ class Executor:
         return [bytes(area[at * stride : at * stride + size]) for at, size in enumerate(lengths)]
 
     def _arrive(self, fingerprint: int, tag: int, length: int) -> bool:
-        words, own = self._words, self._own + self._parity
+        words, own = self._words, self._own + counter_for(self._step + 1)
         words[own + FINGERPRINT], words[own + TAG], words[own + LENGTH] = fingerprint, tag, length
-        words[self._own] = self._step = self._step + 1
+        words[own] = self._step = self._step + 1
         self._wait_for_all()
         self._segment.bell.ring()  # only now, or each arrival would wake every sleeper
         return self._shown(FINGERPRINT).count(fingerprint) == len(self._lines)
 
     def _shown(self, word: int) -> list[int]:
         """That word of every member's check-in."""
-        lines = self._lines
-        return self._words[lines.start + word + self._parity : lines.stop : lines.step].tolist()
+        lines, word = self._lines, counter_for(self._step) + word
+        return self._words[lines.start + word : lines.stop : lines.step].tolist()
 
     def _run(
         self, steps: Sequence[Any], arrays: Sequence[Any], divisor: float, window: int = 0
@@ -152,7 +152,8 @@ class Executor:
             elif step is Code.ROUND:
                 self._parity ^= 1
             elif step is Code.SIGNAL:
-                self._words[self._own] = self._step = self._step + 1
+                self._step += 1
+                self._words[self._own + counter_for(self._step)] = self._step
                 self._segment.bell.ring()
             elif step is Code.WAIT_ALL:
                 self._wait_for_all()
@@ -162,8 +163,9 @@ class Executor:
                 self._words[self._own + IS_WRITING] = step is Code.START_WRITING
 
     def _wait_for_all(self) -> None:
+        counter = counter_for(self._step)
         for member, line in enumerate(self._lines):
-            if self._words[line] < self._step:
+            if self._words[line + counter] < self._step:
                 self._segment.wait(member, self._step)
 
 

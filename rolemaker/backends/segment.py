@@ -1,7 +1,7 @@
 """The memory that a group's members on one host share, and waiting for a member in it.
 
 Every member takes the same steps in the same order, and publishes how many it has taken. Only it
-writes to its line. The two areas are used in turn, and each use ends with a wait for everyone, so
+writes to its lines. The two areas are used in turn, and each use ends with a wait for everyone, so
 nobody overwrites what another may still read. docs/architecture.md has the layout.
 """
 
@@ -22,8 +22,16 @@ LINE = 128  # two cache lines, which processors fetch together. No two members w
 
 # The first line holds the bell, and then the number of a call that a member has given up, or 0.
 _GIVEN_UP = 1
-# A member's line starts with its counter. The next three are pairs, with a word for each area.
-FINGERPRINT, TAG, LENGTH, IS_WRITING = 1, 3, 5, 8
+# A member has a line for even steps and one for odd steps, so that it can fetch the next while the
+# others read the last. Each starts with its counter, and a check-in sets these words too.
+FINGERPRINT, TAG, LENGTH = 1, 2, 3
+_WORDS, _MEMBER_LINES = LINE // 8, 3
+IS_WRITING = 2 * _WORDS  # the third line is for what seldom changes
+
+
+def counter_for(step: int) -> int:
+    """Which of a member's words reaches ``step``."""
+    return (step & 1) * _WORDS
 
 
 def whole_lines(nbytes: int) -> int:
@@ -31,7 +39,11 @@ def whole_lines(nbytes: int) -> int:
 
 
 def segment_bytes(count: int, slot_bytes: int, block_bytes: int) -> int:
-    return (count + 1) * LINE + 2 * (count * _slot_stride(slot_bytes) + block_bytes)
+    return _areas_start(count) + 2 * (count * _slot_stride(slot_bytes) + block_bytes)
+
+
+def _areas_start(count: int) -> int:
+    return (1 + count * _MEMBER_LINES) * LINE
 
 
 def _slot_stride(slot_bytes: int) -> int:
@@ -57,20 +69,19 @@ class Segment:
         self.messenger = context.messenger
         self.bell = Doorbell(memory, 0)
         self.words = memoryview(memory).cast("q")
-        self.lines = range(LINE // 8, (count + 1) * LINE // 8, LINE // 8)  # as places in ``words``
+        start = _areas_start(count)
+        self.lines = range(_WORDS, start // 8, _MEMBER_LINES * _WORDS)  # each one's first word
         self.slot_bytes, self.slot_stride = slot_bytes, _slot_stride(slot_bytes)
         self.block = count * self.slot_stride  # where it starts in an area, after the slots
-        everything, end = (
-            np.frombuffer(memory, np.uint8),
-            segment_bytes(count, slot_bytes, block_bytes),
-        )
-        self.areas: tuple[Bytes, ...] = tuple(everything[(count + 1) * LINE : end].reshape(2, -1))
+        everything = np.frombuffer(memory, np.uint8)
+        end = segment_bytes(count, slot_bytes, block_bytes)
+        self.areas: tuple[Bytes, ...] = tuple(everything[start:end].reshape(2, -1))
         self.spare: Bytes = everything[end:]  # whatever else was asked for
         self._member, self._ranks = member, ranks
 
     def wait(self, member: int, step: int) -> None:
         """Spin and yield first: most waits end sooner than the waiting loop could be entered."""
-        words, counter, began = self.words, self.lines[member], time.monotonic()
+        words, counter, began = self.words, self.lines[member] + counter_for(step), time.monotonic()
         spin, patience = self.patience
         while words[counter] < step:
             waited = time.monotonic() - began
@@ -80,12 +91,14 @@ class Segment:
                 os.sched_yield()
 
     def wait_at_length(self, member: int, step: int) -> None:
-        words, counter, work = self.words, self.lines[member], self._member.work()
-        work.arrived = lambda: [
-            rank for at, rank in zip(self.lines, self._ranks, strict=True) if words[at] >= step
-        ]
+        words, work = self.words, self._member.work()
+
+        def has_reached(member: int) -> bool:
+            return words[self.lines[member] + counter_for(step)] >= step
+
+        work.arrived = lambda: [rank for at, rank in enumerate(self._ranks) if has_reached(at)]
         peers = (self._ranks[member],)
-        self._member.context.wait(work, lambda: words[counter] >= step, peers, bell=self.bell)
+        self._member.context.wait(work, lambda: has_reached(member), peers, bell=self.bell)
 
     def give_up(self) -> None:
         """This member's call has failed, and its caller may now change its arrays.

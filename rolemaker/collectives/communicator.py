@@ -54,7 +54,7 @@ class Scheduled(NamedTuple):
 class _PreparedOps(dict[Any, Any]):
     """The one cache. ``prepared[make, *key]`` is ``make(communicator, *key)``, made once.
 
-    The warm path's keys are numbers, each of which leads to a ``Scheduled``.
+    The warm path's keys are bytes, each of which leads to a ``Scheduled``.
     """
 
     def __init__(self, communicator: "Communicator") -> None:
