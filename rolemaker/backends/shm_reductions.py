@@ -11,7 +11,6 @@ For n members with S bytes each:
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,18 +22,14 @@ from rolemaker.backends.segment import LINE, Segment, whole_lines
 HeadAndTail = tuple[list[Step], list[Step]]  # before the check-in, and after it
 
 
-@dataclass
 class Reducer:
-    """One member's part in one reduction."""
+    """One member's part in one reduction. ``out`` holds only what this member keeps."""
 
-    segment: Segment
-    rule: Rule
-    size: int
-    shares: Shares
-    x: Span
-    out: Span  # holds only what this member keeps
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self, segment: Segment, rule: Rule, size: int, shares: Shares, x: Span, out: Span
+    ) -> None:
+        self.segment, self.rule, self.size, self.shares = segment, rule, size, shares
+        self.x, self.out = x, out
         self.count, self.rank = self.segment.count, self.segment.index
         # Only min and max work in float16, and float32 gives the same for those.
         self.work = np.dtype(np.float32) if self.rule.work == np.float16 else self.rule.work

@@ -3,8 +3,7 @@
 import functools
 import pickle
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +18,7 @@ from rolemaker.health import threads
 from rolemaker.transport.message import Address, Message
 
 
-@dataclass(slots=True)
-class _Inbox:
+class _Inbox(NamedTuple):
     address: Address
     senders: Collection[int]
     label: str

@@ -2,8 +2,7 @@
 
 import pickle
 import time
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,8 +48,7 @@ class SendRequest:
         return not self._peers.messenger.backlog(self._dest)
 
 
-@dataclass(slots=True)
-class _Route:
+class _Route(NamedTuple):
     peer: int
     address: Address
     header: bytes

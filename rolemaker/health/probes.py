@@ -6,7 +6,6 @@ import threading
 import time
 import weakref
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rolemaker._util.wording import MOST_LISTED
@@ -17,13 +16,12 @@ from rolemaker.health.work import Work
 from rolemaker.transport.messenger import Messenger
 
 
-@dataclass(eq=False)
 class Probe:
     """One round of questions."""
 
-    asked: set[int]
-    closes: float
-    answers: dict[int, Status] = field(default_factory=dict)
+    def __init__(self, asked: set[int], closes: float) -> None:
+        self.asked, self.closes = asked, closes
+        self.answers: dict[int, Status] = {}
 
 
 class _Question(NamedTuple):

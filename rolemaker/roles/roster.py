@@ -3,18 +3,16 @@
 import os
 import socket
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from rolemaker._util.wording import MOST_LISTED, folded, listed, plural, table
 from rolemaker.roles.plan import Plan
 
 
-@dataclass
 class Roster:
     """The hosts and the roles of a job's ranks, as far as each is known yet."""
 
-    hosts: Sequence[str]
-    plan: Plan | None = None
+    def __init__(self, hosts: Sequence[str], plan: Plan | None = None) -> None:
+        self.hosts, self.plan = hosts, plan
 
     def name(self, *ranks: int) -> str:
         """``worker 2 (rank 5, host a)``, or ``workers 0-61 (ranks 2-63; hosts a, b)``."""
