@@ -19,6 +19,23 @@
 
 _Static_assert(sizeof(long) == 8 && sizeof(void *) == 8, "schedules hold addresses as int64");
 
+/* The truth of a call's result, which it releases, or -1 if the call failed. */
+static inline int truth(PyObject *result) {
+    int is_true = result ? PyObject_IsTrue(result) : -1;
+    Py_XDECREF(result);
+    return is_true;
+}
+
+/* Where the instances of a class with __slots__ keep one, or -1. Going there directly saves a fifth
+ * of a barrier. */
+static inline Py_ssize_t slot_offset(PyTypeObject *class, const char *name) {
+    PyObject *member = PyDict_GetItemString(class->tp_dict, name);
+    if (member && Py_IS_TYPE(member, &PyMemberDescr_Type))
+        return ((PyMemberDescrObject *)member)->d_member->offset;
+    PyErr_Format(PyExc_TypeError, "%s has no slot %s", class->tp_name, name);
+    return -1;
+}
+
 /* Taking a cache line over at once, to write, saves a second exchange with the core that had it. */
 static inline void prefetch_to_write(const void *line) {
 #if defined(__x86_64__)
@@ -84,6 +101,11 @@ static inline uint64_t mix(uint64_t hash, uint64_t word) {
     hash = (hash ^ hash >> 31) * 0x94d049bb133111ebu;
     return hash ^ hash >> 29;
 }
+
+/* tensors.c */
+
+/* An array on a tensor's memory, with its kind added to `hash`. None if DLPack cannot give one. */
+PyObject *view_by_dlpack(PyObject *capsule, PyObject *tensor, uint64_t *hash);
 
 /* packets.c */
 

@@ -16,6 +16,7 @@ enum { FAILED = -1, NO, YES, UNUSUAL }; /* an outcome; FAILED has an exception s
 /* The classes, in the order that bind_messenger takes them, and the slots that are used here. */
 enum { Messenger, Streams, Outbound, Inbound, Message, CLASSES };
 
+/* clang-format off */
 #define FOR_EACH_SLOT(DO)                                                                          \
     DO(Messenger, lock) DO(Messenger, bells) DO(Messenger, activity) DO(Messenger, polls)          \
     DO(Messenger, _in_progress) DO(Messenger, _streams) DO(Messenger, _queues)                     \
@@ -34,50 +35,50 @@ enum { Messenger, Streams, Outbound, Inbound, Message, CLASSES };
 #define DECLARE_NAME(name) PyObject *name;
 static struct { FOR_EACH_SLOT(DECLARE_OFFSET) } offsets;
 static struct { FOR_EACH_METHOD(DECLARE_NAME) } methods;
+/* clang-format on */
 static PyTypeObject *classes[CLASSES];
 static PyObject *one, *packet_tag, *no_bytes;
 
 #define SLOT(object, class, name) (*(PyObject **)((char *)(object) + offsets.class##_##name))
 
 static void store(char *bytes, int size, uint64_t value) {
-    for (int at = 0; at < size; at++) bytes[at] = (char)(value >> 8 * at);
+    for (int at = 0; at < size; at++)
+        bytes[at] = (char)(value >> 8 * at);
 }
 
 static int64_t load(const char *bytes, int size) {
     uint64_t value = 0;
-    for (int at = 0; at < size; at++) value |= (uint64_t)(unsigned char)bytes[at] << 8 * at;
+    for (int at = 0; at < size; at++)
+        value |= (uint64_t)(unsigned char)bytes[at] << 8 * at;
     return (int64_t)value;
 }
 
 static bool parse_address(PyObject *address, int64_t *group, int64_t *tag) {
-    if (!PyTuple_Check(address) || PyTuple_GET_SIZE(address) != 2) return false;
+    if (!PyTuple_Check(address) || PyTuple_GET_SIZE(address) != 2)
+        return false;
     *group = PyLong_AsLongLong(PyTuple_GET_ITEM(address, 0));
     *tag = PyErr_Occurred() ? -1 : PyLong_AsLongLong(PyTuple_GET_ITEM(address, 1));
-    if (!PyErr_Occurred()) return true;
+    if (!PyErr_Occurred())
+        return true;
     PyErr_Clear(); /* the Python method will raise it again */
     return false;
 }
 
 static bool increment(PyObject **slot) {
     PyObject *sum = PyNumber_Add(*slot, one);
-    if (sum) Py_SETREF(*slot, sum);
+    if (sum)
+        Py_SETREF(*slot, sum);
     return sum != NULL;
-}
-
-/* The truth of a call's result, which it releases. */
-static int truth(PyObject *result) {
-    if (!result) return FAILED;
-    int is_true = PyObject_IsTrue(result);
-    Py_DECREF(result);
-    return is_true;
 }
 
 /* Release a lock, and pass an outcome on with its exception. */
 static int release(PyObject *lock, int outcome) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    if (truth(PyObject_CallMethodNoArgs(lock, methods.release)) == FAILED) outcome = FAILED;
-    if (type) PyErr_Restore(type, value, traceback);
+    if (truth(PyObject_CallMethodNoArgs(lock, methods.release)) == FAILED)
+        outcome = FAILED;
+    if (type)
+        PyErr_Restore(type, value, traceback);
     return outcome;
 }
 
@@ -100,7 +101,8 @@ static int completes(PyObject *request, Py_ssize_t polls) {
 static PyObject *make_packet(int64_t group, int64_t tag, PyObject *header, PyObject *eager) {
     Py_ssize_t split = PyBytes_GET_SIZE(header), length = split + PyBytes_GET_SIZE(eager);
     PyObject *packet = PyBytes_FromStringAndSize(NULL, HEAD_BYTES + length);
-    if (!packet) return NULL;
+    if (!packet)
+        return NULL;
     char *bytes = memset(PyBytes_AS_STRING(packet), 0, HEAD_BYTES);
     store(bytes + GROUP, 8, group);
     store(bytes + TAG, 8, tag);
@@ -114,31 +116,39 @@ static PyObject *make_packet(int64_t group, int64_t tag, PyObject *header, PyObj
 /* Whether MPI takes the packet within so many polls. If not, the stream keeps its request. */
 static int send_packet(PyObject *stream, PyObject *dest, PyObject *packet, int polls) {
     PyObject *request = start_request(SLOT(stream, Outbound, isend), packet, dest);
-    if (!request) return FAILED;
+    if (!request)
+        return FAILED;
     PyObject *earlier = SLOT(stream, Outbound, requests);
     int outcome = FAILED;
     if (increment(&SLOT(stream, Outbound, count)))
         outcome = PyList_GET_SIZE(earlier) ? NO : completes(request, polls);
-    if (outcome == NO && PyList_Append(earlier, request) < 0) outcome = FAILED;
+    if (outcome == NO && PyList_Append(earlier, request) < 0)
+        outcome = FAILED;
     Py_DECREF(request);
     return outcome;
 }
 
 static int post_under_lock(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
-    if (count < 3 || count > 5 || (count == 5 && !PyRange_Check(arguments[4]))) return UNUSUAL;
+    if (count < 3 || count > 5 || (count == 5 && !PyRange_Check(arguments[4])))
+        return UNUSUAL;
     PyObject *dest = arguments[0], *address = arguments[1], *header = arguments[2];
     PyObject *eager = count > 3 ? arguments[3] : no_bytes;
     int polls = count > 4 ? (int)PyObject_Length(arguments[4]) : 1;
     int64_t group, tag;
     PyObject *streams = SLOT(self, Messenger, _streams);
     PyObject *stream = PyDict_GetItem(SLOT(streams, Streams, outbound), dest);
-    if (!stream || !parse_address(address, &group, &tag) || group == CONTROL) return UNUSUAL;
-    if (!PyBytes_Check(header) || !PyBytes_Check(eager)) return UNUSUAL;
+    if (!stream || !parse_address(address, &group, &tag) || group == CONTROL)
+        return UNUSUAL;
+    if (!PyBytes_Check(header) || !PyBytes_Check(eager))
+        return UNUSUAL;
     Py_ssize_t most = PyLong_AsSsize_t(SLOT(streams, Streams, _most_at_once));
-    if (PyBytes_GET_SIZE(header) + PyBytes_GET_SIZE(eager) > most) return UNUSUAL;
-    if (PySet_Contains(SLOT(self, Messenger, _unreachable), dest)) return UNUSUAL;
+    if (PyBytes_GET_SIZE(header) + PyBytes_GET_SIZE(eager) > most)
+        return UNUSUAL;
+    if (PySet_Contains(SLOT(self, Messenger, _unreachable), dest))
+        return UNUSUAL;
     PyObject *packet = make_packet(group, tag, header, eager);
-    if (!packet) return FAILED;
+    if (!packet)
+        return FAILED;
     Py_INCREF(stream);
     int outcome = send_packet(stream, dest, packet, polls);
     Py_DECREF(stream), Py_DECREF(packet);
@@ -150,7 +160,8 @@ static int post_under_lock(PyObject *self, PyObject *const *arguments, Py_ssize_
 static bool post_receive(PyObject *stream) {
     PyObject *buffer = SLOT(stream, Inbound, buffer), *source = SLOT(stream, Inbound, source);
     PyObject *request = start_request(SLOT(stream, Inbound, irecv), buffer, source);
-    if (!request) return false;
+    if (!request)
+        return false;
     Py_SETREF(SLOT(stream, Inbound, is_read), Py_NewRef(Py_False));
     Py_XSETREF(SLOT(stream, Inbound, request), request);
     return true;
@@ -159,7 +170,8 @@ static bool post_receive(PyObject *stream) {
 /* A Message, made without its __init__, which is Python code. */
 static PyObject *make_message(PyObject *source, const char *body, int64_t split, int64_t length) {
     PyObject *message = classes[Message]->tp_alloc(classes[Message], 0);
-    if (!message) return NULL;
+    if (!message)
+        return NULL;
     SLOT(message, Message, source) = Py_NewRef(source);
     SLOT(message, Message, payload) = Py_NewRef(Py_None);
     SLOT(message, Message, is_delivered) = Py_NewRef(Py_False);
@@ -167,48 +179,63 @@ static PyObject *make_message(PyObject *source, const char *body, int64_t split,
     PyObject **header = &SLOT(message, Message, header), **eager = &SLOT(message, Message, eager);
     if ((*header = PyBytes_FromStringAndSize(body, split)))
         *eager = PyByteArray_FromStringAndSize(body + split, length - split);
-    if (!*eager) Py_CLEAR(message);
+    if (!*eager)
+        Py_CLEAR(message);
     return message;
 }
 
 /* Whether a packet comes, and is taken. If it is not a whole message for this address, it stays. */
 static int take_packet(PyObject *stream, int64_t group, int64_t tag, PyObject *taken, int polls) {
-    if (SLOT(stream, Inbound, latest) != Py_None) return UNUSUAL;
-    if (SLOT(stream, Inbound, is_read) == Py_True && !post_receive(stream)) return FAILED;
+    if (SLOT(stream, Inbound, latest) != Py_None)
+        return UNUSUAL;
+    if (SLOT(stream, Inbound, is_read) == Py_True && !post_receive(stream))
+        return FAILED;
     int has_come = completes(SLOT(stream, Inbound, request), polls);
-    if (has_come != YES) return has_come;
+    if (has_come != YES)
+        return has_come;
     PyObject *buffer = SLOT(stream, Inbound, buffer), *source = SLOT(stream, Inbound, source);
     const char *bytes = PyByteArray_AS_STRING(buffer);
     int64_t length = load(bytes + LENGTH, 4), split = load(bytes + SPLIT, 4);
-    if (load(bytes + GROUP, 8) != group || load(bytes + TAG, 8) != tag) return UNUSUAL;
-    if (load(bytes + FRAGMENTS, 4) || load(bytes + PIECES, 4)) return UNUSUAL;
-    if (split > length || HEAD_BYTES + length > PyByteArray_GET_SIZE(buffer)) return UNUSUAL;
+    if (load(bytes + GROUP, 8) != group || load(bytes + TAG, 8) != tag)
+        return UNUSUAL;
+    if (load(bytes + FRAGMENTS, 4) || load(bytes + PIECES, 4))
+        return UNUSUAL;
+    if (split > length || HEAD_BYTES + length > PyByteArray_GET_SIZE(buffer))
+        return UNUSUAL;
     PyObject *message = make_message(source, bytes + HEAD_BYTES, split, length);
     bool is_taken = message && PyList_Append(taken, message) == 0;
     Py_XDECREF(message);
-    if (!is_taken) return FAILED;
+    if (!is_taken)
+        return FAILED;
     Py_SETREF(SLOT(stream, Inbound, is_read), Py_NewRef(Py_True));
     return increment(&SLOT(stream, Inbound, count)) ? YES : FAILED;
 }
 
 static int poll_under_lock(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
-    if (count != 4 || !PyRange_Check(arguments[3])) return UNUSUAL;
+    if (count != 4 || !PyRange_Check(arguments[3]))
+        return UNUSUAL;
     PyObject *address = arguments[0], *source = arguments[1], *taken = arguments[2];
     int polls = (int)PyObject_Length(arguments[3]);
     int64_t group, tag;
     PyObject *streams = SLOT(self, Messenger, _streams);
     PyObject *stream = PyDict_GetItem(SLOT(streams, Streams, inbound), source);
-    if (!stream || !parse_address(address, &group, &tag) || group == CONTROL) return UNUSUAL;
-    if (SLOT(self, Messenger, _is_closed) == Py_True) return UNUSUAL;
-    if (PyDict_GetItem(SLOT(self, Messenger, _queues), address)) return UNUSUAL;
+    if (!stream || !parse_address(address, &group, &tag) || group == CONTROL)
+        return UNUSUAL;
+    if (SLOT(self, Messenger, _is_closed) == Py_True)
+        return UNUSUAL;
+    if (PyDict_GetItem(SLOT(self, Messenger, _queues), address))
+        return UNUSUAL;
     PyObject *flag = SLOT(self, Messenger, _in_progress);
     int is_entered = truth(PyObject_CallMethodOneArg(flag, methods.acquire, Py_False));
-    if (is_entered != YES) return is_entered == NO ? UNUSUAL : FAILED;
+    if (is_entered != YES)
+        return is_entered == NO ? UNUSUAL : FAILED;
     Py_INCREF(stream);
     int outcome = take_packet(stream, group, tag, taken, polls);
     Py_DECREF(stream);
-    if (outcome != FAILED && !increment(&SLOT(self, Messenger, polls))) outcome = FAILED;
-    if (outcome == YES && !increment(&SLOT(self, Messenger, activity))) outcome = FAILED;
+    if (outcome != FAILED && !increment(&SLOT(self, Messenger, polls)))
+        outcome = FAILED;
+    if (outcome == YES && !increment(&SLOT(self, Messenger, activity)))
+        outcome = FAILED;
     return release(flag, outcome);
 }
 
@@ -217,64 +244,68 @@ static int poll_under_lock(PyObject *self, PyObject *const *arguments, Py_ssize_
 typedef int Step(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
 
 static int under_lock(Step *step, PyObject *const *arguments, Py_ssize_t count) {
-    if (count < 1 || !Py_IS_TYPE(arguments[0], classes[Messenger])) return UNUSUAL;
+    if (count < 1 || !Py_IS_TYPE(arguments[0], classes[Messenger]))
+        return UNUSUAL;
     PyObject *self = arguments[0], *lock = SLOT(self, Messenger, lock);
-    if (truth(PyObject_CallMethodNoArgs(lock, methods.acquire)) == FAILED) return FAILED;
+    if (truth(PyObject_CallMethodNoArgs(lock, methods.acquire)) == FAILED)
+        return FAILED;
     return release(lock, step(self, arguments + 1, count - 1));
 }
 
 static PyObject *post(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     int outcome = under_lock(post_under_lock, arguments, count);
-    if (outcome == UNUSUAL) return PyObject_VectorcallMethod(methods._post, arguments, count, NULL);
-    if (outcome == FAILED) return NULL;
+    if (outcome == UNUSUAL)
+        return PyObject_VectorcallMethod(methods._post, arguments, count, NULL);
+    if (outcome == FAILED)
+        return NULL;
     PyObject *self = arguments[0], *dest = arguments[1];
     if (outcome == NO && truth(PyObject_CallMethodOneArg(self, methods._note_backlog, dest)) < 0)
         return NULL;
     PyObject *bell = Py_XNewRef(PyDict_GetItem(SLOT(self, Messenger, bells), dest));
-    if (bell && truth(PyObject_CallMethodNoArgs(bell, methods.ring)) == FAILED) outcome = FAILED;
+    if (bell && truth(PyObject_CallMethodNoArgs(bell, methods.ring)) == FAILED)
+        outcome = FAILED;
     Py_XDECREF(bell);
     return outcome == FAILED ? NULL : PyBool_FromLong(outcome);
 }
 
 static PyObject *poll_for(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     int outcome = under_lock(poll_under_lock, arguments, count);
-    if (outcome == UNUSUAL) return PyObject_VectorcallMethod(methods._poll, arguments, count, NULL);
+    if (outcome == UNUSUAL)
+        return PyObject_VectorcallMethod(methods._poll, arguments, count, NULL);
     return outcome == FAILED ? NULL : PyBool_FromLong(outcome);
 }
 
 /* The module */
 
-static bool find_slot(PyObject *class, const char *name, Py_ssize_t *offset) {
-    PyObject *slot = PyObject_GetAttrString(class, name);
-    if (!slot) return false;
-    bool is_slot = PyType_Check(class) && Py_IS_TYPE(slot, &PyMemberDescr_Type);
-    if (is_slot) *offset = ((PyMemberDescrObject *)slot)->d_member->offset;
-    else PyErr_Format(PyExc_TypeError, "%R has no slot %s", class, name);
-    Py_DECREF(slot);
-    return is_slot;
-}
-
-static PyObject *bind_messenger(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    if (count != CLASSES) return PyErr_Format(PyExc_TypeError, "expected %d classes", CLASSES);
-#define FIND(class, name) \
-    if (!find_slot(arguments[class], #name, &offsets.class##_##name)) return NULL;
-    FOR_EACH_SLOT(FIND)
+static PyObject *bind_messenger(PyObject *module, PyObject *arguments) {
+    if (!PyArg_ParseTuple(arguments, "O!O!O!O!O!", &PyType_Type, &classes[Messenger], &PyType_Type,
+                          &classes[Streams], &PyType_Type, &classes[Outbound], &PyType_Type,
+                          &classes[Inbound], &PyType_Type, &classes[Message]))
+        return NULL;
     for (int at = 0; at < CLASSES; at++)
-        Py_XSETREF(classes[at], (PyTypeObject *)Py_NewRef(arguments[at]));
+        Py_INCREF(classes[at]);
+#define FIND(class, name)                                                                          \
+    if ((offsets.class##_##name = slot_offset(classes[class], #name)) < 0)                         \
+        return NULL;
+    FOR_EACH_SLOT(FIND)
     Py_RETURN_NONE;
 }
 
 static PyMethodDef functions[] = {
     {"messenger_post", (PyCFunction)(void (*)(void))post, METH_FASTCALL, NULL},
     {"messenger_poll", (PyCFunction)(void (*)(void))poll_for, METH_FASTCALL, NULL},
-    {"bind_messenger", (PyCFunction)(void (*)(void))bind_messenger, METH_FASTCALL, NULL},
+    {"bind_messenger", bind_messenger, METH_VARARGS, NULL},
     {NULL},
 };
 
 int add_packets(PyObject *module) {
-#define INTERN(name) if (!(methods.name = PyUnicode_InternFromString(#name))) return -1;
+#define INTERN(name)                                                                               \
+    if (!(methods.name = PyUnicode_InternFromString(#name)))                                       \
+        return -1;
     FOR_EACH_METHOD(INTERN)
-    if (!(one = PyLong_FromLong(1)) || !(packet_tag = PyLong_FromLong(PACKET_TAG))) return -1;
-    if (!(no_bytes = PyBytes_FromString(""))) return -1;
+    if (!(one = PyLong_FromLong(1)) || !(packet_tag = PyLong_FromLong(PACKET_TAG)))
+        return -1;
+    if (!(no_bytes = PyBytes_FromString("")))
+        return -1;
     return PyModule_AddFunctions(module, functions);
 }

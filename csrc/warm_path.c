@@ -7,14 +7,14 @@
 
 #include <numpy/arrayscalars.h>
 
-enum { NAME, TIMEOUT, X, OUT, OPTIONS }; /* the arguments of Communicator.call */
-enum { SCHEDULED_OP, SCHEDULED_SIGNATURE };    /* as in communicator.py */
+enum { NAME, TIMEOUT, X, OUT, OPTIONS };    /* the arguments of Communicator.call */
+enum { SCHEDULED_OP, SCHEDULED_SIGNATURE }; /* as in communicator.py */
 
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     PyObject *parts; /* the constructor's arguments, which keep the objects below alive */
-    PyObject *comm, *cold_call, *prepared, *view_tensor, *allocations;
+    PyObject *comm, *cold_call, *prepared, *view_tensor, *dlpack_apis, *allocations;
     Executor *executor;
     PyObject **entered, **finished, **revocation; /* slots of the GroupState */
     PyObject **refusal;                           /* of the Context */
@@ -45,17 +45,24 @@ static PyObject *array_of_one(int type, const void *number) {
     return (PyObject *)array;
 }
 
+static PyObject *as_tensor(WarmPath *self, PyObject *value, uint64_t *hash) {
+    PyObject *api = PyDict_GetItem(self->dlpack_apis, (PyObject *)Py_TYPE(value));
+    PyObject *viewed = api ? view_by_dlpack(api, value, hash) : Py_NewRef(Py_None);
+    if (viewed != Py_None)
+        return viewed;
+    Py_SETREF(viewed, PyObject_CallOneArg(self->view_tensor, value));
+    if (viewed && viewed != Py_None) {
+        *hash = mix(*hash, PyObject_Hash(PyTuple_GET_ITEM(viewed, 1)));
+        Py_SETREF(viewed, Py_NewRef(PyTuple_GET_ITEM(viewed, 0)));
+    }
+    return viewed;
+}
+
 /* A plain array on the memory of `value`, with its form added to `hash`. None if it has none. */
 static PyObject *as_array(WarmPath *self, PyObject *value, uint64_t *hash) {
     PyTypeObject *type = Py_TYPE(value);
-    if (type->tp_flags & Py_TPFLAGS_HEAPTYPE) { /* as every tensor's is */
-        PyObject *viewed = PyObject_CallOneArg(self->view_tensor, value);
-        if (viewed && viewed != Py_None) {
-            *hash = mix(*hash, PyObject_Hash(PyTuple_GET_ITEM(viewed, 1)));
-            Py_SETREF(viewed, Py_NewRef(PyTuple_GET_ITEM(viewed, 0)));
-        }
-        return viewed;
-    }
+    if (type->tp_flags & Py_TPFLAGS_HEAPTYPE) /* as every tensor's is */
+        return as_tensor(self, value, hash);
     *hash = mix(*hash, (uintptr_t)type);
     if (type == &PyArray_Type || value == Py_None)
         return Py_NewRef(value);
@@ -234,13 +241,9 @@ static PyObject *call(WarmPath *self, PyObject *const *arguments, size_t flags,
     return result;
 }
 
-/* Where an object with __slots__ keeps one. Going there directly saves a fifth of a barrier. */
 static PyObject **slot(PyObject *object, const char *name) {
-    PyObject *member = PyDict_GetItemString(Py_TYPE(object)->tp_dict, name);
-    if (member && Py_IS_TYPE(member, &PyMemberDescr_Type))
-        return (PyObject **)((char *)object + ((PyMemberDescrObject *)member)->d_member->offset);
-    PyErr_Format(PyExc_TypeError, "%s is not a slot", name);
-    return NULL;
+    Py_ssize_t offset = slot_offset(Py_TYPE(object), name);
+    return offset < 0 ? NULL : (PyObject **)((char *)object + offset);
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
@@ -249,10 +252,11 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
     if (!self)
         return NULL;
     self->vectorcall = (vectorcallfunc)call, self->parts = Py_NewRef(arguments);
-    if (!PyArg_ParseTuple(arguments, "OOO!OOO!iOLO!L", &self->comm, &self->cold_call, &PyDict_Type,
-                          &self->prepared, &context, &group, &ExecutorType, &self->executor,
-                          &self->size, &self->view_tensor, &self->small_int, &PyList_Type,
-                          &self->allocations, &self->shared_from) ||
+    if (!PyArg_ParseTuple(arguments, "OOO!OOO!iOO!LO!L", &self->comm, &self->cold_call,
+                          &PyDict_Type, &self->prepared, &context, &group, &ExecutorType,
+                          &self->executor, &self->size, &self->view_tensor, &PyDict_Type,
+                          &self->dlpack_apis, &self->small_int, &PyList_Type, &self->allocations,
+                          &self->shared_from) ||
         !(self->entered = slot(group, "entered")) || !(self->finished = slot(group, "finished")) ||
         !(self->revocation = slot(group, "revocation")) ||
         !(self->refusal = slot(context, "refusal")))

@@ -30,6 +30,9 @@ SMALL_OBJECT: Spec = (OBJECT, "|u1", (0,))
 # What ``restore`` does for the forms that need no torch, as calls that need no Python.
 PLAIN_WRAPS = {ARRAY: None, NUMBER: np.ndarray.item, SCALAR: operator.itemgetter(())}
 
+# The classes that the warm path may view by itself, with their tables of DLPack's C functions.
+DLPACK_APIS: dict[type, object] = {}
+
 _BYTE = np.dtype(np.uint8)
 _PLAIN = frozenset((type(None), bool, int, float, str, bytes, tuple, list, dict))
 
@@ -67,9 +70,14 @@ def view(value: Any) -> tuple[Array, str]:
 
 def view_tensor(value: Any) -> tuple[Array, str] | None:
     """For the warm path: ``view``, if this is a tensor whose own memory NumPy can use."""
-    torch = sys.modules.get("torch")
+    if not is_tensor(value):
+        return None
+    torch, kind = sys.modules["torch"], type(value)
+    is_plain = kind is torch.Tensor or kind is torch.nn.Parameter  # others may have no memory
+    if is_plain and (api := getattr(kind, "__dlpack_c_exchange_api__", None)):
+        DLPACK_APIS[kind] = api
     try:
-        return _view_of_tensor(torch, value) if torch and isinstance(value, torch.Tensor) else None
+        return _view_of_tensor(torch, value)
     except (TypeError, RuntimeError):
         return None
 

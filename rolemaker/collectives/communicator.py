@@ -16,7 +16,7 @@ from rolemaker._util import compiled, interrupts
 from rolemaker.backends import selection, tuning
 from rolemaker.backends.base import Array, Backend, Member, Move, Read
 from rolemaker.backends.executor import Op
-from rolemaker.collectives.buffers import SMALL_INT, Unusable, flat, view_tensor
+from rolemaker.collectives.buffers import DLPACK_APIS, SMALL_INT, Unusable, flat, view_tensor
 from rolemaker.collectives.signatures import (
     Retry,
     Signature,
@@ -239,7 +239,7 @@ class Communicator:
         if self.shm and compiled.core:
             self.call = self._warm_path = compiled.core.WarmPath(
                 *(self, self._cold_call, self.prepared, self.context, self.group),
-                *(self.shm.executor, self.size, view_tensor, SMALL_INT),
+                *(self.shm.executor, self.size, view_tensor, DLPACK_APIS, SMALL_INT),
                 *(self.shm.arrays.allocations, tuning.SHARED_FROM_BYTES),
             )
 

@@ -129,6 +129,32 @@ def test_where_processes_cannot_read_each_other_two_copies_give_the_same():
     assert run(body, 2) == ends
 
 
+def test_torch_tensors_that_look_like_an_earlier_one_but_are_not():
+    need(importlib.util.find_spec("torch"), "torch")
+
+    def body(job):
+        import torch
+
+        world, plain = job.world, torch.tensor([3.0])
+        for _ in range(3):
+            assert world.all_reduce(plain) == 6
+        negated = torch.tensor([3j]).conj().imag
+        assert negated.is_contiguous() and world.all_reduce(negated) == -6
+        assert world.all_reduce(torch.nn.Parameter(plain)) == 6
+        assert world.all_reduce(torch.arange(5.0)[4:]) == 8
+        for x in (plain.to_sparse(), plain.to("meta"), plain.to(torch.float8_e5m2)):
+            assert isinstance(caught(world.all_reduce, x), rolemaker.MismatchError)
+        assert "negated view" in str(caught(world.all_reduce, plain, out=negated))
+        square = torch.arange(4).reshape(2, 2)
+        kinds = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+        for dtype in (*kinds, torch.uint32, torch.bfloat16, torch.float16, torch.float64):
+            for x in [square.to(dtype)] * 3 + [square.to(dtype).T, square[:0].to(dtype)]:
+                got = world.all_gather(x)[1]
+                assert got.dtype == dtype and got.tolist() == x.tolist()
+
+    run(body, 2, timeout=120)
+
+
 def test_repeated_torch_tensors():
     need(importlib.util.find_spec("torch"), "torch")
 
