@@ -64,9 +64,9 @@ TAILS = 16
 # all_reduce_many copies arrays into buckets of this size; a larger array goes alone, uncopied.
 BUCKET_BYTES = 1 << 20
 
-# MPI moves this much of each send at a time. Open MPI's Ibcast over TCP ran at half speed on
-# 16 MiB at once.
-MPI_MOVE_BYTES = 2 << 20
+# MPI moves this much of each send at a time. Over TCP, Open MPI's Ibcast ran at half speed on
+# 16 MiB at once, and MPICH's collectives lost a quarter in pieces of 2 MiB.
+MPI_MOVE_BYTES = 8 << 20
 
 # An all-gather into separate arrays broadcasts each if they average this size. Smaller ones are
 # gathered in one buffer and copied, which saves a collective for each member.

@@ -1,6 +1,7 @@
 import pytest
 
 import rolemaker
+from rolemaker.backends import tuning
 
 
 def pytest_collection_modifyitems(items):
@@ -13,6 +14,7 @@ def job():
     def layout(rank, size):
         return "server" if rank % 3 == 1 else "worker"
 
+    tuning.MPI_MOVE_BYTES = tuning.BLOCK_BYTES  # so that the largest arrays here take two windows
     with rolemaker.init(layout) as job:
         yield job
 
