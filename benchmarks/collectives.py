@@ -5,6 +5,7 @@ out=. Prints a Markdown table for each call, and then whether each target is met
 """
 
 import argparse
+import collections
 import statistics
 import sys
 from typing import NamedTuple
@@ -130,16 +131,19 @@ def main():
     add("--arrays", choices=("numpy", "shared", "torch"), default="numpy")
     add("--out", choices=("separate", "in-place", "none"), default="separate")
     add("--seconds", type=float, default=0.1, help="for each side of each measurement")
-    args, points = parser.parse_args(), []
+    add("--runs", type=int, default=1, help="jobs for each count of ranks; a point is their median")
+    args, runs = parser.parse_args(), collections.defaultdict(list)
     if min(args.ranks) < 2:
         parser.error("--ranks must be 2 or more")
-    for n in args.ranks:
+    for n in args.ranks * args.runs:
         facts, measured, warning = run(lambda job: measure(job, args), n, timeout=900)[0]
-        points += measured
+        for point in measured:
+            runs[point[:3]].append(point)
         core = "compiled core" if facts["compiled_core"] else "no compiled core"
         print(f"{facts['library']}, {facts['placement']}, {facts['cpu']}, {core}", flush=True)
         if warning:
             print(f"noisy at {n} ranks: {warning}", file=sys.stderr)
+    points = [sorted(each, key=lambda p: p.ratio)[(len(each) - 1) // 2] for each in runs.values()]
     for call in args.collectives:
         show_table(call, [point for point in points if point.call == call], args.ranks)
     show_verdicts(points)

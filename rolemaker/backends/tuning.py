@@ -20,7 +20,7 @@ LEADERS_BYTES = ROTATING_BLOCKS * BLOCK_BYTES + (1 << 20)  # with room for a che
 
 # Where members have a core each, waits are cheap, so a call uses only this much of a block for
 # each. That stays in the cores' own caches.
-STREAMING_BYTES = 128 << 10
+STREAMING_BYTES = 256 << 10
 
 # There a lone sender also cuts its bytes in eight windows, of at least this size, so that it fills
 # one while the others empty the last.

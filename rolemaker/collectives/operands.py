@@ -1,5 +1,6 @@
 """What a reduction computes: its op, its dtypes, and the form of its result."""
 
+import functools
 import math
 import sys
 from typing import Any
@@ -31,6 +32,7 @@ def op_name(op: object) -> str:
     return name
 
 
+@functools.lru_cache(256)
 def rule_for(op: str, dtype: np.dtype, out: np.dtype | None) -> Rule:
     """NumPy's choice of dtypes, except that float16 is added up in float32."""
     op = op_name(op)
