@@ -7,8 +7,8 @@
 
 #include <numpy/arrayscalars.h>
 
-enum { NAME, TIMEOUT, X, OUT, OPTIONS };    /* the arguments of Communicator.call */
-enum { SCHEDULED_OP, SCHEDULED_SIGNATURE }; /* as in communicator.py */
+enum { NAME, TIMEOUT, BIND, X, OUT, OPTIONS }; /* the arguments of Communicator.call */
+enum { SCHEDULED_OP, SCHEDULED_SIGNATURE };    /* as in communicator.py */
 
 typedef struct {
     PyObject_HEAD

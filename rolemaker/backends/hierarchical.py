@@ -36,6 +36,9 @@ from rolemaker.transport.wire import Bytes
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
+_BLOCKS = 3
+SPARE_BYTES = _BLOCKS * tuning.BLOCK_BYTES + (1 << 20)  # and room for the records of a check-in
+
 
 class _Window(NamedTuple):
     start: int
@@ -66,7 +69,7 @@ class HierarchicalBackend:
         self._executor = open_executor(segment)
         self._synchronize = functools.partial(self._executor.execute, schedule(SYNCHRONIZE), ())
         *self._blocks, records = np.split(
-            segment.spare, [tuning.BLOCK_BYTES * (1 + at) for at in range(tuning.ROTATING_BLOCKS)]
+            segment.spare, [tuning.BLOCK_BYTES * (1 + at) for at in range(_BLOCKS)]
         )
         self._records = records.data
         leaders = [member.group.members[host[0]] for host in hosts]
@@ -99,7 +102,7 @@ class HierarchicalBackend:
         step: Step | None = None
         to_empty: list[tuple[Bytes, Bytes]] = []
         for turn, passed in enumerate(range(0, move.longest + window, window)):
-            block, places, totals, end = self._blocks[turn % tuning.ROTATING_BLOCKS], {}, [], 0
+            block, places, totals, end = self._blocks[turn % _BLOCKS], {}, [], 0
             for host in self._hosts:
                 start = end
                 for rank in host:
@@ -146,7 +149,7 @@ class HierarchicalBackend:
             with np.errstate(all="ignore"):  # an overflow that raised would strand the others
                 for turn, window in enumerate(windows):
                     part = source[window.start : window.stop]
-                    block = blocks[turn % tuning.ROTATING_BLOCKS][: part.size]
+                    block = blocks[turn % _BLOCKS][: part.size]
                     self._executor.execute(accumulation(part.size, part.dtype), (part, block))
                     cuts = self._cuts(window)
                     incomplete = leaders.start_reduction(rule, block, cuts) if leaders else None

@@ -6,9 +6,10 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rolemaker.backends import shm, tuning
+from rolemaker.backends import hierarchical, shm, tuning
 from rolemaker.backends.arrival import Arrival
 from rolemaker.backends.base import Backend, Member
+from rolemaker.backends.mpi import MpiBackend
 from rolemaker.backends.segment import Segment, segment_bytes
 from rolemaker.errors import ConfigError
 from rolemaker.runtime.context import Context
@@ -48,7 +49,7 @@ def open_backend(member: Member) -> Backend:
     )
     slot_bytes = tuning.slot_bytes(len(members), len(hosts) == 1)
     # Between hosts three blocks rotate, so they lie outside the two areas.
-    block, spare = (tuning.BLOCK_BYTES, 0) if len(hosts) == 1 else (0, tuning.LEADERS_BYTES)
+    block, spare = (tuning.BLOCK_BYTES, 0) if len(hosts) == 1 else (0, hierarchical.SPARE_BYTES)
     size, is_leader = segment_bytes(len(local), slot_bytes, block) + spare, context.rank == local[0]
     memory = None
     if len(members) == 1:
@@ -60,27 +61,15 @@ def open_backend(member: Member) -> Backend:
     segment = None if memory is None else Segment(member, memory, local, slot_bytes, block)
     if segment and len(hosts) == 1:
         return shm.ShmBackend(segment)
-    return _open_across_hosts(member, hosts, segment, all_gather)
-
-
-def _open_across_hosts(
-    member: Member,
-    hosts: Sequence[Sequence[int]],
-    segment: Segment | None,
-    all_gather: Callable[[Any], list[Any]],
-) -> Backend:
-    from rolemaker.backends import hierarchical, mpi  # a job on one host starts without them
-
-    members = member.group.members
     comm = new_comm(member, members, "bulk")
     assert comm
-    direct = mpi.MpiBackend(member, comm)
+    direct = MpiBackend(member, comm)
     if segment is None:
         return direct
     leaders = [members[host[0]] for host in hosts]
     leaders_comm, refusal = None, None
     try:
-        leaders_comm = new_comm(member, leaders, "leaders") if segment.index == 0 else None
+        leaders_comm = new_comm(member, leaders, "leaders") if is_leader else None
     except ConfigError as error:
         refusal = error
     if refusal := next(filter(None, all_gather(refusal)), None):

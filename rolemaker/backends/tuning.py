@@ -14,10 +14,6 @@ SLOT_BYTES_ACROSS_HOSTS, SLOTS_TOTAL_ACROSS_HOSTS = 65 << 10, 132 << 10
 # and waits are rare (a reduce in 512 KiB was a quarter slower at 8 ranks on 2 cores).
 BLOCK_BYTES = 2 << 20
 
-# Between hosts the leaders exchange one block while the members fill the next and empty the last.
-ROTATING_BLOCKS = 3
-LEADERS_BYTES = ROTATING_BLOCKS * BLOCK_BYTES + (1 << 20)  # with room for a check-in's records
-
 # Where members have a core each, waits are cheap, so a call uses only this much of a block for
 # each. That stays in the cores' own caches.
 STREAMING_BYTES = 256 << 10

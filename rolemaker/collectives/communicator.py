@@ -1,8 +1,6 @@
 """The one way into a collective."""
 
 import copy
-import functools
-import importlib
 import pickle
 import sys
 import threading
@@ -98,12 +96,12 @@ class Communicator:
         self._warm_path: Any = None
         self.call: Callable[..., Any] = self._cold_call  # or the warm path, which falls back on it
 
-    def _cold_call(self, name: str, timeout: float | None, *arguments: Any) -> Any:
+    def _cold_call(self, name: str, timeout: float | None, bind: Bind, *arguments: Any) -> Any:
         """Make a collective call. If this member cannot, it still takes part, so that all raise."""
         if self._in_use.locked():
             self.refuse_as_busy(name)
         with self._in_use:
-            group, context, bind, hint = self.group, self.context, _load_bind(name), None
+            group, context, hint = self.group, self.context, None
             try:
                 self._call = name, None if timeout is None else seconds(timeout), 0.0
             except ConfigError as error:
@@ -334,13 +332,6 @@ class Communicator:
 
     def name_of(self, member: int) -> str:
         return self.context.roster.name(self.group.members[member])
-
-
-@functools.cache
-def _load_bind(call: str) -> Bind:
-    """From the file that is named after the collective. Most jobs use few, so each loads late."""
-    bind: Bind = importlib.import_module(f"{__package__}.{call}").bind
-    return bind
 
 
 def _raise(communicator: Communicator, hint: object, error: Exception) -> NoReturn:

@@ -6,7 +6,21 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from rolemaker.backends import selection
-from rolemaker.collectives import shard
+from rolemaker.collectives import (
+    all_gather,
+    all_reduce,
+    all_reduce_many,
+    all_to_all,
+    barrier,
+    broadcast,
+    empty,
+    gather,
+    reduce,
+    reduce_scatter,
+    scatter,
+    shard,
+    split,
+)
 from rolemaker.collectives.buffers import check_rank
 from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.credits import Credits
@@ -119,7 +133,7 @@ class Group:
     def barrier(self, timeout: float | None = None) -> None:
         """Return once every member has called."""
         call = (self._comm or self._join("barrier")).call
-        call("barrier", timeout)
+        call("barrier", timeout, barrier.bind)
 
     @typed_as(lambda: GroupCalls.all_reduce)
     def all_reduce(
@@ -136,7 +150,7 @@ class Group:
         receives the result and fixes its dtype; it may be ``x``.
         """
         comm = self._comm or self._join("all_reduce")
-        return comm.call("all_reduce", timeout, x, out, op, weight)
+        return comm.call("all_reduce", timeout, all_reduce.bind, x, out, op, weight)
 
     @typed_as(lambda: GroupCalls.all_reduce_many)
     def all_reduce_many(
@@ -149,7 +163,7 @@ class Group:
     ) -> Any:
         """``all_reduce`` each array of a list or dict, in few rounds. ``out`` may be ``xs``."""
         comm = self._comm or self._join("all_reduce_many")
-        return comm.call("all_reduce_many", timeout, xs, out, op, weight)
+        return comm.call("all_reduce_many", timeout, all_reduce_many.bind, xs, out, op, weight)
 
     @typed_as(lambda: GroupCalls.reduce)
     def reduce(
@@ -162,7 +176,7 @@ class Group:
     ) -> Any:
         """As ``all_reduce``, but only ``root`` gets the result; the others get None."""
         comm = self._comm or self._join("reduce")
-        return comm.call("reduce", timeout, x, self._at(root, out), op, root)
+        return comm.call("reduce", timeout, reduce.bind, x, self._at(root, out), op, root)
 
     @typed_as(lambda: GroupCalls.reduce_scatter)
     def reduce_scatter(
@@ -170,7 +184,7 @@ class Group:
     ) -> Any:
         """This member's rows of the ``all_reduce``, cut as by ``np.array_split``."""
         comm = self._comm or self._join("reduce_scatter")
-        return comm.call("reduce_scatter", timeout, x, out, op)
+        return comm.call("reduce_scatter", timeout, reduce_scatter.bind, x, out, op)
 
     @typed_as(lambda: GroupCalls.all_gather)
     def all_gather(self, x: Any, out: Any = None, timeout: float | None = None) -> Any:
@@ -179,7 +193,7 @@ class Group:
         With ``out``, equal arrays are stacked or joined in it, and it is returned.
         """
         comm = self._comm or self._join("all_gather")
-        return comm.call("all_gather", timeout, x, out)
+        return comm.call("all_gather", timeout, all_gather.bind, x, out)
 
     @typed_as(lambda: GroupCalls.broadcast)
     def broadcast(
@@ -187,7 +201,7 @@ class Group:
     ) -> Any:
         """A copy of the root's ``x``. The others' ``x`` is ignored."""
         comm = self._comm or self._join("broadcast")
-        return comm.call("broadcast", timeout, self._at(root, x), out, root)
+        return comm.call("broadcast", timeout, broadcast.bind, self._at(root, x), out, root)
 
     @typed_as(lambda: GroupCalls.gather)
     def gather(
@@ -195,7 +209,7 @@ class Group:
     ) -> Any:
         """As ``all_gather``, but only ``root`` gets the result; the others get None."""
         comm = self._comm or self._join("gather")
-        return comm.call("gather", timeout, x, self._at(root, out), root)
+        return comm.call("gather", timeout, gather.bind, x, self._at(root, out), root)
 
     @typed_as(lambda: GroupCalls.scatter)
     def scatter(
@@ -203,7 +217,7 @@ class Group:
     ) -> Any:
         """This member's item of the root's list, or its rows of the root's array."""
         comm = self._comm or self._join("scatter")
-        return comm.call("scatter", timeout, self._at(root, x), out, root)
+        return comm.call("scatter", timeout, scatter.bind, self._at(root, x), out, root)
 
     @typed_as(lambda: GroupCalls.all_to_all)
     def all_to_all(self, x: Any, timeout: float | None = None, *, out: Any = None) -> Any:
@@ -212,7 +226,7 @@ class Group:
         With ``out``, equal arrays are stacked or joined in it, and it is returned.
         """
         comm = self._comm or self._join("all_to_all")
-        return comm.call("all_to_all", timeout, x, out)
+        return comm.call("all_to_all", timeout, all_to_all.bind, x, out)
 
     def empty(
         self, shape: int | Sequence[int], dtype: "DTypeLike" = float, timeout: float | None = None
@@ -223,7 +237,7 @@ class Group:
         are. If the members do not all share a host's memory, the array is an ordinary one.
         """
         comm = self._comm or self._join("empty")
-        array: NDArray[Any] = comm.call("empty", timeout, shape, dtype)
+        array: NDArray[Any] = comm.call("empty", timeout, empty.bind, shape, dtype)
         return array
 
     def send(self, x: Any, dest: int, tag: int | str = 0, timeout: float | None = None) -> None:
@@ -265,7 +279,7 @@ class Group:
         Those that pass None get None. Close the group when it is no longer needed.
         """
         comm, started = self._join("split"), time.monotonic()
-        ranks = comm.call("split", timeout, color, key)
+        ranks = comm.call("split", timeout, split.bind, color, key)
         if not ranks:
             return None
         group = Group(
