@@ -19,6 +19,13 @@
 
 _Static_assert(sizeof(long) == 8 && sizeof(void *) == 8, "schedules hold addresses as int64");
 
+/* An attribute's name as a str, made once. */
+#define STR(word)                                                                                  \
+    ({                                                                                             \
+        static PyObject *name;                                                                     \
+        name ? name : (name = PyUnicode_InternFromString(#word));                                  \
+    })
+
 /* The truth of a call's result, which it releases, or -1 if the call failed. */
 static inline int truth(PyObject *result) {
     int is_true = result ? PyObject_IsTrue(result) : -1;
@@ -91,8 +98,7 @@ PyObject *peek_word(PyObject *module, PyObject *arguments);
 
 extern PyTypeObject WarmPathType;
 
-/* A hash as bytes, to be a key. Recent ones are kept, since a dict finds the same object soonest.
- */
+/* A hash as a dict's key. Recent ones are kept, since a dict finds the same object soonest. */
 PyObject *key_for(uint64_t hash);
 
 /* Adds a word to a 64-bit hash, with the multipliers of SplitMix64. */

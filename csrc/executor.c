@@ -77,9 +77,7 @@ struct Executor {
 static void release_gil(Executor *self) {
     if (self->released)
         return;
-    static PyObject *name;
-    name = name ? name : PyUnicode_InternFromString("awake_until");
-    PyObject *awake_until = PyObject_GetAttr(self->messenger, name);
+    PyObject *awake_until = PyObject_GetAttr(self->messenger, STR(awake_until));
     self->must_drive_mpi = awake_until && PyObject_IsTrue(awake_until);
     Py_XDECREF(awake_until);
     self->released = PyEval_SaveThread();
@@ -117,7 +115,7 @@ static inline Line *line_of(Executor *self, int member, int64_t step) {
     return &self->members[member].lines[step & 1];
 }
 
-/* A member never reads its own lines, which would fetch them back from those who are reading. */
+/* Reading its own line would fetch that back from the members who are reading it. */
 static inline bool has_reached(Executor *self, int member, int64_t step) {
     return member == self->index || atomic_load_explicit(&line_of(self, member, step)->counter,
                                                          memory_order_acquire) >= step;

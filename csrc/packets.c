@@ -28,13 +28,8 @@ enum { Messenger, Streams, Outbound, Inbound, Message, CLASSES };
     DO(Message, source) DO(Message, header) DO(Message, eager) DO(Message, payload)                \
     DO(Message, is_delivered) DO(Message, result)
 
-#define FOR_EACH_METHOD(DO)                                                                        \
-    DO(Test) DO(acquire) DO(release) DO(ring) DO(_post) DO(_poll) DO(_note_backlog)
-
 #define DECLARE_OFFSET(class, name) Py_ssize_t class##_##name;
-#define DECLARE_NAME(name) PyObject *name;
 static struct { FOR_EACH_SLOT(DECLARE_OFFSET) } offsets;
-static struct { FOR_EACH_METHOD(DECLARE_NAME) } methods;
 /* clang-format on */
 static PyTypeObject *classes[CLASSES];
 static PyObject *one, *packet_tag, *no_bytes;
@@ -75,7 +70,7 @@ static bool increment(PyObject **slot) {
 static int release(PyObject *lock, int outcome) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    if (truth(PyObject_CallMethodNoArgs(lock, methods.release)) == FAILED)
+    if (truth(PyObject_CallMethodNoArgs(lock, STR(release))) == FAILED)
         outcome = FAILED;
     if (type)
         PyErr_Restore(type, value, traceback);
@@ -91,7 +86,7 @@ static int completes(PyObject *request, Py_ssize_t polls) {
     int outcome = NO;
     Py_INCREF(request);
     while (outcome == NO && polls-- > 0)
-        outcome = truth(PyObject_CallMethodNoArgs(request, methods.Test));
+        outcome = truth(PyObject_CallMethodNoArgs(request, STR(Test)));
     Py_DECREF(request);
     return outcome;
 }
@@ -226,7 +221,7 @@ static int poll_under_lock(PyObject *self, PyObject *const *arguments, Py_ssize_
     if (PyDict_GetItem(SLOT(self, Messenger, _queues), address))
         return UNUSUAL;
     PyObject *flag = SLOT(self, Messenger, _in_progress);
-    int is_entered = truth(PyObject_CallMethodOneArg(flag, methods.acquire, Py_False));
+    int is_entered = truth(PyObject_CallMethodOneArg(flag, STR(acquire), Py_False));
     if (is_entered != YES)
         return is_entered == NO ? UNUSUAL : FAILED;
     Py_INCREF(stream);
@@ -247,7 +242,7 @@ static int under_lock(Step *step, PyObject *const *arguments, Py_ssize_t count) 
     if (count < 1 || !Py_IS_TYPE(arguments[0], classes[Messenger]))
         return UNUSUAL;
     PyObject *self = arguments[0], *lock = SLOT(self, Messenger, lock);
-    if (truth(PyObject_CallMethodNoArgs(lock, methods.acquire)) == FAILED)
+    if (truth(PyObject_CallMethodNoArgs(lock, STR(acquire))) == FAILED)
         return FAILED;
     return release(lock, step(self, arguments + 1, count - 1));
 }
@@ -255,14 +250,14 @@ static int under_lock(Step *step, PyObject *const *arguments, Py_ssize_t count) 
 static PyObject *post(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     int outcome = under_lock(post_under_lock, arguments, count);
     if (outcome == UNUSUAL)
-        return PyObject_VectorcallMethod(methods._post, arguments, count, NULL);
+        return PyObject_VectorcallMethod(STR(_post), arguments, count, NULL);
     if (outcome == FAILED)
         return NULL;
     PyObject *self = arguments[0], *dest = arguments[1];
-    if (outcome == NO && truth(PyObject_CallMethodOneArg(self, methods._note_backlog, dest)) < 0)
+    if (outcome == NO && truth(PyObject_CallMethodOneArg(self, STR(_note_backlog), dest)) < 0)
         return NULL;
     PyObject *bell = Py_XNewRef(PyDict_GetItem(SLOT(self, Messenger, bells), dest));
-    if (bell && truth(PyObject_CallMethodNoArgs(bell, methods.ring)) == FAILED)
+    if (bell && truth(PyObject_CallMethodNoArgs(bell, STR(ring))) == FAILED)
         outcome = FAILED;
     Py_XDECREF(bell);
     return outcome == FAILED ? NULL : PyBool_FromLong(outcome);
@@ -271,7 +266,7 @@ static PyObject *post(PyObject *module, PyObject *const *arguments, Py_ssize_t c
 static PyObject *poll_for(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     int outcome = under_lock(poll_under_lock, arguments, count);
     if (outcome == UNUSUAL)
-        return PyObject_VectorcallMethod(methods._poll, arguments, count, NULL);
+        return PyObject_VectorcallMethod(STR(_poll), arguments, count, NULL);
     return outcome == FAILED ? NULL : PyBool_FromLong(outcome);
 }
 
@@ -299,10 +294,6 @@ static PyMethodDef functions[] = {
 };
 
 int add_packets(PyObject *module) {
-#define INTERN(name)                                                                               \
-    if (!(methods.name = PyUnicode_InternFromString(#name)))                                       \
-        return -1;
-    FOR_EACH_METHOD(INTERN)
     if (!(one = PyLong_FromLong(1)) || !(packet_tag = PyLong_FromLong(PACKET_TAG)))
         return -1;
     if (!(no_bytes = PyBytes_FromString("")))

@@ -34,30 +34,48 @@ static const char DTYPES[][9] = {
 static bool describe(PyObject *capsule, PyObject *tensor, DLTensor *found) {
     const DLPackExchangeAPI *api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
     if (!api || api->major != 1 || !api->describe || api->describe(tensor, found) < 0) {
-        PyErr_Clear(); /* as for a sparse tensor, which the ordinary call will refuse */
+        PyErr_Clear(); /* the ordinary call will say what is wrong */
         return false;
     }
-    return found->data && found->device_type == CPU && found->ndim <= MOST_AXES &&
-           found->lanes == 1 && found->code <= BOOL && found->bits <= 64 &&
-           DTYPES[found->code][found->bits / 8];
+    return found->device_type == CPU && found->ndim <= MOST_AXES && found->lanes == 1 &&
+           found->code <= BOOL && found->bits <= 64 && DTYPES[found->code][found->bits / 8];
+}
+
+/* The tensor's storage, or None if its values are not simply in there. An array must hold that, and
+ * not the tensor, which another thread may give a new one. */
+static PyObject *storage_of(PyObject *tensor) {
+    int is_negated = truth(PyObject_CallMethodNoArgs(tensor, STR(is_neg)));
+    if (is_negated)
+        return is_negated < 0 ? NULL : Py_NewRef(Py_None);
+    PyObject *storage = PyObject_CallMethodNoArgs(tensor, STR(untyped_storage));
+    int has_memory = storage ? truth(PyObject_CallMethodNoArgs(storage, STR(data_ptr))) : -1;
+    if (has_memory < 0 && !PyErr_ExceptionMatches(PyExc_RuntimeError))
+        Py_CLEAR(storage);
+    else if (has_memory < 1) {
+        PyErr_Clear();
+        Py_XSETREF(storage, Py_NewRef(Py_None));
+    }
+    return storage;
 }
 
 PyObject *view_by_dlpack(PyObject *capsule, PyObject *tensor, uint64_t *hash) {
-    static PyObject *is_neg;
-    is_neg = is_neg ? is_neg : PyUnicode_InternFromString("is_neg");
-    int is_negated = truth(PyObject_CallMethodNoArgs(tensor, is_neg));
     DLTensor found;
-    if (is_negated || !describe(capsule, tensor, &found))
-        return is_negated < 0 ? NULL : Py_NewRef(Py_None);
+    PyObject *storage = storage_of(tensor);
+    if (storage && storage != Py_None && !describe(capsule, tensor, &found))
+        Py_SETREF(storage, Py_NewRef(Py_None));
+    if (!storage || storage == Py_None)
+        return storage;
     npy_intp strides[MOST_AXES];
     for (int axis = 0; axis < found.ndim; axis++)
         strides[axis] = found.strides[axis] * (found.bits / 8);
-    PyArray_Descr *dtype = PyArray_DescrFromType(DTYPES[found.code][found.bits / 8]);
     PyObject *array =
-        PyArray_NewFromDescr(&PyArray_Type, dtype, found.ndim, found.shape, strides,
-                             found.data + found.byte_offset, NPY_ARRAY_WRITEABLE, NULL);
-    if (array && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(tensor)) < 0)
+        PyArray_New(&PyArray_Type, found.ndim, found.shape, DTYPES[found.code][found.bits / 8],
+                    strides, found.data + found.byte_offset, 0, NPY_ARRAY_WRITEABLE, NULL);
+    PyObject *dtype = array ? PyObject_GetAttr(tensor, STR(dtype)) : NULL;
+    *hash = mix(*hash, (uintptr_t)dtype); /* DLPack takes torch.uint4 and its kin for uint8 */
+    if (!dtype || PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(storage)) < 0)
         Py_CLEAR(array);
-    *hash = mix(*hash, found.code);
+    Py_XDECREF(dtype);
+    Py_DECREF(storage);
     return array;
 }

@@ -108,7 +108,7 @@ class Executor:
         value = out if tail.gives == GIVES_OUT else value
         return tail.finish(value) if tail.finish else value
 
-    def execute(self, steps: Schedule, arrays: tuple[Array, ...]) -> None:
+    def execute(self, steps: Schedule, arrays: tuple[Array | None, ...]) -> None:
         """Between members that have checked in."""
         self._run(steps.steps, arrays, 1)
 

@@ -18,7 +18,7 @@ from rolemaker.backends.base import Member
 from rolemaker.transport.doorbell import Doorbell
 from rolemaker.transport.wire import Bytes
 
-LINE = 128  # two cache lines, which processors fetch together. No two members write to one.
+LINE = 128  # two cache lines, which processors fetch together
 
 # The first line holds the bell, and then the number of a call that a member has given up, or 0.
 _GIVEN_UP = 1

@@ -145,7 +145,7 @@ class ShmBackend:
         reads = tuple((source, offset, into.size) for source, offset, into in move.reads)
         arrays = (*(data for _, data in move.sends), *(read.into for read in move.reads))
         steps = self._move_schedule(tuple(move.lengths), sends, reads, is_for_all)
-        self.executor.execute(steps, arrays)
+        self.executor.execute(steps, (None, None, *arrays))
 
 
 def _move_schedule(
@@ -155,8 +155,8 @@ def _move_schedule(
     reads: Sequence[tuple[int, int, int]],
     is_for_all: bool,
 ) -> Schedule:
-    """Over one array for each send, and then one for each read."""
-    spans = (Span(at, 0) for at in itertools.count())
+    """Over no x and no out, but one array for each send, and then one for each read."""
+    spans = (Span(at, 0) for at in itertools.count(RESULTS))
     offsets = itertools.accumulate((nbytes for _, nbytes in sends), initial=0)
     sent = [Part(dest, next(offsets), nbytes, next(spans)) for dest, nbytes in sends]
     read = [Part(*each, next(spans)) for each in reads]

@@ -85,7 +85,7 @@ def through_blocks(segment: Segment, traffic: Traffic) -> list[Step]:
 
 def direct(steps: Sequence[Combine | Pull]) -> list[Step]:
     """One copy, straight from the senders' arrays, which must then wait until all are done."""
-    windows = max((-(-step.size // tuning.BLOCK_BYTES) for step in steps), default=1)
+    windows = max([1, *(-(-step.size // tuning.BLOCK_BYTES) for step in steps)])
     chunked = [step._replace(chunk=tuning.BLOCK_BYTES) for step in steps]
     return [Repeat(windows, chunked), *SYNCHRONIZE, Code.CONFIRM]
 

@@ -84,9 +84,11 @@ def view_tensor(value: Any) -> tuple[Array, str] | None:
 
 def _view_of_tensor(torch: Any, tensor: Any) -> tuple[Array, str]:
     tensor = tensor.detach() if tensor.requires_grad else tensor
-    if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy(), BFLOAT16
-    return tensor.numpy(), TENSOR
+    is_bfloat16 = tensor.dtype is torch.bfloat16
+    array = (tensor.view(torch.int16) if is_bfloat16 else tensor).numpy()
+    if array.size and tensor.data_ptr() == tensor.storage_offset() * array.itemsize:
+        raise TypeError("its storage has no memory")  # as after FSDP has freed it
+    return array, BFLOAT16 if is_bfloat16 else TENSOR
 
 
 def view_number(value: Any) -> tuple[Array, str] | None:

@@ -142,7 +142,11 @@ def test_torch_tensors_that_look_like_an_earlier_one_but_are_not():
         assert negated.is_contiguous() and world.all_reduce(negated) == -6
         assert world.all_reduce(torch.nn.Parameter(plain)) == 6
         assert world.all_reduce(torch.arange(5.0)[4:]) == 8
-        for x in (plain.to_sparse(), plain.to("meta"), plain.to(torch.float8_e5m2)):
+        freed, as_bytes = torch.ones(5)[4:], plain.byte()
+        freed.untyped_storage().resize_(0)  # as FSDP does
+        world.all_reduce(as_bytes), world.all_reduce(as_bytes)
+        zeros, nibble = torch._efficientzerotensor(5)[4:], as_bytes.view(torch.uint4)
+        for x in (plain.to_sparse(), plain.to("meta"), freed, zeros, nibble):
             assert isinstance(caught(world.all_reduce, x), rolemaker.MismatchError)
         assert "negated view" in str(caught(world.all_reduce, plain, out=negated))
         square = torch.arange(4).reshape(2, 2)
@@ -153,6 +157,33 @@ def test_torch_tensors_that_look_like_an_earlier_one_but_are_not():
                 assert got.dtype == dtype and got.tolist() == x.tolist()
 
     run(body, 2, timeout=120)
+
+
+def test_a_torch_tensor_that_gets_new_storage_during_a_call_keeps_the_old_alive():
+    need(importlib.util.find_spec("torch"), "torch")
+
+    def body(job):
+        import torch
+
+        world, state = job.world, job.world._comm.group
+        for _ in range(3):
+            world.all_reduce(torch.ones(LENGTH))
+        x, entered, reused = torch.ones(LENGTH), state.entered, []
+
+        def offload():
+            while state.entered == entered:
+                time.sleep(0.001)
+            x.data = torch.empty(0)
+            reused.extend(torch.zeros(LENGTH) for _ in range(4))
+            world.send(None, 1)
+
+        if job.rank == 0:
+            threading.Thread(target=offload).start()
+        else:
+            world.recv(0)
+        return world.all_reduce(x).unique().tolist()
+
+    assert run(body, 2, timeout=120) == [[2], [2]]
 
 
 def test_repeated_torch_tensors():
