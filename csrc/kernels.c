@@ -3,8 +3,12 @@
 #include "core.h"
 
 #include <string.h>
+
 #if defined(__x86_64__)
 #include <emmintrin.h>
+#define VECTOR 32 /* bytes */
+#else
+#define VECTOR 16
 #endif
 
 /* The loader picks the version for the processor that it finds. */
@@ -18,6 +22,7 @@
 #define RUN 128 /* bytes at a time; 64 was a quarter slower */
 
 #define EACH(i, count) _Pragma("omp simd") for (size_t i = 0; i < (count); i++)
+#define UNROLLED(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
 
 /* Short runs do not look ahead, since they would take lines that others are about to write. */
 static inline size_t prefetch_distance(size_t bytes) { return bytes >= 4096 ? 1024 : 0; }
@@ -40,17 +45,21 @@ static inline void before_writing(Operand array, size_t at) {
         prefetch_to_write(array.start + at + line);
 }
 
-/* Stores a run past the caches, if that is asked for and can be done. */
-static inline bool streams(Operand array, size_t at, const void *run) {
-#if defined(__x86_64__)
-    if (array.caching == STREAMED && (uintptr_t)array.start % sizeof(__m128i) == 0) {
-        for (size_t i = 0; i < RUN / sizeof(__m128i); i++)
-            _mm_stream_si128((__m128i *)(array.start + at) + i, _mm_loadu_si128((__m128i *)run + i));
-        return true;
-    }
-#endif
-    return false;
+static inline bool is_streamed(Operand array) {
+    return array.caching == STREAMED && (uintptr_t)array.start % 16 == 0;
 }
+
+/* Stores a vector past the caches, where the processor can. */
+#if defined(__x86_64__)
+#define STREAM(into, vector)                                                                       \
+    ({                                                                                             \
+        union { Vector whole; __m128i halves[2]; } parts = {vector};                               \
+        _mm_stream_si128((__m128i *)(into), parts.halves[0]);                                      \
+        _mm_stream_si128((__m128i *)(into) + 1, parts.halves[1]);                                  \
+    })
+#else
+#define STREAM(into, vector) (*(into) = (vector))
+#endif
 
 /* Types have NumPy's short names, which count bytes. h2 is bfloat16. */
 typedef uint8_t b1, u1;
@@ -95,18 +104,22 @@ static inline h2 to_bfloat(f4 value) {
     return choose(value != value, 0x7fc0, (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-/* Integers are added and multiplied without a sign, where wrapping round is defined. */
-#define INTEGER(X, type, wide)                                                                     \
-    X(add, type, (wide)a + (wide)b) X(multiply, type, (wide)a * (wide)b)                           \
-    X(minimum, type, a < b ? a : b) X(maximum, type, a > b ? a : b)
+/* On vectors a and b. Integers are added and multiplied without a sign, so that they may wrap. */
+#define SELECT(condition)                                                                          \
+    (Vector)(((condition) & (__typeof__(condition))a) | (~(condition) & (__typeof__(condition))b))
+#define INTEGER(X, type, wrapping)                                                                 \
+    X(add, type, wrapping, a + b) X(multiply, type, wrapping, a * b)                               \
+    X(minimum, type, type, SELECT(a < b)) X(maximum, type, type, SELECT(a > b))
 #define FLOAT(X, type)                                                                             \
-    X(add, type, a + b) X(multiply, type, a * b)                                                   \
-    X(minimum, type, (a < b) | (a != a) ? a : b) X(maximum, type, (a > b) | (a != a) ? a : b)
+    X(add, type, type, a + b) X(multiply, type, type, a * b)                                       \
+    X(minimum, type, type, SELECT((a < b) | (a != a)))                                             \
+    X(maximum, type, type, SELECT((a > b) | (a != a)))
 #define BINARIES(X)                                                                                \
-    INTEGER(X, i1, u4) INTEGER(X, i2, u4) INTEGER(X, i4, u4) INTEGER(X, i8, u8)                    \
-    INTEGER(X, u1, u4) INTEGER(X, u2, u4) INTEGER(X, u4, u4) INTEGER(X, u8, u8)                    \
+    INTEGER(X, i1, u1) INTEGER(X, i2, u2) INTEGER(X, i4, u4) INTEGER(X, i8, u8)                    \
+    INTEGER(X, u1, u1) INTEGER(X, u2, u2) INTEGER(X, u4, u4) INTEGER(X, u8, u8)                    \
     FLOAT(X, f4) FLOAT(X, f8)                                                                      \
-    X(logical_or, b1, (a | b) != 0) X(logical_and, b1, (a != 0) & (b != 0))
+    X(logical_or, b1, u1, (Vector)((a | b) != 0) & 1)                                              \
+    X(logical_and, b1, u1, (Vector)((a != 0) & (b != 0)) & 1)
 
 #define CASTS(X)                                                                                   \
     X(f2, f4, from_half(a)) X(f4, f2, to_half(a))                                                  \
@@ -116,38 +129,39 @@ static inline h2 to_bfloat(f4 value) {
     X(b1, f8, a != 0) X(i4, f8, a) X(i8, f8, a) X(f4, f8, a) X(f8, f4, a)
 
 /* One pass over all the arrays, a run at a time. A target may lie exactly on a source. */
-#define RUN_OF(type, array) ((type *)(arrays[array].start + at))
-#define FOLD(type, result, length, first, source)                                                  \
-    before_reading(arrays[source], at + ahead);                                                    \
-    EACH(i, length) {                                                                              \
-        type a = (first)[i], b = RUN_OF(type, source)[i];                                          \
-        total[i] = (result);                                                                       \
-    }                                                                                              \
-    after_reading(arrays[source], at, sizeof total);
-#define REDUCE_RUN(type, result, length)                                                           \
+#define VECTORS_OF(array) ((Vector *)(arrays[array].start + at))
+#define REDUCE_RUN(element, result, width, count)                                                  \
     {                                                                                              \
-        type total[length];                                                                        \
+        typedef element Vector __attribute__((vector_size(width), aligned(1), may_alias));         \
+        Vector totals[count];                                                                      \
         before_reading(arrays[0], at + ahead);                                                     \
-        FOLD(type, result, length, RUN_OF(type, 0), 1)                                             \
-        after_reading(arrays[0], at, sizeof total);                                                \
-        for (int source = 2; source < sources; source++) {                                         \
-            FOLD(type, result, length, total, source)                                              \
+        UNROLLED(i, count) totals[i] = VECTORS_OF(0)[i];                                           \
+        after_reading(arrays[0], at, sizeof totals);                                               \
+        for (int source = 1; source < sources; source++) {                                         \
+            before_reading(arrays[source], at + ahead);                                            \
+            UNROLLED(i, count) {                                                                   \
+                Vector a = totals[i], b = VECTORS_OF(source)[i];                                   \
+                totals[i] = (result);                                                              \
+            }                                                                                      \
+            after_reading(arrays[source], at, sizeof totals);                                      \
         }                                                                                          \
         for (int target = sources; target < sources + targets; target++) {                         \
-            if (sizeof total == RUN && streams(arrays[target], at, total))                         \
-                continue;                                                                          \
-            type *into = RUN_OF(type, target);                                                     \
+            Vector *into = VECTORS_OF(target);                                                     \
             before_writing(arrays[target], at + ahead);                                            \
-            EACH(i, length) into[i] = total[i];                                                    \
+            if (sizeof totals == RUN && is_streamed(arrays[target])) {                             \
+                UNROLLED(i, count) STREAM(into + i, totals[i]);                                    \
+            } else {                                                                               \
+                UNROLLED(i, count) into[i] = totals[i];                                            \
+            }                                                                                      \
         }                                                                                          \
     }
-#define DEFINE_BINARY(name, type, result)                                                          \
+#define DEFINE_BINARY(name, type, element, result)                                                 \
     KERNEL name##_##type(const Operand *arrays, int sources, int targets, size_t count) {          \
         size_t at = 0, bytes = count * sizeof(type), ahead = prefetch_distance(bytes);             \
         for (; at + RUN <= bytes; at += RUN)                                                       \
-            REDUCE_RUN(type, result, RUN / sizeof(type))                                           \
+            REDUCE_RUN(element, result, VECTOR, RUN / VECTOR)                                      \
         for (ahead = 0; at < bytes; at += sizeof(type))                                            \
-            REDUCE_RUN(type, result, 1)                                                            \
+            REDUCE_RUN(element, result, sizeof(type), 1)                                           \
     }
 #define DEFINE_CAST(source, target, result)                                                        \
     KERNEL source##_##target(void *into, const void *from, size_t count) {                         \
@@ -167,7 +181,7 @@ DEFINE_DIVIDE(f4)
 DEFINE_DIVIDE(f8)
 
 PyObject *kernel_addresses(void) {
-#define ENTRY(first, second, result) {#first " " #second, first##_##second},
+#define ENTRY(first, second, ...) {#first " " #second, first##_##second},
     static const struct {
         const char *name;
         void *address;
@@ -183,12 +197,16 @@ PyObject *kernel_addresses(void) {
 }
 
 KERNEL copy(Operand into, Operand from, size_t bytes) {
+    typedef char Vector __attribute__((vector_size(VECTOR), aligned(1), may_alias));
     size_t at = 0, ahead = prefetch_distance(bytes);
     for (; at + RUN <= bytes; at += RUN) {
+        Vector *target = (Vector *)(into.start + at), *source = (Vector *)(from.start + at);
         before_reading(from, at + ahead);
         before_writing(into, at + ahead);
-        if (!streams(into, at, from.start + at)) {
-            EACH(i, RUN) into.start[at + i] = from.start[at + i];
+        if (is_streamed(into)) {
+            UNROLLED(i, RUN / VECTOR) STREAM(target + i, source[i]);
+        } else {
+            UNROLLED(i, RUN / VECTOR) target[i] = source[i];
         }
         after_reading(from, at, RUN);
     }
