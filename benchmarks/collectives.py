@@ -8,6 +8,7 @@ import argparse
 import collections
 import statistics
 import sys
+import time
 from typing import NamedTuple
 
 from rolemaker.bench import machine, noise, sizes
@@ -43,20 +44,26 @@ def measure(job, args):
     world, points, rows = job.world, [], []
     facts, meter = machine.describe(job, world), noise.LoadMeter(world)
     usual = Options(arrays=args.arrays, out=args.out, seconds=args.seconds, percentiles=False)
-    for call in args.collectives:
+    cases = [
+        (size, call)
+        for call in args.collectives
+        for size in (CALLS[call] if call == "barrier" else args.sizes or CALLS[call])
+    ]
+    # Small sizes first, and after a pause: the kernel stays busy for a while with freed memory.
+    time.sleep(2)
+    for size, call in sorted(cases):
         name, options, scale = call, usual, 1
         if call == "shared":
             name, options = "all_reduce", usual._replace(arrays="shared", out="in-place")
         elif call == "round_trip":
             name, scale = "latency", 2
-        for size in CALLS[call] if call == "barrier" else args.sizes or CALLS[call]:
-            # Equal shares, so that MPI can use its faster form.
-            share = 4 * world.size if name == "reduce_scatter" else 1
-            row = Sweep(world, options).measure(name, max(share, size - size % share))
-            assert row["wrong"] == 0, row
-            times = row["time_us"] * scale, row["mpi4py_us"] * scale
-            points.append(Point(call, size, world.size, *times))
-            rows.append(row)
+        # Equal shares, so that MPI can use its faster form.
+        share = 4 * world.size if name == "reduce_scatter" else 1
+        row = Sweep(world, options).measure(name, max(share, size - size % share))
+        assert row["wrong"] == 0, row
+        times = row["time_us"] * scale, row["mpi4py_us"] * scale
+        points.append(Point(call, size, world.size, *times))
+        rows.append(row)
     return facts, points, noise.warning(rows, meter.read())
 
 

@@ -60,7 +60,7 @@ class Sender:
     def __init__(self, comm: Communicator, peers: PointToPoint, credits: Credits) -> None:
         self._comm, self._peers, self._credits = comm, peers, credits
         self._messenger, self._post = peers.messenger, peers.messenger.post
-        self._polls = comm.context.quick_polls
+        self._polls = comm.context.message_polls
         self._left_job, self._left_group = comm.context.membership.departures, comm.group.departures
 
     def send(self, x: Any, dest: int, tag: int | str, timeout: float | None) -> None:

@@ -65,7 +65,7 @@ class Context:
         self.stalls = StallDetector(messenger, self.membership, self.roster, settings.warn_after)
         self._spin = 0.0 if self.is_oversubscribed else backoff.SPIN
         self.quick_polls = range(1 if self.is_oversubscribed else _QUICK_POLLS)
-        self._receive_polls = range(_SHARED_POLLS if self.is_oversubscribed else _QUICK_POLLS)
+        self.message_polls = range(_SHARED_POLLS if self.is_oversubscribed else _QUICK_POLLS)
         self._is_freed = self._is_monitor_dozing = False
         self._alarm = threading.Lock()  # the monitor sleeps on it; an Event is not interrupt-safe
         self._monitor: threading.Thread | None = None
@@ -138,7 +138,7 @@ class Context:
         messenger = self.messenger
         if len(sources) == 1:
             (source,) = sources
-            poll, polls = messenger.poll, self._receive_polls
+            poll, polls = messenger.poll, self.message_polls
             if poll(address, source, taken, polls):
                 return
             if _succeeds_soon(poll, address, source, taken, polls):
