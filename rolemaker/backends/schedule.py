@@ -179,14 +179,16 @@ def _encode_combine(step: Combine, out_bytes: int) -> list[int]:
     written = [span.offset for span in step.targets if _kind(span) == AREA]
     for at, span in enumerate((*step.sources, *step.targets)):
         (array, offset, dtype, item), kind = span, _kind(span)
-        if at < len(step.sources):
-            is_staged_input = kind == AREA and offset not in written
-            cast, sizes = (dtype, work), (step.chunk * dtype.itemsize if is_staged_input else 0, 0)
-        else:
-            cast, sizes = (work, dtype), (0, out_bytes if kind == OUT else 0)
+        is_staged_input = kind == AREA and offset not in written
+        caching = tuning.caching(
+            step.chunk * dtype.itemsize if is_staged_input else 0,
+            out_bytes if kind == OUT else 0,
+            is_shared=kind == _ABSOLUTE,
+        )
+        cast = (dtype, work) if at < len(step.sources) else (work, dtype)
         kernel = 0 if dtype == work else kernels[" ".join(map(short_name, cast))]
         offset += 0 if isinstance(array, int) else array.ctypes.data
-        code += kind, offset, item, dtype.itemsize, tuning.caching(*sizes), kernel
+        code += kind, offset, item, dtype.itemsize, caching, kernel
     return code
 
 

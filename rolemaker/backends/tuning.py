@@ -77,7 +77,8 @@ class Caching(enum.IntEnum):
     """How a compiled kernel treats the caches for one array. The values never depend on it."""
 
     PLAIN = 0
-    # Asking for memory ahead moves a quarter more on a Xeon, and a sixth less on an EPYC.
+    # Asking for memory ahead moves a quarter more on a Xeon. On an EPYC it does so only for arrays
+    # of Group.empty, and moves a sixth less through the blocks.
     PREFETCHED = 1
     # The reader takes the lines from their writer's cache. An EPYC overwrites lines that another
     # core has only read at 1.5 GB/s between chiplets, and lines that were taken at 14.
@@ -86,9 +87,10 @@ class Caching(enum.IntEnum):
     STREAMED = 3
 
 
-def caching(staged_input: int, out: int) -> Caching:
-    """For a span that is a step's staged input, or part of a call's ``out``, of so many bytes."""
-    if not IS_AMD:
+def caching(staged_input: int, out: int, is_shared: bool) -> Caching:
+    """For a span that is a step's staged input of so many bytes, or part of such an ``out``, or in
+    an array of ``Group.empty``. Claiming and streaming have been measured on AMD only."""
+    if is_shared or not IS_AMD:
         return Caching.PREFETCHED
     if staged_input >= CLAIMED_BYTES:
         return Caching.CLAIMED

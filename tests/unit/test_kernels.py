@@ -66,6 +66,6 @@ def test_each_kernel(executor, name, monkeypatch):
     step = Combine(sources, targets, size, size, work, ufunc if count > 1 else None)
     untouched = [each.tobytes() for each in inputs]
     for caching in tuning.Caching:
-        monkeypatch.setattr(tuning, "caching", lambda *_, caching=caching: caching)
+        monkeypatch.setattr(tuning, "caching", lambda *_, caching=caching, **__: caching)
         assert_both_agree(executor, step._replace(divides=ufunc is np.divide), inputs)
     assert [each.tobytes() for each in inputs] == untouched
