@@ -155,8 +155,12 @@ static int find_key(WarmPath *self, PyObject *const *arguments, Py_ssize_t count
     bool is_many = X < count && !PyArray_CheckExact(arguments[X]) &&
                    !PyUnicode_CompareWithASCIIString(arguments[NAME], "all_reduce_many");
     for (int at = X; at <= OUT; at++) {
-        PyObject *value = at < count ? arguments[at] : Py_None;
-        int has_key = (is_many ? hash_many : hash_operand)(self, value, &hash, &arrays[at - X]);
+        if (at >= count) {
+            arrays[at - X] = Py_NewRef(Py_None);
+            continue;
+        }
+        int has_key =
+            (is_many ? hash_many : hash_operand)(self, arguments[at], &hash, &arrays[at - X]);
         if (has_key < 1)
             return has_key;
     }
