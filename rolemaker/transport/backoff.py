@@ -16,7 +16,7 @@ CHECK_INTERVAL = 0.04
 AWAKE = 2e-3  # yielding any longer takes time from processes that compute
 AWAKE_AFTER_RING = 200e-6  # MPI may need several calls to show the message that rang
 SHORT_SLEEP = 0.015  # when no bell will ring; each waking costs up to 0.2 ms
-LONG_SLEEP = 0.05  # only news of failures waits this long
+LONG_SLEEP = 0.08  # only news of failures waits this long
 
 
 def wait_until(
