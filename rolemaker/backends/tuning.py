@@ -16,7 +16,7 @@ BLOCK_BYTES = 2 << 20
 
 # Where members have a core each, waits are cheap, so a call uses only this much of a block for
 # each. That stays in the cores' own caches.
-STREAMING_BYTES = 256 << 10
+WINDOW_BYTES_EACH = 256 << 10
 
 # There a lone sender also cuts its bytes in eight windows, of at least this size, so that it fills
 # one while the others empty the last.
@@ -132,7 +132,7 @@ def lanes(nbytes: int, members: int, cores: int) -> int:
 
 def window_bytes(writers: int, has_cores: bool) -> int:
     """How much of a block is used at a time."""
-    return min(BLOCK_BYTES, writers * STREAMING_BYTES) if has_cores else BLOCK_BYTES
+    return min(BLOCK_BYTES, writers * WINDOW_BYTES_EACH) if has_cores else BLOCK_BYTES
 
 
 def move_window_bytes(total: int, senders: int, has_cores: bool) -> int:

@@ -17,7 +17,7 @@ THRESHOLDS = [
     4 << 10,
     tuning.SLOT_BYTES,
     2 * tuning.LANE_BYTES,
-    2 * tuning.STREAMING_BYTES,
+    2 * tuning.WINDOW_BYTES_EACH,
     tuning.RING_BYTES_WITHOUT_CORE,
     tuning.BLOCK_BYTES,
 ]
