@@ -28,6 +28,7 @@ def test_a_clean_run_prints_nothing_and_leaves_no_file(tmp_path, path):
         job = rolemaker.init("symmetric")
         job.world.all_reduce(np.ones(10**6))
         job.world.isend(np.ones(10**6), 0)  # never received
+        job.barrier()  # or rank 0 might end first, and a send to it is then an error
         {NOTE_MAPPED_FILES}
         """,
     )
