@@ -24,7 +24,7 @@
 #define EACH(i, count) _Pragma("omp simd") for (size_t i = 0; i < (count); i++)
 #define UNROLLED(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
 
-/* Short runs do not look ahead, since they would take lines that others are about to write. */
+/* A short step does not prefetch ahead: it would take lines that others are about to write. */
 static inline size_t prefetch_distance(size_t bytes) { return bytes >= 4096 ? 1024 : 0; }
 
 static inline void before_reading(Operand array, size_t at) {
@@ -32,7 +32,8 @@ static inline void before_reading(Operand array, size_t at) {
         __builtin_prefetch(array.start + at + line);
 }
 
-/* Storing a byte as it is takes its line from the writer. Other readers may do the same. */
+/* Storing a byte back unchanged moves its cache line out of the writer's cache into this core's.
+ * Other readers may do the same at the same time, which is harmless. */
 static inline void after_reading(Operand array, size_t at, size_t bytes) {
     for (size_t line = 0; array.caching == CLAIMED && line < bytes; line += LINE) {
         char *byte = array.start + at + line;
@@ -260,6 +261,6 @@ void combine(const Combine *step, const Operand *arrays, size_t count, double di
         for (size_t at = 0; at < count; at += tile)
             combine_tile(step, arrays, at, count - at < tile ? count - at : tile, divisor);
     }
-    if (has_streamed) /* no other barrier orders those stores */
+    if (has_streamed) /* a release store does not order streaming stores */
         __atomic_thread_fence(__ATOMIC_SEQ_CST);
 }

@@ -1,6 +1,7 @@
 """How the others are told why a process leaves."""
 
 import sys
+import traceback
 
 from rolemaker.errors import PeerError
 from rolemaker.health import bytecode, exit_status, frames
@@ -19,10 +20,10 @@ def passing_failure() -> str:
 def _is_handled(error: BaseException) -> bool:
     """``sys.exc_info`` is the same in ``except`` as in ``finally``, so ask the handling frame."""
     running = frames.stack(sys._getframe())
-    trace = error.__traceback__
-    while trace and trace.tb_frame not in running:
-        trace = trace.tb_next
-    return trace is not None and bytecode.may_swallow(trace.tb_frame)
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame in running:
+            return bytecode.may_swallow(frame)
+    return False
 
 
 def peer_error_behind(error: BaseException | None) -> PeerError | None:
