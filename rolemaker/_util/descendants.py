@@ -8,7 +8,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import psutil
 
@@ -69,6 +69,26 @@ def _birth(process: psutil.Process) -> tuple[float, int]:
     return 0.0, process.pid
 
 
+def send(processes: Collection[psutil.Process], numbers: Collection[int]) -> None:
+    for process in sorted(processes, key=_birth):
+        for number in numbers:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+
+
+@contextlib.contextmanager
+def suspended(marks: Collection[str]) -> Iterator[None]:
+    """SIGSTOP, since the kernel discards SIGTSTP for a session that has no terminal."""
+    stopped: set[psutil.Process] = set()
+    try:
+        while running := find(marks) - stopped:  # again, for any that were started meanwhile
+            stopped |= running
+            send(running, [signal.SIGSTOP])
+        yield
+    finally:
+        send(stopped, [signal.SIGCONT])
+
+
 def end(
     look: Callable[[], set[psutil.Process]],
     grace: float,
@@ -78,10 +98,7 @@ def end(
     """Send SIGTERM once, wait up to ``grace`` seconds, and kill the rest. Returns how many were
     killed."""
     known, deadline = look(), time.monotonic() + grace
-    for process in sorted(known, key=_birth):
-        for number in first_signals if grace else ():
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(number)
+    send(known, first_signals if grace else ())
     killed: set[psutil.Process] = set()
     unkillable_at = deadline + 10  # stuck in the kernel, or another user's
     while known and time.monotonic() < unkillable_at:

@@ -1,6 +1,7 @@
 """Finding the MPI world that a job's processes share, or forming one."""
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from rolemaker import cluster
@@ -18,16 +19,18 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 
-def launch_info(source: str | None = None) -> LaunchInfo | None:
+def launch_info(
+    source: str | None = None, env: Mapping[str, str] = os.environ
+) -> LaunchInfo | None:
     """What the launcher says about this very process, or None if it was started alone."""
     if lineage.is_child_of_rank():
         return None
     if source or variable(LAUNCHER):
-        return cluster.detect(os.environ, source)
-    first = detection.first_in_order(os.environ) if lineage.descends_from_rank() else None
-    if first and first.size == 1 and detection.source_of(first).was_run(os.environ):
+        return cluster.detect(env, source)
+    first = detection.first_in_order(env) if lineage.descends_from_rank() else None
+    if first and first.size == 1 and detection.source_of(first).was_run(env):
         return first  # whatever else speaks of several was meant for that ancestor
-    info = cluster.detect(os.environ)
+    info = cluster.detect(env)
     if info is None and lifecycle.running_size() > 1:  # a launcher that we do not know
         return LaunchInfo(lifecycle.running_size(), source=mpirun.SOURCE.name)
     if info and detection.source_of(info).brings_mpi_world:
@@ -91,8 +94,8 @@ def context_for(settings: Settings, info: LaunchInfo) -> Context:
         try:
             rank = form_world(settings, info)
         except (ConfigError, RendezvousError) as error:
-            error.args = (f"{error} {detection.source_of(info).advice}".rstrip(),)
-            raise
+            kind = ConfigError if isinstance(error, ConfigError) else RendezvousError
+            raise kind(f"{error} {detection.source_of(info).advice}".rstrip()) from error.__cause__
     world = lifecycle.start(settings.join_timeout)
     check_world(world, info)
     if rank is None:  # within a role, MPI's ranks break the tie

@@ -10,10 +10,16 @@ from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.mpi import bootstrap
 from rolemaker.mpi.ticket import Ticket
 from rolemaker.net import network
-from rolemaker.rendezvous import RendezvousParameters, get_rendezvous_handler, static
+from rolemaker.rendezvous import RendezvousParameters, static
 from rolemaker.rendezvous.embedded import is_hosting, open_c10d
-from rolemaker.rendezvous.parameters import join_timeout, network_endpoint, parse_url, roster
-from rolemaker.rendezvous.registry import is_backend
+from rolemaker.rendezvous.parameters import (
+    join_timeout,
+    join_timeout_option,
+    network_endpoint,
+    parse_url,
+    roster,
+)
+from rolemaker.rendezvous.registry import handler_for_job, is_backend
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.runtime import finalize
 from rolemaker.settings import Settings, job_id
@@ -25,7 +31,7 @@ def form_world(settings: Settings, info: LaunchInfo) -> int:
     params = _parameters(settings, info, info.size)
     bootstrap.check_possible()
     with contextlib.ExitStack() as stack:
-        handler = stack.enter_context(get_rendezvous_handler(params))
+        handler = stack.enter_context(handler_for_job(params))
         joined = handler.next_rendezvous()
         if joined.rank == 0:
             address = network.own_address(not joined.is_on_one_host, network_endpoint(params))
@@ -71,7 +77,7 @@ def _parameters(settings: Settings, info: LaunchInfo, size: int) -> RendezvousPa
             "is rank 0's."
         )
     backend, endpoint, options = parse_url(url, is_backend)
-    config: dict[str, object] = {"join_timeout": settings.join_timeout, "membership": "static"}
+    config: dict[str, object] = {"membership": "static"}
     if settings.rendezvous is None and info.hosts_store is not None:
         config["is_host"] = info.hosts_store
     torch = sys.modules.get("torch.distributed")
@@ -86,7 +92,10 @@ def _parameters(settings: Settings, info: LaunchInfo, size: int) -> RendezvousPa
         rank = range(ranks[0], ranks[-1] + 1)
     run_id = job_id() or info.job_id or "default"
     params = RendezvousParameters(backend, endpoint, run_id, size, size, rank=rank, plan=info.plan)
-    params.config |= config | options
+    params.config |= options
+    if not join_timeout_option(params):
+        config["join_timeout"] = settings.join_timeout
+    params.config = config | options
     if info.rank is not None and "host" not in options:
         params.config["host_name"] = roster(params).name(
             _store_host(info, network_endpoint(params))

@@ -9,10 +9,13 @@ from typing import Any
 from rolemaker import launch
 from rolemaker._util.text import split_list
 from rolemaker._util.wording import table, without_secrets
+from rolemaker.cli import torchrun
 from rolemaker.cli.launch_options import defaults, pairs, process_count
 from rolemaker.errors import ConfigError
 from rolemaker.launch import open_mpi, placement
 from rolemaker.launch.config import command_line, local_roles, local_size, rendezvous_of
+
+spelt_out = torchrun.spelt_out
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(group, "show", "print only these roles and ranks", type=split_list, metavar="worker,0")
     option(group, "no-prefix", "leave lines as they are", action="store_false", dest="prefix")
     option(group, "dry-run", "print the plan, and start nothing", **flag)
+    group = parser.add_argument_group("further options of torchrun")
+    for name, (reader, value, text) in torchrun.OPTIONS.items():
+        keywords = {"type": reader, "metavar": value} if reader else flag
+        option(group, name, text, *torchrun.SHORT.get(name, ()), **keywords)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -62,8 +69,8 @@ def run(options: argparse.Namespace) -> int:
     if options.command[:1] == ["--"]:
         del options.command[0]
     names = {field.name for field in dataclasses.fields(launch.LaunchConfig)}
-    given = {name: value for name, value in vars(options).items() if name in names}
-    config = launch.LaunchConfig(**defaults(given) | given)
+    given = torchrun.translated(defaults(vars(options)) | vars(options))
+    config = launch.LaunchConfig(**{name: given[name] for name in names & given.keys()})
     if "dry_run" not in options:
         return launch.run(config)
     print(_plan(config))

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from rolemaker._util import cpus, gpus
 from rolemaker._util.text import is_count, split_list
+from rolemaker.cli import torchrun
 from rolemaker.cluster import torch
 from rolemaker.errors import ConfigError
 from rolemaker.launch.config import flag_of
@@ -60,6 +61,10 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "log_dir": str,
     "module": _zero_or_one,
     "no_python": _zero_or_one,
+    **{
+        name.replace("-", "_"): reader or _zero_or_one
+        for name, (reader, _, _) in torchrun.OPTIONS.items()
+    },
 }
 
 

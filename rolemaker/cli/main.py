@@ -26,6 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             f"rolemaker {name}", description=_COMMANDS[name], allow_abbrev=False
         )
         command.add_arguments(parser)
+        if hasattr(command, "spelt_out"):  # it takes abbreviated options
+            arguments = command.spelt_out(arguments, parser)
     else:  # parsing then prints the help, the version or an error, and exits
         parser = argparse.ArgumentParser("rolemaker", description="Roles and collectives on MPI.")
         parser.add_argument("--version", action="version", version=f"rolemaker {__version__}")

@@ -9,6 +9,7 @@ from rolemaker.cluster.variables import Variables, c10d_url
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.plan import Plan, Role
 
+WORDS: dict[str, str] = {Role.WORKER: "TRAINER", Role.SERVER: "PSERVER", Role.XPU: "XPU"}
 _ROLE = ("TRAINING_ROLE", "PADDLE_TRAINING_ROLE", "PADDLE_ROLE")
 _ROLE_WORDS = ("TRAINER", "PSERVER", "HETER_TRAINER", "HETER", "XPU", "COORDINATOR")
 _ID, _COUNT, _WORKERS = "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ENDPOINTS"
@@ -44,7 +45,7 @@ def _read(env: Mapping[str, str]) -> LaunchInfo | None:
 
 def _ranks_only(found: Variables, workers: list[str] | None, count: int | None) -> LaunchInfo:
     """The collective and rpc modes."""
-    rank = found.number("rank", _ID, below=count, required=True)
+    rank = found.number("rank", _ID, below=count, required=count != 1) or 0
     own = found.endpoint("endpoint", "PADDLE_WORKER_ENDPOINT")
     master = found.endpoint("rendezvous", "PADDLE_MASTER_ENDPOINT", "PADDLE_MASTER")
     if count != 1 and not found.has(_WORKERS, "PADDLE_MASTER_ENDPOINT", "PADDLE_MASTER"):
@@ -113,6 +114,40 @@ def _index_in(found: Variables, role: str, listed: list[str]) -> int | None:
     seen = f"is {own}, which is not in" if own else "is needed to find this process in"
     fix = f"Set {own_id}, or correct" if own_id else "Correct"
     found.problem(f"POD_IP:PADDLE_PORT {seen} {found.evidence[f'{role}s']}. {fix} them.")
+    return None
+
+
+def as_collective(env: Mapping[str, str]) -> tuple[Mapping[str, str], str | None]:
+    """A trainer's variables as Paddle reads them in collective mode, where other roles do not
+    count and the id may be left out; and a warning, if the id had to be guessed."""
+    found = Variables(env, "Paddle")
+    workers = found.endpoints("workers", _WORKERS)
+    if not workers or found.role(*_ROLE) not in (None, Role.WORKER):
+        return env, None
+    other_roles = {name for names in _LISTS.values() for name in names}
+    kept = {name: value for name, value in env.items() if name not in other_roles}
+    if found.has(_ID) or len(workers) == 1:
+        return kept, None
+    if (own := found.endpoint("endpoint", "PADDLE_CURRENT_ENDPOINT")) in workers:
+        return kept | {_ID: str(workers.index(own))}, None
+    doubt = f"{_ID} is not set, so this is worker 0 of {len(workers)}. Set it on every worker."
+    return kept | {_ID: "0"}, doubt
+
+
+def doubt_about_servers(info: LaunchInfo, env: Mapping[str, str]) -> str | None:
+    """A warning where Paddle would refuse a parameter-server job's variables, but we go on."""
+    found = Variables(env, "Paddle")
+    if found.has(*_ROLE) and not found.has(*_LISTS[Role.SERVER]):
+        return (
+            f"{_LISTS[Role.SERVER][0]} is not set, so the job has no servers. Set it, or pass "
+            "is_collective=True."
+        )
+    own = found.address("endpoint", "POD_IP", "PADDLE_PORT")
+    if own and info.role in _OWN_IDS and info.evidence["index"] == _ID:
+        return (
+            f"POD_IP:PADDLE_PORT is {own}, which is not in {info.evidence[f'{info.role}s']}, so "
+            f"{_ID} gives this {info.role}'s index. Correct them, or set {_OWN_IDS[info.role]}."
+        )
     return None
 
 

@@ -15,6 +15,7 @@ from rolemaker.launch.config import LaunchConfig
 from rolemaker.launch.console import Console
 from rolemaker.launch.logs import ChildLog
 from rolemaker.launch.process import ChildProcess, terminate_all
+from rolemaker.launch.routes import Router
 from rolemaker.mpi import exit_note, lifecycle
 
 _MOST_LINES_REPEATED = 30
@@ -29,6 +30,7 @@ class Failure(NamedTuple):
 
 class Child(NamedTuple):
     name: str
+    rank: int
     process: ChildProcess
     log: ChildLog
     note: Path  # where it says that it fails only because a peer has left
@@ -36,10 +38,17 @@ class Child(NamedTuple):
 
 class Children:
     def __init__(
-        self, config: LaunchConfig, console: Console, env: Mapping[str, str], folder: str
+        self,
+        config: LaunchConfig,
+        console: Console,
+        router: Router,
+        env: Mapping[str, str],
+        folder: str,
     ) -> None:
         self._config, self._console, self._env, self._folder = config, console, env, folder
-        self._children: list[Child] = []
+        self._router = router
+        self.started: list[Child] = []
+        self._children: list[Child] = []  # those that have not been stopped
         self._ended: queue.SimpleQueue[Child | None] = queue.SimpleQueue()
         self.running = 0
 
@@ -54,21 +63,9 @@ class Children:
         attempt: int = 0,
         pass_fds: Sequence[int] = (),
     ) -> None:
-        config = self._config
-        wanted = {str(item).lower() for item in config.show or ()}
-        is_shown = config.show is None or bool(wanted & {str(rank), label.split(" ")[0]})
-        path = Path(config.log_dir, f"workerlog.{rank}").absolute() if config.log_dir else None
         try:
-            if path:
-                path.parent.mkdir(parents=True, exist_ok=True)
-            log = ChildLog(
-                self._console,
-                label * config.prefix,
-                rank,
-                is_shown,
-                path,
-                f"{label}, attempt {attempt}",
-            )
+            routes = self._router.routes(rank, len(self.started), label, attempt)
+            log = ChildLog(self._console, routes, f"{label}, attempt {attempt}")
         except OSError as error:
             raise LaunchError(f"The output of {name} cannot be kept: {error}.") from None
         note = Path(self._folder, f"exit_note.{os.urandom(4).hex()}")
@@ -82,9 +79,10 @@ class Children:
             stderr=log.write_ends[1],
             pass_fds=pass_fds,
         )
-        child = Child(name, process, log, note)
+        child = Child(name, rank, process, log, note)
         self._children.append(child)
         process.start()
+        self.started.append(child)
         log.release_write_ends()
         self.running += 1
         threading.Thread(target=functools.partial(self._await, child), daemon=True).start()
@@ -96,6 +94,10 @@ class Children:
     def wake(self) -> None:
         """End the current ``next_failure``. Safe in a signal handler."""
         self._ended.put(None)
+
+    @property
+    def has_news(self) -> bool:
+        return not self._ended.empty()
 
     def next_failure(self, timeout: float) -> Failure | None:
         """Wait for a child to end. None if none did, or if it ended well."""
@@ -112,7 +114,9 @@ class Children:
         for child in self._children:
             child.process.send_signal(number)
 
-    def stop(self, is_urgent: Callable[[], bool], is_impatient: Callable[[], bool]) -> None:
+    def stop(
+        self, is_urgent: Callable[[], bool], is_impatient: Callable[[], bool], first_signal: int
+    ) -> None:
         """``is_urgent`` cuts the grace period short. Once ``is_impatient``, a slow console gets
         one more such period."""
         if not self._children:
@@ -120,7 +124,7 @@ class Children:
         processes = [child.process for child in self._children]
         for process in filter(ChildProcess.alive, processes):
             lifecycle.unlink_mpich_files(process.pid)
-        terminate_all(processes, self._config.grace, is_urgent)
+        terminate_all(processes, self._config.grace, is_urgent, first_signal)
         until = time.monotonic() + self._config.grace
 
         def is_out_of_time() -> bool:
@@ -145,7 +149,7 @@ def _failure_of(child: Child) -> Failure:
     peer_error = exit_note.read(child.note).splitlines()[:_MOST_LINES_REPEATED]
     if not set(peer_error) <= set(lines):  # it was wrapped in another exception
         parts += ["  That came from:", *(f"  | {line[:500]}" for line in peer_error)]
-    parts += [f"  log: {child.log.path}"] if child.log.path else []
+    parts += [f"  log: {path}" for path in child.log.paths]
     return Failure(code if code > 0 else 128 - code, "\n".join(parts), bool(peer_error))
 
 

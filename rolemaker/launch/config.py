@@ -1,7 +1,9 @@
 """What to launch, and where."""
 
 import os
+import re
 import shutil
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,11 +12,11 @@ from typing import Any, Literal
 from rolemaker._util.text import is_count
 from rolemaker.errors import ConfigError
 from rolemaker.rendezvous import RendezvousParameters
-from rolemaker.rendezvous.parameters import parse_url
-from rolemaker.rendezvous.registry import is_backend
+from rolemaker.rendezvous.parameters import join_timeout_option, parse_url
+from rolemaker.rendezvous.registry import is_backend, is_torchs_plugin
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.layout import Layout, LayoutSpec
-from rolemaker.roles.plan import Role, role_name
+from rolemaker.roles.plan import Role, is_mere_label, role_name
 from rolemaker.settings import RENDEZVOUS_TIMEOUT, seconds, time_limit
 
 MOST_PER_NODE = 4096
@@ -54,6 +56,13 @@ class LaunchConfig:
     show: Sequence[str | int] | None = None
     prefix: bool = True
     env: Mapping[str, str] = field(default_factory=dict)
+    redirects: int | str = 0
+    tee: int | str = 0
+    local_ranks_filter: Sequence[int] = ()
+    duplicate_stdout_filters: Sequence[str] = ()
+    duplicate_stderr_filters: Sequence[str] = ()
+    signals_to_handle: Sequence[str] = ()
+    virtual_local_rank: bool = False
 
     def __post_init__(self) -> None:
         for name in ("nproc_per_node", "servers", "workers", "max_restarts", "master_port"):
@@ -96,6 +105,13 @@ class LaunchConfig:
             if not is_count(str(item)):
                 role_name(item)
         _require((self.master_port or 0) <= 65535, "--master-port is too high. Give up to 65535.")
+        for name in ("redirects", "tee"):
+            streams_of(self, name, 0)
+        for name in self.signals_to_handle:
+            _require(
+                name in signal.Signals.__members__.keys() - {"SIGKILL", "SIGSTOP"},
+                f"--signals-to-handle has {name!r}. Name signals that can be caught: SIGTERM,...",
+            )
         seconds(self.grace, "--grace")
         Layout.parse(self.layout)
         local_roles(self)
@@ -127,9 +143,21 @@ def local_size(config: LaunchConfig) -> int:
 def local_roles(config: LaunchConfig) -> list[str] | None:
     """The roles of this node's processes, unless a layout or the script decides them."""
     if config.role is not None:
-        return [role_name(config.role)] * local_size(config)
+        return None if is_mere_label(config.role) else [role_name(config.role)] * local_size(config)
     roles = [Role.SERVER] * (config.servers or 0) + [Role.WORKER] * (config.workers or 0)
     return roles or None
+
+
+def streams_of(config: LaunchConfig, option: str, local_rank: int) -> int:
+    """The bits that ``--tee`` or ``--redirects`` gives one process: 1 stdout, 2 stderr."""
+    text = str(getattr(config, option)).replace(" ", "")
+    _require(
+        bool(re.fullmatch(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", text)),
+        f"{flag_of(option)} is {text!r}. Give 1 for stdout, 2 for stderr or 3 for both; or, by "
+        "local rank, such as 0:3,1:2.",
+    )
+    by_rank = dict(item.rpartition(":")[::2] for item in text.split(","))
+    return int(by_rank.get(str(local_rank), by_rank.get("", 0)))
 
 
 def command_line(config: LaunchConfig) -> list[str]:
@@ -160,7 +188,9 @@ def rendezvous_of(config: LaunchConfig) -> RendezvousParameters:
     backend, options = (config.rdzv_backend or "c10d").lower(), dict[str, Any]()
     if config.standalone:
         _require(int(most) == 1, "--standalone runs one node. Drop it, or --nnodes.")
-    if config.standalone or (int(most) == 1 and not config.rdzv_endpoint):
+    if config.rdzv_backend and not config.standalone and is_torchs_plugin(backend):
+        endpoint = config.rdzv_endpoint or ""
+    elif config.standalone or (int(most) == 1 and not config.rdzv_endpoint):
         backend, endpoint = "c10d", "127.0.0.1:0"
     elif config.rdzv_endpoint and config.rdzv_backend is None:
         backend, endpoint, options = parse_url(config.rdzv_endpoint, is_backend)
@@ -191,12 +221,9 @@ def rendezvous_of(config: LaunchConfig) -> RendezvousParameters:
         rank=config.node_rank,
     )
     # Even a fixed set of nodes needs heartbeats, to notice that one is lost.
-    params.config |= {
-        "membership": "dynamic",
-        "join_timeout": time_limit("join_timeout", None, RENDEZVOUS_TIMEOUT),
-        **options,
-        **config.rdzv_conf,
-    }
+    params.config |= {"membership": "dynamic", **options, **config.rdzv_conf}
+    if not join_timeout_option(params):
+        params.config["join_timeout"] = time_limit("join_timeout", None, RENDEZVOUS_TIMEOUT)
     if backend == "c10d" and (config.rdzv_endpoint or not config.master_addr):
         params.config.setdefault("host", "any")
     return params

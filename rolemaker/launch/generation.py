@@ -60,7 +60,8 @@ class Generation:
         self._hosts: list[str] = []
         self._coordinator: PmiServer | None = None
         self._placement: Placement
-        self._done_at = 0.0
+        self._done_at: float | None = None  # when this node's processes had all succeeded
+        self._consequence: tuple[Failure, float] | None = None  # with the time to wait for a cause
 
     def start(self, restarts_used: int) -> int:
         """Returns how many restarts the job has used, which a node that came late did not see."""
@@ -83,6 +84,7 @@ class Generation:
                 roles,
                 terms_of(config),
                 restarts_used,
+                config.role or "default",
             )
             info.store.set(f"offers/{info.rank}", encode(offer._asdict()))
             offers = [
@@ -139,32 +141,33 @@ class Generation:
         self._coordinator = PmiServer(listeners, secret, self._placement.size, host_timeout)
         self._coordinator.start()
 
-    def watch(self, interruption: Callable[[], Verdict | None]) -> Verdict:
-        """Wait until the generation has ended on any node, or succeeded on all."""
-        consequence: tuple[Failure, float] | None = None
-        is_done = False
+    def watch(self, interruption: Callable[[], Verdict | None], deadline: float) -> Verdict | None:
+        """Wait until the generation has ended on any node, or succeeded on all. None if the
+        deadline comes first; the next call then goes on from there."""
         while True:
-            failure = self.children.next_failure(0.02 if is_done and self._is_ending() else _POLL)
+            pause = min(0.02 if self._is_ending() else _POLL, deadline - time.monotonic())
+            failure = self.children.next_failure(max(0.0, pause))
             if verdict := interruption():
                 return self.propose(verdict)
             if failure and not failure.is_consequence:
                 return self.propose(Verdict(failure.status, failure.report))
-            if (failure := failure or self._stranding()) and not consequence:
-                consequence = failure, time.monotonic() + _WAIT_FOR_CAUSE
-            if consequence and time.monotonic() > consequence[1]:
-                return self.propose(Verdict(*consequence[0][:2]))
-            if not (is_done or consequence or self.children.running):
-                is_done = True
+            if (failure := failure or self._stranding()) and not self._consequence:
+                self._consequence = failure, time.monotonic() + _WAIT_FOR_CAUSE
+            if self._consequence and time.monotonic() > self._consequence[1]:
+                return self.propose(Verdict(*self._consequence[0][:2]))
+            if not (self._done_at or self._consequence or self.children.running):
                 self.info.store.add_item("done", b"%d" % self.info.rank)
                 self._done_at = time.monotonic()
-            if is_done and len(self.info.store.items("done")) == self.info.world_size:
+            if self._done_at and len(self.info.store.items("done")) == self.info.world_size:
                 return self.propose(Verdict())
             if self._params.max_nodes > 1 and (verdict := self._news()):
                 return verdict
+            if time.monotonic() >= deadline and not self.children.has_news:
+                return None
 
     def _is_ending(self) -> bool:
         """Nodes tend to finish together, so look often at first."""
-        return time.monotonic() < self._done_at + 1
+        return self._done_at is not None and time.monotonic() < self._done_at + 1
 
     def _stranding(self) -> Failure | None:
         rank = self._coordinator.stranded_by if self._coordinator else None

@@ -2,18 +2,20 @@
 
 import contextlib
 import errno
+import math
 import os
 import signal
 import socket
 import tempfile
 import threading
+import time
 
 from rolemaker._util import descendants
 from rolemaker._util.wording import without_secrets
 from rolemaker.cluster import detection
 from rolemaker.errors import LaunchError, RendezvousError
 from rolemaker.launch import open_mpi
-from rolemaker.launch.children import Children, signal_name
+from rolemaker.launch.children import Child, Children, signal_name
 from rolemaker.launch.config import (
     LaunchConfig,
     local_size,
@@ -23,25 +25,27 @@ from rolemaker.launch.console import Console
 from rolemaker.launch.generation import Generation, Superseded, Verdict
 from rolemaker.launch.guard import Guard
 from rolemaker.launch.placement import inherited
+from rolemaker.launch.routes import Router
 from rolemaker.mpi import lineage
-from rolemaker.rendezvous import RendezvousHandler, get_rendezvous_handler
+from rolemaker.rendezvous import RendezvousHandler
 from rolemaker.rendezvous.parameters import join_timeout
+from rolemaker.rendezvous.registry import handler_for_job
 
 _QUIET_WAIT = 10.0
 
 
-class CollectiveLauncher:
-    """This node's processes: ``launch()``, then ``watch()``, and ``stop()`` in any case.
-
-    A context manager that stops at the end. After ``watch``, ``report`` holds the root cause of a
-    failure.
-    """
+class Launcher:
+    """``CollectiveLauncher`` describes the calls."""
 
     def __init__(self, config: LaunchConfig) -> None:
         self.config = config
         self.report = ""
         self._is_meeting = False  # blocked until other nodes come, with no child running
         self._console = Console(self._on_broken_console)
+        self._router = Router(config, self._console)
+        self._mark = descendants.new_mark()
+        self._status: int | None = None
+        self._first_signal: int = signal.SIGTERM  # of those that stop the children
         self._cleanup = contextlib.ExitStack()
         self._handler: RendezvousHandler | None = None
         self._generation: Generation | None = None
@@ -51,10 +55,9 @@ class CollectiveLauncher:
         self._restarts_used = 0
 
     def launch(self) -> None:
-        """Meet the other nodes, and start this node's processes."""
         if self._children:
             raise LaunchError("This launcher has been used. Make a new one.")
-        config, cleanup, mark = self.config, self._cleanup, descendants.new_mark()
+        config, cleanup, mark = self.config, self._cleanup, self._mark
         self._warn_if_alone()
         try:
             mpirun = open_mpi.command(config)
@@ -62,15 +65,17 @@ class CollectiveLauncher:
             self._env = descendants.with_mark(inherited(config, os.environ), mark)
             cleanup.callback(Guard(mark, config.grace, self._folder).dismiss)
             if mpirun:
-                self._children = Children(config, self._console, self._env, self._folder)
-                self._children.start(
-                    mpirun, open_mpi.variables(config), rank=0, name="mpirun", label=""
-                )
+                self._children = self._new_children()
+                variables = open_mpi.variables(config) | open_mpi.torchruns_variables(config)
+                self._children.start(mpirun, variables, rank=0, name="mpirun", label="")
             else:
                 self._start_generation()
         except BaseException:
             self.stop()
             raise
+
+    def _new_children(self) -> Children:
+        return Children(self.config, self._console, self._router, self._env, self._folder)
 
     def _warn_if_alone(self) -> None:
         """The child will not see an outer launcher's variables, and so cannot object itself."""
@@ -86,14 +91,14 @@ class CollectiveLauncher:
 
     def _start_generation(self) -> None:
         while True:
-            self._children = Children(self.config, self._console, self._env, self._folder)
+            self._children = self._new_children()
             self._is_meeting = True
             notice = threading.Timer(_QUIET_WAIT, self._say_waiting)
             notice.daemon = True
             notice.start()
             try:
                 if self._handler is None:
-                    handler = get_rendezvous_handler(rendezvous_of(self.config))
+                    handler = handler_for_job(rendezvous_of(self.config))
                     self._handler = self._cleanup.enter_context(handler)
                 info = self._handler.next_rendezvous()
             finally:
@@ -116,12 +121,20 @@ class CollectiveLauncher:
             f"for a job of {self.config.nnodes} nodes to assemble"
         )
 
-    def watch(self) -> int:
-        """Wait for the job to end, restarting it as configured, and return its exit status."""
+    @property
+    def started(self) -> list[Child]:
+        return self._children.started if self._children else []
+
+    def watch(self, timeout: float | None = None) -> int | None:
         if self._children is None:
             raise LaunchError("Nothing has been launched. Call launch() first.")
+        if self._status is not None:
+            return self._status
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
-            verdict = self._await_verdict(self._children)
+            verdict = self._await_verdict(self._children, deadline)
+            if verdict is None:
+                return None
             self._end_generation()
             restarts_left = self.config.max_restarts - self._restarts_used
             is_due = verdict.is_growth or (verdict.status and restarts_left)
@@ -137,36 +150,37 @@ class CollectiveLauncher:
         if self._handler and not is_due:  # a node that was told to stop leaves the rest to go on
             with contextlib.suppress(RendezvousError):
                 self._handler.set_closed()
-        self.report = verdict.report
+        self.report, self._status = verdict.report, verdict.status
         return verdict.status
 
-    def _await_verdict(self, children: Children) -> Verdict:
+    def _await_verdict(self, children: Children, deadline: float) -> Verdict | None:
         if self._generation:
             try:
-                return self._generation.watch(lambda: self._interruption)
+                return self._generation.watch(lambda: self._interruption, deadline)
             except RendezvousError:
                 if not self._interruption:
                     raise
         while children.running and not self._interruption:
-            if failure := children.next_failure(1.0):
+            left = max(0.0, deadline - time.monotonic())
+            if failure := children.next_failure(min(1.0, left)):
                 return Verdict(failure.status, failure.report.partition("\n")[0])
+            if not left and children.running:
+                return None
         return self._interruption or Verdict()
 
     def stop(self) -> None:
-        """End this node's processes and their descendants, and remove temporary files."""
         try:
             self._end_generation()
         finally:
             self._cleanup.close()
 
     def send_signal(self, number: int) -> None:
-        """Signal each process. Safe in a signal handler."""
         if self._children:
             self._children.send_signal(number)
 
     def interrupt(self, number: int = signal.SIGTERM) -> None:
-        """Have ``watch`` stop the job as if for that signal; a second SIGINT skips the grace
-        period. Safe in a signal handler or another thread."""
+        if signal_name(number) in self.config.signals_to_handle:
+            self._first_signal = number
         self._is_urgent = self._interruption is not None and number == signal.SIGINT
         self._interrupt(128 + number, f"got {signal_name(number)}")
 
@@ -184,12 +198,8 @@ class CollectiveLauncher:
 
     def _end_generation(self) -> None:
         if self._children:
-            self._children.stop(lambda: self._is_urgent, lambda: self._interruption is not None)
+            self._children.stop(
+                lambda: self._is_urgent, lambda: self._interruption is not None, self._first_signal
+            )
         if self._generation:
             self._generation.close()
-
-    def __enter__(self) -> "CollectiveLauncher":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()

@@ -5,10 +5,11 @@ import os
 import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from rolemaker.launch.console import Console, write_all
+from rolemaker.launch.routes import Route
 
 _CHUNK = 1 << 16
 _LONGEST_HELD = 1 << 20  # of a line that has not ended
@@ -19,22 +20,18 @@ _TAIL_BYTES = 8192
 class ChildLog:
     """One child's two pipes, each read by a thread, so that no child waits for another."""
 
-    def __init__(
-        self,
-        console: Console,
-        label: str,
-        colour: int,
-        is_shown: bool,
-        path: Path | None,
-        note: str,
-    ) -> None:
-        self.path = path
-        self._console, self._is_shown = console, is_shown
+    def __init__(self, console: Console, routes: Mapping[int, Route], note: str) -> None:
+        """``note`` sets this child's output apart from what a file holds already."""
+        self._console, self._routes = console, routes
         self._tails, self._last = {1: b"", 2: b""}, 2
-        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666) if path else None
-        self._is_file_usable = True
-        if self._file is not None and os.fstat(self._file).st_size:
-            self._save(f"\n--- {note} ---\n".encode())
+        self.paths = list(dict.fromkeys(path for each in routes.values() for path in each.files))
+        self._files: dict[Path, int] = {}
+        self._given_up: set[Path] = set()
+        for path in [*self.paths, *(each.copies for each in routes.values() if each.copies)]:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._files[path] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        used = [path for path in self.paths if os.fstat(self._files[path]).st_size]
+        self._save(used, f"\n--- {note} ---\n".encode())
         self._is_ending = False
         self.write_ends: list[int] = []
         self._read_ends: list[int] = []
@@ -43,7 +40,7 @@ class ChildLog:
             read_end, write_end = os.pipe()
             self.write_ends.append(write_end)
             self._read_ends.append(read_end)
-            arguments = (os.dup(read_end), descriptor, console.prefix(descriptor, label, colour))
+            arguments = (os.dup(read_end), descriptor)
             self._threads.append(threading.Thread(target=self._carry, args=arguments, daemon=True))
             self._threads[-1].start()
 
@@ -72,17 +69,17 @@ class ChildLog:
             self.await_end(0.1)
         self.await_end(0.1)
         is_whole = not any(thread.is_alive() for thread in self._threads)
-        for source in self._read_ends:
+        for descriptor, source in enumerate(self._read_ends, start=1):
             os.set_blocking(source, False)
             with contextlib.suppress(BlockingIOError):
                 while chunk := os.read(source, _CHUNK):
-                    self._save(chunk)
+                    self._save(self._routes[descriptor].files, chunk)
             os.close(source)
-        if self._file is not None and is_whole:
-            os.close(self._file)
+        for file in self._files.values() if is_whole else ():
+            os.close(file)
         return is_whole
 
-    def _carry(self, source: int, descriptor: int, prefix: bytes) -> None:
+    def _carry(self, source: int, descriptor: int) -> None:
         writer, held, held_since = object(), b"", 0.0
         poll = select.poll()
         poll.register(source, select.POLLIN)
@@ -94,7 +91,7 @@ class ChildLog:
                 is_open = bool(chunk)
             elif self._is_ending:  # a process that could not be ended still holds the pipe
                 is_open = False
-            self._save(chunk)
+            self._save(self._routes[descriptor].files, chunk)
             self._tails[descriptor] = (self._tails[descriptor] + chunk)[-_TAIL_BYTES:]
             self._last = descriptor if chunk else self._last
             lines, line_end, rest = chunk.rpartition(b"\n")
@@ -104,14 +101,24 @@ class ChildLog:
             is_overdue = time.monotonic() - held_since >= _HALF_LINE_DELAY
             if is_overdue or not is_open or len(held) > _LONGEST_HELD:
                 ready, held = ready + held, b""
-            if ready and self._is_shown:
-                self._console.write(descriptor, writer, prefix, ready)
+            if ready:
+                self._show(descriptor, writer, ready)
         os.close(source)
 
-    def _save(self, data: bytes) -> None:
-        if self._file is not None and self._is_file_usable:
+    def _show(self, descriptor: int, writer: object, data: bytes) -> None:
+        prefix, _, wanted, copies = self._routes[descriptor]
+        if prefix is None:
+            return
+        if wanted and copies:
+            lines = filter(wanted.search, data.splitlines(keepends=True))
+            self._save([copies], b"".join(prefix + line for line in lines))
+        self._console.write(descriptor, writer, prefix, data)
+
+    def _save(self, paths: Sequence[Path], data: bytes) -> None:
+        for path in paths:
             try:
-                write_all(self._file, data)
+                if path not in self._given_up:
+                    write_all(self._files[path], data)
             except OSError as error:
-                self._is_file_usable = False
-                self._console.say(f"{self.path} stops here ({error.strerror}). The job goes on.")
+                self._given_up.add(path)
+                self._console.say(f"{path} stops here ({error.strerror}). The job goes on.")

@@ -9,12 +9,22 @@ from rolemaker.launch.config import (
     command_line,
     local_roles,
     local_size,
+    master_of,
     rendezvous_of,
 )
 from rolemaker.launch.placement import runs_of
 from rolemaker.mpi import launcher
+from rolemaker.net import network
+from rolemaker.rendezvous.registry import BUILT_IN
 from rolemaker.roles.layout import Layout, Place
 from rolemaker.roles.plan import Plan
+
+# Gives each process torchrun's ranks. The command comes as arguments, so the shell never reads it.
+_AS_TORCHRUNS = (
+    *("sh", "-c"),
+    'r=$OMPI_COMM_WORLD_RANK; export RANK=$r LOCAL_RANK=$r ROLE_RANK=$r; exec "$@"',
+    "sh",
+)
 
 
 def command(config: LaunchConfig) -> list[str] | None:
@@ -25,15 +35,18 @@ def command(config: LaunchConfig) -> list[str] | None:
             return None
     except ConfigError:
         return None
-    nodes = rendezvous_of(config).max_nodes
+    nodes, master = rendezvous_of(config).max_nodes, master_of(config).host
     refused = {
         "several nodes": nodes > 1,
         "--max-restarts": config.max_restarts,
         "--log-dir": config.log_dir,
         "--show": config.show is not None,
         "--run-mode rpc": config.run_mode == "rpc",
-        "a rendezvous": config.rdzv_endpoint or config.rdzv_backend or config.rdzv_conf,
-        "a master or local address": config.master_addr or config.master_port or config.local_addr,
+        "a rendezvous plugin": rendezvous_of(config).backend not in BUILT_IN,
+        "--master-addr on another host": master and not network.is_own(master),
+        "--tee or --redirects": {str(config.tee), str(config.redirects)} != {"0"},
+        "--local-ranks-filter": config.local_ranks_filter,
+        "--virtual-local-rank": config.virtual_local_rank,
     }
     if reasons := [name for name, is_given in refused.items() if is_given]:
         roles = variables(config, nodes).get("ROLEMAKER_ROLES")
@@ -44,7 +57,37 @@ def command(config: LaunchConfig) -> list[str] | None:
             f"With Open MPI, the launcher cannot honour {' or '.join(reasons)}. Use MPICH "
             f"('pip install mpich'), or run:\n  {shlex.join(line)}"
         )
-    return [mpirun, "-n", str(local_size(config)), "--bind-to", "none", *command_line(config)]
+    start = [mpirun, "-n", str(local_size(config)), "--bind-to", "none"]
+    return [*start, *(_AS_TORCHRUNS if _is_one_role(config) else ()), *command_line(config)]
+
+
+def _is_one_role(config: LaunchConfig) -> bool:
+    """As in every launch that torchrun could make."""
+    return config.layout is None and not (config.servers and config.workers)
+
+
+def torchruns_variables(config: LaunchConfig) -> dict[str, str]:
+    """Those that all ranks share."""
+    if not _is_one_role(config):
+        return {}
+    host, port = master_of(config)
+    host = config.local_addr or host or network.LOOPBACK
+    with network.hold_port(host) as holder:
+        port = port or holder.getsockname()[1]
+    sizes = ("ROLEMAKER_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE")
+    values = {
+        **dict.fromkeys(sizes, local_size(config)),
+        **dict.fromkeys(
+            ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), 0
+        ),
+        "GROUP_WORLD_SIZE": 1,
+        "ROLE_NAME": (local_roles(config) or [config.role or "default"])[0],
+        "MASTER_ADDR": host,
+        "MASTER_PORT": port,
+        "TORCHELASTIC_RUN_ID": config.rdzv_id,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+    return {name: str(value) for name, value in values.items()}
 
 
 def variables(config: LaunchConfig, nodes: int = 1) -> dict[str, str]:

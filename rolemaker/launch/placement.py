@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rolemaker._util import cpus, gpus
+from rolemaker._util.text import split_list
 from rolemaker._util.wording import table
+from rolemaker.cluster import paddle
 from rolemaker.cluster.detection import without_identity
 from rolemaker.errors import ConfigError
 from rolemaker.launch.config import (
@@ -29,7 +31,6 @@ _THREAD_COUNTS = (
     "NUMEXPR_NUM_THREADS",
 )
 _ACCELERATORS = ("/dev/nvidiactl", "/dev/kfd", "/dev/xpuctrl")
-_PADDLE_ROLES = {Role.WORKER: "TRAINER", Role.SERVER: "PSERVER", Role.XPU: "XPU"}
 
 
 class NodeInfo(NamedTuple):
@@ -42,10 +43,11 @@ class NodeInfo(NamedTuple):
     roles: list[str] | None
     terms: str  # the options that all nodes must share
     restarts_used: int = 0  # as far as this node knows; a newcomer learns it from the others
+    label: str = "default"  # torchrun's --role, where that is not a role of ours
 
     @classmethod
     def parse(cls, data: bytes) -> "NodeInfo":
-        kinds = (str, str, list, list, list | None, str, int)
+        kinds = (str, str, list, list, list | None, str, int, str)
         offer = decode(data, **dict(zip(cls._fields, kinds, strict=True)))
         return cls(*(offer[name] for name in cls._fields))
 
@@ -69,6 +71,9 @@ class Placement:
         self.local_ranks = range(first, first + len(offers[node].ports))
         self.endpoints = [str(Endpoint(o.address, port)) for o in offers for port in o.ports]
         self.size = len(nodes)
+        self._labelled_alike = [
+            rank for rank, at in enumerate(nodes) if offers[at].label == offers[node].label
+        ]
         self.plan: Plan | None = None
         if config.layout is not None:
             self.plan = Layout.parse(config.layout).plan(list(map(Place, nodes)))
@@ -93,9 +98,9 @@ class Placement:
             "LOCAL_WORLD_SIZE": len(self.local_ranks),
             "GROUP_RANK": self._node,
             "GROUP_WORLD_SIZE": len(self._offers),
-            "ROLE_NAME": plan.roles[rank] if plan else "default",
-            "ROLE_RANK": plan.role_rank(rank) if plan else rank,
-            "ROLE_WORLD_SIZE": plan.counts[plan.roles[rank]] if plan else self.size,
+            "ROLE_NAME": plan.roles[rank] if plan else self._offers[self._node].label,
+            "ROLE_RANK": plan.role_rank(rank) if plan else self._labelled_alike.index(rank),
+            "ROLE_WORLD_SIZE": plan.counts[plan.roles[rank]] if plan else len(self._labelled_alike),
             "MASTER_ADDR": first.address,
             "MASTER_PORT": first.master_ports[0],
             "TORCHELASTIC_RUN_ID": config.rdzv_id,
@@ -107,7 +112,11 @@ class Placement:
         }
         device = dealt(plan, self.local_ranks, rank, gpus.count({**os.environ, **config.env}))
         if device is not None:
-            values[SELECTED_GPUS] = device
+            values[SELECTED_GPUS] = 0 if config.virtual_local_rank else device
+        if config.virtual_local_rank:
+            values |= {"LOCAL_RANK": 0, gpus.VISIBLE: _own_gpu(config, local_rank)}
+        if config.log_dir:
+            values["PADDLE_LOG_DIR"] = os.path.abspath(config.log_dir)
         return {name: str(value) for name, value in values.items()}
 
     def _paddle_variables(self, rank: int, local_rank: int) -> dict[str, Any]:
@@ -128,7 +137,7 @@ class Placement:
                 "PADDLE_LOCAL_SIZE": len(self.local_ranks),
                 "PADDLE_NNODES": len(self._offers),
             }
-        word = _PADDLE_ROLES.get(plan.roles[rank], plan.roles[rank].upper())
+        word = paddle.WORDS.get(plan.roles[rank], plan.roles[rank].upper())
         lists = {
             name: ",".join(self.endpoints[each] for each in plan.ranks(role))
             for name, role in (
@@ -139,7 +148,7 @@ class Placement:
             if role in plan.counts
         }
         own_id = (
-            {f"PADDLE_{word}_ID": plan.role_rank(rank)} if word in _PADDLE_ROLES.values() else {}
+            {f"PADDLE_{word}_ID": plan.role_rank(rank)} if word in paddle.WORDS.values() else {}
         )
         return {
             **lists,
@@ -153,6 +162,18 @@ class Placement:
         }
 
 
+def _own_gpu(config: LaunchConfig, local_rank: int) -> str:
+    listed = {**os.environ, **config.env}.get(gpus.VISIBLE)
+    if listed is None:
+        return str(local_rank)
+    if local_size(config) > len(split_list(listed)):
+        raise ConfigError(
+            f"--virtual-local-rank needs a GPU for each of {local_size(config)} processes, but "
+            f"{gpus.VISIBLE} is {listed!r}. List more, or start fewer."
+        )
+    return split_list(listed)[local_rank]
+
+
 def runs_of(plan: Plan) -> str:
     """The value of ``ROLEMAKER_ROLES``."""
     return ",".join(f"{role}:{len(list(run))}" for role, run in itertools.groupby(plan.roles))
@@ -163,6 +184,7 @@ def inherited(config: LaunchConfig, env: Mapping[str, str]) -> dict[str, str]:
     kept = without_identity(env) | dict(config.env)
     if gpus.count(kept):
         kept.pop(SELECTED_GPUS, None)  # each child that is not a server gets its own
+    kept.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # as under torchrun
     kept["PYTHONUNBUFFERED"] = variable("PYTHONUNBUFFERED", kept) or "1"
     if not any(map(os.path.exists, _ACCELERATORS)):  # Paddle makes no group on CPUs unless told
         kept["PADDLE_DISTRI_BACKEND"] = variable("PADDLE_DISTRI_BACKEND", kept) or "gloo"

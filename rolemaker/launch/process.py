@@ -1,38 +1,49 @@
 """One child process."""
 
 import contextlib
-import json
 import os
+import signal
 import subprocess
-import tempfile
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import IO, Any
 
 import psutil
 
 from rolemaker._util import descendants
-from rolemaker._util.text import is_count
-from rolemaker.cluster.backup import LISTS, PATH_VARIABLE
-from rolemaker.errors import ConfigError, LaunchError
-from rolemaker.settings import seconds, variable
+from rolemaker._util.keywords import also_named
+from rolemaker.errors import LaunchError
+from rolemaker.launch import backup_file
+from rolemaker.settings import seconds
 
 Stream = int | IO[Any] | None
+
+_RETRY_PAUSE = 0.2  # as in Paddle
 
 
 class ProcessContext:
     """A child in a process group and session of its own, which is ended with all its descendants.
 
+    ``command`` (Paddle's ``cmd``) is a program and its arguments, or just a program. Only with
+    ``shell=True`` does a shell read it. ``out`` and ``err`` are Paddle's names for ``stdout`` and
+    ``stderr``. With ``group=False`` the child stays in this process's group, and is ended alone.
+    A ``preexec_fn`` runs in the child in place of making a session.
+
     ``env`` is what it inherits (by default this process's), and ``variables`` are added. An
-    endpoint list among those that reaches ``PADDLE_ENV_LIMIT_LEN`` characters moves to
-    ``backup_env.<rank>.json`` in ``backup_dir`` (by default a temporary one).
+    endpoint list that reaches ``PADDLE_ENV_LIMIT_LEN`` characters moves to
+    ``backup_env.<rank>.json`` in ``backup_dir``, else in ``PADDLE_LOG_DIR`` or a temporary folder.
     """
 
+    @also_named(cmd="command")
     def __init__(
         self,
-        command: Sequence[str],
+        command: Sequence[str] | str | os.PathLike[str],
         env: Mapping[str, str] | None = None,
+        out: Stream = None,
+        err: Stream = None,
+        group: bool = True,
+        preexec_fn: Callable[[], object] | None = None,
+        shell: bool = False,
         *,
         variables: Mapping[str, str] | None = None,
         rank: int = 0,
@@ -42,31 +53,39 @@ class ProcessContext:
         pass_fds: Sequence[int] = (),
         grace: float = 10.0,
     ) -> None:
-        self.command = list(command)
+        is_one_word = isinstance(command, str | bytes | os.PathLike)
+        self.command = [os.fsdecode(command)] if is_one_word else list(command)  # type: ignore[arg-type]
         self.grace = seconds(grace, "grace")
         self._env = dict(os.environ if env is None else env)
         self._variables = dict(variables or {})
-        self._rank, self._backup_dir = rank, backup_dir
-        self._streams, self._pass_fds = (stdout, stderr), pass_fds
+        self._rank, self._backup_dir, self._is_group = rank, backup_dir, group
+        self._options: dict[str, Any] = {
+            "stdout": out if stdout is None else stdout,
+            "stderr": err if stderr is None else stderr,
+            "pass_fds": pass_fds,
+            "start_new_session": group and preexec_fn is None,
+            "preexec_fn": preexec_fn,
+            "shell": shell,
+        }
         self._mark = descendants.new_mark()
         self._cleanup = contextlib.ExitStack()
         self._process: subprocess.Popen[bytes] | None = None
         weakref.finalize(self, self._cleanup.close)
 
     def start(self) -> None:
-        """Start the child. Raises ``LaunchError`` if it cannot be."""
-        if self._process:
+        """Start the child, or start it again after its end. Raises ``LaunchError`` if it cannot."""
+        if self.alive():
             raise LaunchError("This process has been started. Make a new ProcessContext.")
         descendants.keep_exit_statuses()
         try:
+            env = backup_file.shortened(
+                self._env, self._variables, self._rank, self._backup_dir, self._cleanup
+            )
             self._process = subprocess.Popen(
                 self.command,
-                env=descendants.with_mark(self._environment(), self._mark),
+                env=descendants.with_mark(env, self._mark),
                 stdin=subprocess.DEVNULL,
-                stdout=self._streams[0],
-                stderr=self._streams[1],
-                pass_fds=self._pass_fds,
-                start_new_session=True,
+                **self._options,
             )
         except OSError as error:
             raise LaunchError(f"{self.command[0]} could not be started: {error}.") from None
@@ -95,27 +114,27 @@ class ProcessContext:
         if self._process:
             self._process.send_signal(number)
 
-    def terminate(self, force: bool = False) -> None:
+    def terminate(self, force: bool = False, max_retry: int | None = None) -> bool:
         """SIGTERM to the child and its descendants, and SIGKILL after ``grace`` seconds (with
-        ``force``, at once). Returns when they are gone."""
-        _end([self], {self._mark}, 0.0 if force else self.grace)
-        self._cleanup.close()
+        ``force``, at once). Returns ``alive()``, once they are gone.
 
-    def _environment(self) -> dict[str, str]:
-        env = self._env | self._variables
-        limit = variable("PADDLE_ENV_LIMIT_LEN", env) or "48000"
-        if not is_count(limit):
-            raise ConfigError(f"PADDLE_ENV_LIMIT_LEN is {limit!r}. Give a number of characters.")
-        moved = [name for name in LISTS if len(self._variables.get(name, "")) >= max(1, int(limit))]
-        if moved:
-            folder = self._backup_dir or self._cleanup.enter_context(tempfile.TemporaryDirectory())
-            path = Path(folder, f"backup_env.{self._rank}.json").absolute()
-            path.unlink(missing_ok=True)  # an older one may have other permissions
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-                json.dump(self._variables, file)
-            self._cleanup.callback(path.unlink, missing_ok=True)
-            env[PATH_VARIABLE] = str(path)
-        return {name: value for name, value in env.items() if name not in moved}
+        With ``max_retry``, as in Paddle: SIGTERM up to so many times, 0.2 s apart, and then
+        SIGKILL only with ``force``.
+        """
+        for _ in range(max_retry or 0):
+            descendants.send(self._family(), [signal.SIGTERM])
+            if self.wait(_RETRY_PAUSE) is not None:
+                break
+        if force or max_retry is None:
+            descendants.end(self._family, 0.0 if force else self.grace)
+            self.wait(timeout=1)
+        if not self.alive():
+            self._cleanup.close()
+        return self.alive()
+
+    def _family(self) -> set[psutil.Process]:
+        family = _families([self], {self._mark})
+        return family if self._is_group else {each for each in family if each.pid == self.pid}
 
 
 class ChildProcess(ProcessContext):
@@ -125,30 +144,33 @@ class ChildProcess(ProcessContext):
     def mark(self) -> str:
         return self._mark
 
+    @property
+    def popen(self) -> "subprocess.Popen[bytes]":
+        assert self._process
+        return self._process
+
     def remove_files(self) -> None:
         self._cleanup.close()
 
 
 def terminate_all(
-    children: Sequence[ChildProcess], grace: float, is_urgent: Callable[[], bool]
+    children: Sequence[ChildProcess],
+    grace: float,
+    is_urgent: Callable[[], bool] = bool,
+    first_signal: int = signal.SIGTERM,
 ) -> None:
     """``terminate`` several children within one grace period."""
-    _end(children, {child.mark for child in children}, grace, is_urgent)
+    marks, signals = {child.mark for child in children}, (first_signal, signal.SIGCONT)
+    descendants.end(lambda: _families(children, marks), grace, is_urgent, signals)
     for child in children:
+        child.wait(timeout=1)
         child.remove_files()
 
 
-def _end(
-    contexts: Sequence[ProcessContext],
-    marks: set[str],
-    grace: float,
-    is_urgent: Callable[[], bool] = bool,
-) -> None:
+def _families(contexts: Sequence[ProcessContext], marks: set[str]) -> set[psutil.Process]:
     # An ended child's session lives on in its orphans, unless its id has gone to a stranger.
     started = [(context.pid, context.alive()) for context in contexts if context.pid]
     sessions = {
         pid for pid, is_alive in started if pid and (is_alive or not psutil.pid_exists(pid))
     }
-    descendants.end(lambda: descendants.find(marks, sessions), grace, is_urgent)
-    for context in contexts:
-        context.wait(timeout=1)
+    return descendants.find(marks, sessions)

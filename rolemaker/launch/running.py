@@ -3,10 +3,12 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
+from rolemaker._util import descendants
 from rolemaker.launch.config import LaunchConfig
-from rolemaker.launch.launcher import CollectiveLauncher
+from rolemaker.launch.launcher import Launcher
+from rolemaker.store.errors import RendezvousGracefulExitError
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
@@ -16,16 +18,28 @@ class _StoppedWhileMeeting(BaseException):
     """No child runs, and nothing but an exception ends the wait for other nodes."""
 
 
-class _CommandLauncher(CollectiveLauncher):
+class _CommandLauncher(Launcher):
     """A launcher that is the whole program, and so answers signals and has the last word."""
 
     def on_signal(self, number: int, _: object) -> None:
-        if number in _FORWARDED:
+        is_named = signal.Signals(number).name in self.config.signals_to_handle
+        if number == signal.SIGTSTP and not is_named:
+            self._suspend()
+        elif number in _FORWARDED and not is_named:
             self.send_signal(number)
         elif self._is_meeting:
             raise _StoppedWhileMeeting(number)
         else:
             self.interrupt(number)
+
+    def _suspend(self) -> None:
+        """Ctrl-Z reaches only the launcher, since each child has a session of its own."""
+        with descendants.suspended([self._mark]):
+            handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+            try:
+                signal.raise_signal(signal.SIGTSTP)  # returns after SIGCONT
+            finally:
+                signal.signal(signal.SIGTSTP, handler)
 
     def say_why_it_failed(self) -> None:
         patience = 2.0 if self._interruption else None
@@ -39,9 +53,15 @@ def run(config: LaunchConfig) -> int:
     """
     launcher = _CommandLauncher(config)
     try:
-        with _handling_signals(launcher.on_signal), launcher:
-            launcher.launch()
-            status = launcher.watch()
+        named = [signal.Signals[name] for name in config.signals_to_handle]
+        with _handling_signals(launcher.on_signal, named):
+            try:
+                launcher.launch()
+                status = launcher.watch() or 0
+            finally:
+                launcher.stop()
+    except RendezvousGracefulExitError:
+        return 0
     except _StoppedWhileMeeting as stop:
         return 128 + int(stop.args[0])
     if status:
@@ -50,11 +70,13 @@ def run(config: LaunchConfig) -> int:
 
 
 @contextlib.contextmanager
-def _handling_signals(handle: Callable[[int, object], None]) -> Iterator[None]:
+def _handling_signals(
+    handle: Callable[[int, object], None], named: Sequence[int]
+) -> Iterator[None]:
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
-            for number in (*_STOPPING, *_FORWARDED):
-                is_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-                if not is_nohup:
+            for number in {*_STOPPING, *_FORWARDED, signal.SIGTSTP, *named}:
+                is_ignored = signal.getsignal(number) == signal.SIG_IGN  # as under nohup
+                if not (is_ignored and number in (signal.SIGHUP, signal.SIGTSTP)):
                     restore.callback(signal.signal, number, signal.signal(number, handle))
         yield

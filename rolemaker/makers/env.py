@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from rolemaker.bootstrap import connect, handshake
@@ -43,7 +44,7 @@ class EnvRoleMaker(RoleMakerBase):
 
     def assign(self) -> tuple[Plan, int]:
         layout = variable(LAYOUT) or self._layout
-        info = connect.launch_info(self._source) or _ALONE
+        info = connect.launch_info(self._source, self._launcher_variables()) or _ALONE
         info = self._info = labels.without_mere_label(info, layout)
         if info is _ALONE:
             self._unused_layout = alone.accept(layout)
@@ -55,6 +56,9 @@ class EnvRoleMaker(RoleMakerBase):
         if (info.plan or info.role) and not info.is_outsider:
             _check_has_roles(info, plan, Layout.parse(self._layout) if self._layout else None)
         return (Plan(plan.roles, info.endpoints) if info.endpoints else plan), rank
+
+    def _launcher_variables(self) -> Mapping[str, str]:
+        return os.environ
 
     def _plan_by_size(self, info: LaunchInfo, spec: LayoutSpec) -> Plan | None:
         if info.role or info.label or not info.size or detection.source_of(info).brings_mpi_world:

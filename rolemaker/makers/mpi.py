@@ -25,7 +25,7 @@ class MPIRoleMaker(RoleMakerBase):
     A process that no launcher started is one worker, whatever the layout.
     """
 
-    _connects_when_generated = True
+    _connects_when_generated = _has_mpis_ranks = True
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class MPIRoleMaker(RoleMakerBase):
 class MPISymmetricRoleMaker(MPIRoleMaker):
     """Even ranks are servers and odd ranks workers, each with index ``rank // 2``."""
 
-    _proc_per_node = 2  # as Paddle has it
+    _proc_per_node, _pserver_rand_port = 2, 0  # as Paddle has them
 
     def __init__(self, comm: "Intracomm | None" = None, **options: "Unpack[BaseOptions]") -> None:
         super().__init__("symmetric", comm, **options)

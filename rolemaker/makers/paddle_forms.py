@@ -1,22 +1,23 @@
 """The calls and underscored members that scripts written for Paddle's role makers use."""
 
+import re
 import sys
 import warnings
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import numpy as np
 
+from rolemaker._util.keywords import also_named
 from rolemaker._util.text import split_list
+from rolemaker.cluster.paddle import WORDS
 from rolemaker.collectives.group import Group
 from rolemaker.collectives.ops import ReduceOp
+from rolemaker.makers.maker import RoleMaker, chosen_group
+from rolemaker.makers.paddle_fields import Field
+from rolemaker.makers.paddle_queries import PaddleQueries
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.plan import Role
-from rolemaker.settings import variable
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
-
-    from rolemaker.makers.base import RoleMakerBase
+from rolemaker.settings import count, variable
 
 
 class MockBarrier:
@@ -47,18 +48,37 @@ def _alias(name: str) -> Any:
     return method
 
 
-class PaddleForms:
+def _field_of(method: str) -> Any:
+    return Field(lambda self: getattr(self, method)())
+
+
+def _getter_of(field: str) -> Any:
+    return lambda self: getattr(self, field)
+
+
+def _numbers_in(name: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", variable(name) or "")))
+
+
+class PaddleForms(PaddleQueries):
     """The part of ``RoleMakerBase`` that exists for Paddle's callers."""
 
     _is_collective = False
 
-    @property
-    def _job(self) -> "RoleMakerBase":
-        return cast("RoleMakerBase", self)
+    def for_fleet(self) -> Any:
+        """This role maker as an object that Paddle's ``fleet.init`` accepts. Imports Paddle."""
+        from rolemaker.makers.paddle_fleet import view_of
+
+        return view_of(self)
+
+    # Collectives. A subclass's public ones often call the underscored, so those never call back.
 
     def barrier_all(self) -> None:
         """A barrier of all processes."""
-        self._job.world.barrier()
+        self.world.barrier()
+
+    _barrier_all = barrier_all
+    all_gather = also_named(input="x")(RoleMaker.all_gather)
 
     def barrier_worker(self) -> None:
         """A barrier of the workers. On another role it warns and returns."""
@@ -71,12 +91,11 @@ class PaddleForms:
             _reduce_into(workers, input, output, mode)
 
     def _if_member(self, *roles: str, warn_of: str = "") -> Group | None:
-        job = self._job
-        job.connect()  # the members cannot connect without this process
-        if job.role in roles:
-            return job.group(*roles)
+        self.connect()  # the members cannot connect without this process
+        if self.role in roles:
+            return self.group(*roles)
         if warn_of:
-            warnings.warn(f"{warn_of} does nothing on {job.role} {job.role_rank}", stacklevel=3)
+            warnings.warn(f"{warn_of} does nothing on {self.role} {self.role_rank}", stacklevel=3)
         return None
 
     def _barrier_among(self, *roles: str) -> None:
@@ -97,12 +116,13 @@ class PaddleForms:
 
     def _barrier(self, comm_world: str = "worker") -> None:
         if comm_world == "all":
-            self.barrier_all()
+            self.world.barrier()
         else:
             self._barrier_among(comm_world)
 
+    @also_named(input="obj")
     def _all_gather(self, obj: Any, comm_world: str = "all") -> Any:
-        return self._job.all_gather(obj, comm_world)
+        return chosen_group(self, comm_world).all_gather(obj)
 
     def _worker_gather(self, obj: Any) -> Any:
         workers = self._if_member(Role.WORKER)
@@ -116,65 +136,66 @@ class PaddleForms:
         if isinstance(output, str):
             output, mode, comm_world = None, output, comm_world if mode == "sum" else mode
         if output is None:
-            return self._job.all_reduce(input, mode, comm_world)
-        _reduce_into(self._job.group(self._job.role), input, output, mode)
+            return chosen_group(self, comm_world).all_reduce(input, mode)
+        _reduce_into(self.group(self.role), input, output, mode)
         return None
 
-    @property
-    def _node_type_comm(self) -> "Intracomm":
-        return self._job.group(self._job.role).comm
+    # Communicators. Reading one connects.
 
-    @property
-    def _comm(self) -> "Intracomm":
-        return self._job.world.comm
+    _node_type_comm = Field(lambda self: self.group(self.role).comm)
+    _comm = _all_comm = Field(lambda self: self.world.comm)
+    _heter_comm = Field(lambda self: self.group(Role.WORKER, Role.XPU).comm)
+    MPI = Field(
+        lambda self: self.world.comm and sys.modules["mpi4py.MPI"],
+        "The module ``mpi4py.MPI``, for the ops of ``_node_type_comm``. Connects first.",
+    )
 
-    _all_comm = _comm
-
-    @property
-    def MPI(self) -> Any:
-        """The module ``mpi4py.MPI``, for the ops of ``_node_type_comm``. Connects first."""
-        self._comm.Get_rank()
-        return sys.modules["mpi4py.MPI"]
-
-    _rank = property(_alias("_get_rank"))
-    _size = property(_alias("_get_size"))
-    _ip = property(_alias("get_local_ip"))
-
-    @property
-    def _node_type(self) -> int | None:
-        return {Role.SERVER: 0, Role.WORKER: 1, Role.XPU: 2}.get(self._job.role)
+    # The job and its hosts
 
     def _check_role_generation(self) -> bool:
-        self._job.generate_role()
+        self._fill_fields()
         return True
 
-    @property
-    def _role(self) -> str:
-        return self._job.role
+    def _get_rank(self) -> int:
+        return self.rank
 
-    @property
-    def _current_id(self) -> int:
-        return self._job.role_rank
+    def _get_size(self) -> int:
+        return self.size
 
-    @property
-    def _role_is_generated(self) -> bool:
-        return self._job._assignment is not None
+    def _get_ips(self) -> list[str]:
+        return [Endpoint.parse(text).host for text in self.plan.endpoints if text]
 
-    @property
-    def _worker_endpoints(self) -> list[str]:
-        return self._job.get_trainer_endpoints()
+    def _is_coordinator(self) -> bool:
+        return self._role_in_fields() == Role.COORDINATOR
 
-    @property
-    def _server_endpoints(self) -> list[str]:
-        return self._job.get_pserver_endpoints()
+    def _get_coordinator_endpoints(self) -> list[str]:
+        return self._endpoints_of(Role.COORDINATOR)
 
-    @property
-    def _xpu_endpoints(self) -> list[str]:
-        return self.get_heter_worker_endpoints()
+    def _get_local_rank(self) -> int:
+        stated = count("PADDLE_RANK_IN_NODE")
+        return self.local_rank if stated is None else stated
+
+    def _get_node_num(self) -> int:
+        return max(1, len(set(self._get_ips())))
+
+    _rank, _size = _field_of("_get_rank"), _field_of("_get_size")
+    _ip, _ips = _field_of("get_local_ip"), _field_of("_get_ips")
+    _local_rank, _nodes_num = _field_of("_get_local_rank"), _field_of("_get_node_num")
+    _cur_endpoint = _current_endpoint = _field_of("get_local_endpoint")
+    _training_role = Field(lambda self: WORDS.get(self.role, self.role.upper()))
+    _non_distributed = Field(lambda self: self.size == 1)
+    _with_coordinator = Field(lambda self: bool(self._get_coordinator_endpoints()))
+    _local_device_ids = Field(lambda _: variable("PADDLE_LOCAL_DEVICE_IDS"))
+    _world_device_ids = Field(lambda _: variable("PADDLE_WORLD_DEVICE_IDS"))
+    _is_non_distributed = _getter_of("_non_distributed")
+    _get_local_device_ids = _getter_of("_local_device_ids")
+    _get_world_device_ids = _getter_of("_world_device_ids")
+
+    # Heterogeneous pipelines
 
     def get_heter_worker_endpoints(self) -> list[str]:
         """The XPUs' endpoints."""
-        return self._job._endpoints_of(Role.XPU)
+        return self._endpoints_of(Role.XPU)
 
     def get_next_trainers(self) -> list[str]:
         """The endpoints of the next stage of a heterogeneous pipeline."""
@@ -184,40 +205,30 @@ class PaddleForms:
         """The endpoints of the previous stage of a heterogeneous pipeline."""
         return split_list(variable("PADDLE_PREVIOUS_HETER_TRAINER_IP_PORT_LIST") or "")
 
-    def _get_coordinator_endpoints(self) -> list[str]:
-        return self._job._endpoints_of("coordinator")
+    def _heter_device_type(self) -> str:
+        return (self.is_xpu() and variable("HETER_DEVICE_TYPE")) or "cpu"
 
-    def _get_rank(self) -> int:
-        return self._job.rank
+    def _heter_device(self) -> str:
+        kind = self._heter_device_type()
+        return kind if kind == "cpu" else f"{kind}:{variable(f'FLAGS_selected_{kind}s') or 0}"
 
-    def _get_size(self) -> int:
-        return self._job.size
+    _is_heter_parameter_server_mode = Field(lambda self: self.xpu_num() > 0)
+    _heter_trainers_num = _field_of("xpu_num")
+    _heter_trainer_endpoints = _field_of("get_heter_worker_endpoints")
+    _next_heter_trainer_endpoints = _field_of("get_next_trainers")
+    _previous_heter_trainer_endpoints = _field_of("get_previous_trainers")
+    _heter_trainer_device = _field_of("_heter_device")
+    _heter_trainer_device_type = _field_of("_heter_device_type")
+    _stage_id = Field(lambda _: count("STAGE_ID") or 1)
+    _stage_num = Field(lambda _: count("STAGE_NUM") or 1)
+    _stage_trainers = Field(lambda _: _numbers_in("PADDLE_STAGE_TRAINERS_NUM") or [])
+    _get_stage_id, _get_num_stage = _getter_of("_stage_id"), _getter_of("_stage_num")
+    _get_stage_trainers = _getter_of("_stage_trainers")
 
-    def _get_local_rank(self) -> int:
-        return self._job.local_rank
+    # Other spellings
 
-    def _get_ips(self) -> list[str]:
-        return [Endpoint.parse(text).host for text in self._job.plan.endpoints if text]
-
-    def _get_node_num(self) -> int:
-        return max(1, len(set(self._get_ips())))
-
-    def _get_local_device_ids(self) -> str | None:
-        return variable("PADDLE_LOCAL_DEVICE_IDS")
-
-    def _get_world_device_ids(self) -> str | None:
-        return variable("PADDLE_WORLD_DEVICE_IDS")
-
-    def _is_coordinator(self) -> bool:
-        return self._job.role == "coordinator"
-
-    def _is_non_distributed(self) -> bool:
-        return self._job.size == 1
-
-    @property
-    def _is_heter_parameter_server_mode(self) -> bool:
-        return self._job.xpu_num() > 0
-
+    _node_num = _alias("_get_node_num")
+    _heter_worker_num = _alias("xpu_num")
     get_trainer_endpoint = _get_trainer_endpoint = _alias("get_local_endpoint")
     get_heter_worker_endpoint = _get_heter_worker_endpoint = _alias("get_local_endpoint")
     _get_heter_worker_endpoints = _alias("get_heter_worker_endpoints")
@@ -227,7 +238,6 @@ class PaddleForms:
     _get_previous_trainers = _alias("get_previous_trainers")
     _generate_role = _alias("generate_role")
     _finalize = _alias("close")
-    _barrier_all = _alias("barrier_all")
     _is_worker = _alias("is_worker")
     _is_server = _alias("is_server")
     _is_heter_worker = _alias("is_xpu")

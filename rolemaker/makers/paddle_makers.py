@@ -1,9 +1,11 @@
 """Paddle's environment-driven role makers."""
 
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from rolemaker.cluster import paddle
 from rolemaker.cluster.variables import c10d_url
 from rolemaker.collectives.group import Group
 from rolemaker.errors import ConfigError
@@ -11,7 +13,7 @@ from rolemaker.makers.env import EnvRoleMaker
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.plan import Plan
 from rolemaker.runtime.context import Context
-from rolemaker.settings import variable
+from rolemaker.settings import INTERFACE, job_id, variable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,15 +24,23 @@ if TYPE_CHECKING:
 class PaddleCloudRoleMaker(EnvRoleMaker):
     """Roles from Paddle's variables, or from any other launcher's.
 
-    The variables decide the mode. ``is_collective=True`` refuses a job that has servers.
+    The variables decide the mode. With ``is_collective=True`` a trainer ignores Paddle's list of
+    servers, and any other sign of servers is an error.
     """
 
     def __init__(self, is_collective: bool = False, **options: "Unpack[EnvOptions]") -> None:
         super().__init__(**options)
         self._is_collective = is_collective
 
+    def _launcher_variables(self) -> Mapping[str, str]:
+        env, doubt = paddle.as_collective(os.environ) if self._is_collective else (os.environ, None)
+        _warn(doubt)
+        return env
+
     def assign(self) -> tuple[Plan, int]:
         plan, rank = super().assign()
+        if self._info.source == paddle.SOURCE.name and not self._is_collective:
+            _warn(paddle.doubt_about_servers(self._info, os.environ))
         if self._is_collective and "server" in plan.counts:
             raise ConfigError(
                 f"is_collective is True, but the job has {plan.summary()}. Pass False, or start "
@@ -76,7 +86,16 @@ class GeneralRoleMaker(PaddleCloudRoleMaker):
             )
         if is_barrier_all == "0":
             self._context, self._is_connected = Context(self._settings), True
-        self._is_mocked = is_barrier_all == "0"
+        self._is_mocked, self._is_barrier_all = is_barrier_all == "0", int(is_barrier_all)
+        # Paddle's fields, which its subclasses read
+        self._hdfs_name, self._hdfs_ugi = hdfs_name, hdfs_ugi
+        self._hdfs_path = os.fspath(path).rstrip("/")
+        self._http_ip_port = http_ip_port.rsplit(":", 1) if http_ip_port else []
+        self._init_timeout_seconds = init_timeout_seconds or 3600
+        self._run_timeout_seconds = run_timeout_seconds or 9999999
+        self._use_metric, self._use_ps_gpu = use_metric, use_ps_gpu
+        self._prefix, self._iface = job_id() or "", variable(INTERFACE) or ""
+        self._http_server = None
 
     @property
     def node(self) -> Group:
@@ -91,6 +110,11 @@ class GeneralRoleMaker(PaddleCloudRoleMaker):
 
 class HeterRoleMaker(GeneralRoleMaker):
     """``GeneralRoleMaker`` under the name that Paddle uses for jobs with XPUs."""
+
+
+def _warn(doubt: str | None) -> None:
+    if doubt:
+        warnings.warn(doubt, stacklevel=2)
 
 
 def _meeting(http_ip_port: str, path: str, hdfs_name: str, hdfs_ugi: str) -> str | None:

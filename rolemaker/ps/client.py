@@ -15,7 +15,8 @@ from rolemaker.collectives import requests
 from rolemaker.collectives.group import typed_as
 from rolemaker.collectives.point_to_point import PointToPoint, Work, failure_of
 from rolemaker.errors import ConfigError, RoleMakerError
-from rolemaker.makers.base import GroupSpec, RoleMakerBase
+from rolemaker.makers.base import RoleMakerBase
+from rolemaker.makers.maker import GroupSpec
 from rolemaker.ps import checkpoint_folder
 from rolemaker.ps.checkpoint import Manifest
 from rolemaker.ps.connection import ClientStats as ClientStats

@@ -12,7 +12,8 @@ from typing import Any, Literal
 from rolemaker.collectives.buffers import Array, as_bytes
 from rolemaker.collectives.point_to_point import FAILURE_GRACE, warn
 from rolemaker.errors import ConfigError, PeerError
-from rolemaker.makers.base import GroupSpec, RoleMakerBase
+from rolemaker.makers.base import RoleMakerBase
+from rolemaker.makers.maker import GroupSpec
 from rolemaker.ps.engine import Engine, Op, ServerStats
 from rolemaker.ps.session import LONGEST_SLEEP, Session
 from rolemaker.ps.shards import DenseShard

@@ -6,7 +6,8 @@ from typing import Any
 
 from rolemaker.collectives.group import point_to_point
 from rolemaker.collectives.point_to_point import PointToPoint
-from rolemaker.makers.base import GroupSpec, RoleMakerBase, chosen_group
+from rolemaker.makers.base import RoleMakerBase
+from rolemaker.makers.maker import GroupSpec, chosen_group
 from rolemaker.roles.plan import Role
 from rolemaker.transport.message import Message
 

@@ -21,8 +21,11 @@ _COMMON_OPTIONS = (
     *("keep_alive_interval", "keep_alive_max_attempt"),
 )
 _ETCD_OPTIONS = ("ttl", "etcd_prefix", "protocol", "ca_cert", "cert", "key", "user", "password")
-# Our own callers set the first two. The others are torch's, and need nothing here.
-_UNLISTED_OPTIONS = ("host", "host_name", "close_timeout", "heartbeat_timeout")
+_UNLISTED_OPTIONS = (
+    *("host", "host_name", "any_rank"),  # our own callers set these
+    *("close_timeout", "heartbeat_timeout", "use_libuv"),  # torch's, which need nothing here
+)
+_TORCHS_TLS_OPTIONS = {"ca_cert": "cacert", "cert": "ssl_cert", "key": "ssl_cert_key"}
 
 
 def handler_over(store: Store, params: RendezvousParameters) -> RendezvousHandler:
@@ -71,10 +74,12 @@ def over_files(params: RendezvousParameters) -> RendezvousHandler:
 def over_etcd(params: RendezvousParameters) -> RendezvousHandler:
     from rolemaker.store.etcd import EtcdStore
 
-    _refuse_other_options(params, *_ETCD_OPTIONS)
-    endpoint, *more_endpoints = network_endpoints(params.endpoint)
+    _refuse_other_options(params, *_ETCD_OPTIONS, "timeout", *_TORCHS_TLS_OPTIONS.values())
+    endpoint, *more_endpoints = network_endpoints(params.endpoint or "localhost")
     user, _, password = map(unquote, params.endpoint.rpartition("@")[0].partition(":"))
-    files = {name: params.get(name) for name in ("ca_cert", "cert", "key")}
+    files = {
+        ours: params.get(ours, params.get(torchs)) for ours, torchs in _TORCHS_TLS_OPTIONS.items()
+    }
     prefix = f"{params.get('etcd_prefix', '/rolemaker')}/{job_prefix(params.run_id)}"
     store = EtcdStore(
         endpoint,
@@ -85,12 +90,20 @@ def over_etcd(params: RendezvousParameters) -> RendezvousHandler:
         ttl=max(1, int(min(params.get_as_seconds("ttl", 600), 10**9))),
         read_timeout=read_timeout(params),
         patience=join_timeout(params),
-        protocol=params.get("protocol", "https" if any(files.values()) else "http"),
+        protocol=params.get("protocol", "https" if any(files.values()) else "http").strip().lower(),
         **files,
     )
     return handler_over(store, params)
 
 
 def over_c10d(params: RendezvousParameters) -> RendezvousHandler:
-    _refuse_other_options(params, "secret")
+    _refuse_other_options(params, "secret", "timeout", "store_type")
+    store_type = str(params.get("store_type", "tcp")).strip().lower()
+    if store_type not in ("tcp", "file"):
+        raise ConfigError(f"The rendezvous option store_type is {store_type!r}. Use tcp or file.")
+    if store_type == "file" and params.endpoint:
+        from rolemaker.store.files import FolderStore
+
+        # Torch's endpoint is one file, which may exist. Our folder goes beside it.
+        return handler_over(FolderStore(params.endpoint + ".rolemaker"), params)
     return handler_over(open_c10d(params), params)

@@ -19,7 +19,7 @@ from rolemaker._util.wording import listed
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.net import network
 from rolemaker.rendezvous.embedded import hosting_doubt, is_hosting
-from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix
+from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix, note_request
 from rolemaker.rendezvous.parameters import (
     RendezvousParameters,
     join_timeout,
@@ -27,6 +27,7 @@ from rolemaker.rendezvous.parameters import (
 )
 from rolemaker.roles.roster import this_process
 from rolemaker.store.base import PrefixStore, Store
+from rolemaker.store.errors import RendezvousClosedError, RendezvousTimeoutError
 from rolemaker.store.records import decode, encode
 
 _POLL = 0.03
@@ -66,17 +67,19 @@ class _Record:
 
 
 class DynamicRendezvous(RendezvousHandler):
-    def __init__(self, store: Store, params: RendezvousParameters) -> None:
+    def __init__(self, store: Store, params: RendezvousParameters, runs: int = 0) -> None:
         if isinstance(params.rank, range):
             raise ConfigError("A range of ranks needs static membership. Give one rank, or none.")
         self._whole_store, self._store = store, PrefixStore(store, job_prefix(params.run_id))
-        self._params = params
+        self._params, self._rank = params, params.rank
+        note_request(self, params)
+        self._is_closed = False
         self._interval = params.get_as_seconds("keep_alive_interval", 2)
         self._most_missed = params.get_as_seconds("keep_alive_max_attempt", 5)
         self._last_call = params.get_as_seconds("last_call_timeout", 5)
         self._id = os.urandom(8).hex()
         self._joined = _Record(generation=-1)
-        self._next_run = 0  # the restart count that this member would give a new generation
+        self._next_run = runs  # the restart count that this member would give a new generation
         self._beats: dict[str, _Heartbeat] = {}
         self._own_beats = 0
         self._stopping = threading.Event()
@@ -84,6 +87,8 @@ class DynamicRendezvous(RendezvousHandler):
         self._heart.start()
 
     def next_rendezvous(self) -> RendezvousInfo:
+        if self._is_closed:
+            raise RendezvousClosedError("This handler has closed the run. Make a new one.")
         self._beats.clear()
         seen, changed_at, is_stale = b"", 0.0, self._joined.generation < 0
         for _ in looks(join_timeout(self._params), longest_pause=_POLL):
@@ -96,7 +101,8 @@ class DynamicRendezvous(RendezvousHandler):
                 if record.stage == "running" and self._id in record.ids and record != self._joined:
                     return self._enter(record)
                 if record.stage == "closed" and not is_stale:
-                    raise RendezvousError(record.error or "The job has ended without this member.")
+                    kind = RendezvousError if record.error else RendezvousClosedError
+                    raise kind(record.error or "The job has ended without this member.")
                 is_stale = is_stale and record.stage == "closed"  # an earlier run's last word
                 wanted = self._advance(record, time.monotonic() - changed_at)
                 if wanted == record:
@@ -106,7 +112,7 @@ class DynamicRendezvous(RendezvousHandler):
         absence = self._absence(record)
         if is_hosting(self._params) and self._id in record.ids:  # the store ends with this member
             self._replace(data, _Record(record.generation, "closed", error=absence))
-        raise RendezvousError(absence)
+        raise RendezvousTimeoutError(absence)
 
     def _replace(self, data: bytes | None, record: _Record) -> None:
         """Store ``record``, unless another member has changed it since it was ``data``."""
@@ -126,6 +132,8 @@ class DynamicRendezvous(RendezvousHandler):
             if rival := self._rival(members):
                 if not self._is_alive(rival["id"]):
                     return record  # it may be what an earlier run left
+                if self._gives_way_to(rival):
+                    return record
                 if self._id in awaited or not record.expected:
                     return _Record(record.generation, "closed", error=self._conflict(rival))
                 raise RendezvousError(self._conflict(rival))
@@ -148,10 +156,17 @@ class DynamicRendezvous(RendezvousHandler):
         if self._id in record.ids:
             return True
         if rival := self._rival(record.members):
-            if self._is_alive(rival["id"]):
+            if self._is_alive(rival["id"]) and not self._gives_way_to(rival):
                 raise RendezvousError(self._conflict(rival))
             return self._is_dead(rival["id"])
         return len(record.members) < self._params.max_nodes or any(map(self._is_dead, record.ids))
+
+    def _gives_way_to(self, rival: dict[str, Any]) -> bool:
+        """Give up the stated rank, if it is only a wish and is all that the rival contests."""
+        if self._params.get("any_rank") and rival["range"] == self._claim()["range"]:
+            self._rank = None
+            return True
+        return False
 
     def _claim(self) -> dict[str, Any]:
         params = self._params
@@ -159,7 +174,7 @@ class DynamicRendezvous(RendezvousHandler):
             "id": self._id,
             "who": this_process(params.local_addr),
             "host": network.host_key(),
-            "rank": params.rank,
+            "rank": self._rank,
             "range": [params.min_nodes, params.max_nodes],
             "run": self._next_run,
         }
@@ -222,25 +237,40 @@ class DynamicRendezvous(RendezvousHandler):
         return True
 
     def lost_ranks(self) -> list[int]:
-        data = self._store.get("record")
-        record = _Record.parse(data) if data else self._joined
+        record = self._record()
         kept = record.ids + record.expected
         return [rank for rank, member in enumerate(self._joined.ids) if member not in kept]
 
+    def num_nodes_waiting(self) -> int:
+        record = self._record()
+        return len(set(record.ids) - {self._id}) if record.stage == "forming" else 0
+
+    def is_closed(self) -> bool:
+        if self._is_closed or self._stopping.is_set():
+            return True
+        # Before this member has joined, a closed record may be an earlier run's.
+        return self._joined.generation >= 0 and self._record().stage == "closed"
+
+    def _record(self) -> _Record:
+        data = self._store.get("record")
+        return _Record.parse(data) if data else self._joined
+
     def set_closed(self) -> None:
+        self._is_closed = True
         data = self._store.get("record")
         if data and _Record.parse(data).generation <= self._joined.generation + 1:
             record = _Record.parse(data)
             if self._id in record.ids + record.expected:  # not a later run under the same id
                 self._replace(data, _Record(record.generation, "closed"))
 
-    def shutdown(self) -> None:
+    def shutdown(self) -> bool:
         if not self._stopping.is_set():
             self._stopping.set()
             self._heart.join()
             with contextlib.suppress(RendezvousError):
                 self._store.set(f"beats/{self._id}", b"left")
             self._whole_store.close()
+        return True
 
     def _beat(self) -> None:
         self._store.set(f"beats/{self._id}", b"%d" % time.monotonic_ns())

@@ -14,6 +14,7 @@ from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.roster import this_process
 from rolemaker.store import c10d
 from rolemaker.store.base import Store
+from rolemaker.store.errors import RendezvousConnectionError
 from rolemaker.store.records import decode, encode
 
 DEFAULT_PORT = 29400  # as in torch
@@ -70,7 +71,7 @@ def _host(
             return None
         if error.errno == errno.EADDRINUSE and (rival := _store_at(endpoint, secret)):
             return rival  # joining it shows both claims
-        raise RendezvousError(
+        raise RendezvousConnectionError(
             f"The store cannot listen on {endpoint}: {os.strerror(error.errno or 0)}. "
             "Choose a free port, or end the program that holds this one."
         ) from None
@@ -106,7 +107,7 @@ def _find(endpoint: Endpoint, secret: str | None, params: RendezvousParameters) 
             refused_since, reason = math.inf, error
     if isinstance(reason, c10d.NotAStore):
         raise reason
-    raise RendezvousError(
+    raise RendezvousConnectionError(
         f"Nobody opened the store at {endpoint} within {limit:g} s ({reason}): "
         f"{params.get('host_name', 'its first member')} did not come. Every process must connect, "
         "servers too. Check that it runs and can be reached, or raise join_timeout."

@@ -1,10 +1,14 @@
 """The interface of a rendezvous."""
 
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from numbers import Integral
+from typing import Any, TypeVar
 from urllib.parse import quote
 
+from rolemaker.rendezvous.parameters import RendezvousParameters
 from rolemaker.store.base import Store
 
 _Self = TypeVar("_Self", bound="RendezvousHandler")
@@ -23,10 +27,30 @@ class RendezvousInfo:
     restart_count: int = 0
     """How many generations of this run came before."""
     is_on_one_host: bool = False
+    bootstrap_store_info: Any = None
+    """For handlers in torch's form. The built-in ones leave it out."""
+
+
+def _in_either_order(init: Callable[..., None]) -> Callable[..., None]:
+    """Torch's ``RendezvousInfo`` takes the store first."""
+
+    @functools.wraps(init)
+    def wrapper(info: RendezvousInfo, *arguments: Any, **keywords: Any) -> None:
+        if arguments and not isinstance(arguments[0], Integral):
+            names = ("store", "rank", "world_size", "bootstrap_store_info")
+            return init(info, **dict(zip(names, arguments, strict=False)), **keywords)
+        return init(info, *arguments, **keywords)
+
+    return wrapper
+
+
+RendezvousInfo.__init__ = _in_either_order(RendezvousInfo.__init__)  # type: ignore[method-assign]
 
 
 class RendezvousHandler(ABC):
     """One member's side of a rendezvous. A context manager that shuts down at the end."""
+
+    _backend_and_run_id = ("", "")  # noted by whoever makes the handler
 
     @abstractmethod
     def next_rendezvous(self) -> RendezvousInfo:
@@ -43,14 +67,39 @@ class RendezvousHandler(ABC):
     def set_closed(self) -> None:  # noqa: B027 (optional)
         """End the run for all: no generation follows, and members that wait are turned away."""
 
-    def shutdown(self) -> None:  # noqa: B027 (optional)
-        """Let go of threads, connections and ports."""
+    def shutdown(self) -> bool | None:  # noqa: B027 (optional)
+        """Let go of threads, connections and ports. The built-in handlers return True."""
+
+    def is_closed(self) -> bool:
+        """Whether the run has ended, by ``set_closed()`` here or on another member."""
+        return False
+
+    def num_nodes_waiting(self) -> int:
+        """How many other members wait for this one to meet again."""
+        return 0
+
+    def get_backend(self) -> str:
+        """The name of the backend that this handler was asked of."""
+        return self._backend_and_run_id[0]
+
+    def get_run_id(self) -> str:
+        """The job's id."""
+        return self._backend_and_run_id[1]
+
+    @property
+    def use_agent_store(self) -> bool:
+        """Torch asks this. The launcher's children always start a store of their own."""
+        return False
 
     def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+
+def note_request(handler: RendezvousHandler, params: RendezvousParameters) -> None:
+    vars(handler)["_backend_and_run_id"] = params.backend, params.run_id
 
 
 def job_prefix(run_id: str) -> str:

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from rolemaker._util.text import FLAGS, clean, split_list
+from rolemaker._util.text import FLAGS, clean, is_count, split_list
 from rolemaker.errors import ConfigError
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.plan import Plan
 from rolemaker.roles.roster import Roster
 from rolemaker.settings import RENDEZVOUS_TIMEOUT, seconds
+
+_FLAGS = FLAGS | {"t": True, "y": True, "f": False, "n": False}
 
 
 class RendezvousParameters:
@@ -33,6 +35,10 @@ class RendezvousParameters:
         plan: Plan | None = None,
         **config: Any,
     ) -> None:
+        if not backend or not clean(backend):
+            raise ConfigError(f"The backend's name is {backend!r}. Give one, such as 'c10d'.")
+        if isinstance(rank, str) and is_count(rank):  # as from --rdzv-conf
+            rank = int(rank)
         if not 1 <= min_nodes <= max_nodes:
             raise ConfigError(
                 f"The job takes {min_nodes} to {max_nodes} members. Use 1 <= min <= max."
@@ -40,7 +46,7 @@ class RendezvousParameters:
         if isinstance(rank, int) and not 0 <= rank < max_nodes:
             raise ConfigError(f"The rank is {rank}. It must be from 0 to {max_nodes - 1}.")
         self.backend = clean(backend).lower()
-        self.endpoint = clean(endpoint)
+        self.endpoint = clean(endpoint or "")
         self.run_id = run_id
         self.min_nodes, self.max_nodes = min_nodes, max_nodes
         self.local_addr = local_addr
@@ -50,14 +56,26 @@ class RendezvousParameters:
 
     def get(self, key: str, default: Any = None) -> Any:
         """An option as it was given."""
+        if key == "rank" and self.rank is not None:  # in torch, an option like any other
+            return self.rank
         return self.config.get(key, default)
+
+    def get_as_int(self, key: str, default: int | None = None) -> int | None:
+        """An option that is a whole number."""
+        value = self.get(key, default)
+        try:
+            return None if value is None else int(value)
+        except (ValueError, OverflowError):
+            raise ConfigError(
+                f"The rendezvous option {key} is {value!r}. Give a whole number."
+            ) from None
 
     def get_as_bool(self, key: str, default: bool | None = None) -> bool | None:
         """An option that is true or false."""
-        value = self.config.get(key)
-        if value is not None and str(value).lower() not in FLAGS:
+        value = self.get(key, default)
+        if value is not None and str(value).lower() not in _FLAGS:
             raise ConfigError(f"The rendezvous option {key} is {value!r}. Give true or false.")
-        return default if value is None else bool(FLAGS[str(value).lower()])
+        return default if value is None else bool(_FLAGS[str(value).lower()])
 
     def get_as_seconds(self, key: str, default: float) -> float:
         """An option that is a time limit."""
@@ -68,11 +86,20 @@ class RendezvousParameters:
 
 
 def join_timeout(params: RendezvousParameters) -> float:
-    return params.get_as_seconds("join_timeout", RENDEZVOUS_TIMEOUT)
+    return params.get_as_seconds(join_timeout_option(params) or "join_timeout", RENDEZVOUS_TIMEOUT)
+
+
+def join_timeout_option(params: RendezvousParameters) -> str | None:
+    """The option that gives it, if any. ``timeout`` is torch's name, but fsspec's drivers' too."""
+    names = ["join_timeout"] if params.backend == "file" else ["join_timeout", "timeout"]
+    return next((name for name in names if name in params.config), None)
 
 
 def read_timeout(params: RendezvousParameters) -> float:
-    return min(params.get_as_seconds("read_timeout", 60), 10**6)  # sockets take no infinity
+    limit = params.get_as_seconds("read_timeout", 60)
+    if not limit:
+        raise ConfigError("The rendezvous option read_timeout is 0. Give seconds above 0.")
+    return min(limit, 10**6)  # sockets take no infinity
 
 
 def roster(params: RendezvousParameters) -> Roster:

@@ -1,18 +1,25 @@
 """Rendezvous handlers by name."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
 
 from rolemaker._util import plugins
 from rolemaker.errors import ConfigError
 from rolemaker.rendezvous import backends
-from rolemaker.rendezvous.handler import RendezvousHandler
+from rolemaker.rendezvous.as_torch import AsTorchsHandler
+from rolemaker.rendezvous.dynamic import DynamicRendezvous
+from rolemaker.rendezvous.from_torch import TorchHandler, as_our_errors, is_in_torchs_form
+from rolemaker.rendezvous.handler import RendezvousHandler, note_request
 from rolemaker.rendezvous.parameters import RendezvousParameters
+from rolemaker.rendezvous.static import StaticRendezvous
 
-Factory = Callable[[RendezvousParameters], RendezvousHandler]
+RendezvousHandlerCreator = Callable[[RendezvousParameters], RendezvousHandler]
 
 ENTRY_POINTS = "rolemaker.rendezvous"
+TORCHS_ENTRY_POINTS = "torchrun.handlers"
 
-_factories: dict[str, Factory] = {
+BUILT_IN: dict[str, RendezvousHandlerCreator] = {
     "static": backends.over_c10d,
     "c10d": backends.over_c10d,
     "file": backends.over_files,
@@ -21,26 +28,102 @@ _factories: dict[str, Factory] = {
 }
 
 
-def register(name: str, factory: Factory) -> None:
+class _WrongBackend(ConfigError, RuntimeError):
+    """Torch raises a ``RuntimeError`` for this."""
+
+
+class RendezvousHandlerRegistry:
+    """Functions that make handlers, by the backend's name."""
+
+    def __init__(self) -> None:
+        self._registry: dict[str, RendezvousHandlerCreator] = {}
+
+    def register(self, backend: str, creator: RendezvousHandlerCreator) -> None:
+        """Make ``creator(params)`` the source of handlers for ``backend``."""
+        if not backend or not callable(creator):
+            raise ConfigError("register() needs a name, and a function that makes a handler.")
+        if self._registry.setdefault(backend.lower(), creator) != creator:
+            raise ConfigError(
+                f"The backend {backend!r} is registered already. Choose another name."
+            )
+
+    def create_handler(self, params: RendezvousParameters) -> RendezvousHandler:
+        """A handler of the backend that ``params`` names. A built-in one answers as torch's do."""
+        handler = self._create(params)
+        is_built_in = isinstance(handler, DynamicRendezvous | StaticRendezvous)
+        return AsTorchsHandler(handler, params) if is_built_in else handler
+
+    def _create(self, params: RendezvousParameters) -> RendezvousHandler:
+        name = params.backend.lower()
+        handler = (self._registry.get(name) or self._unregistered(name))(params)
+        if isinstance(handler, RendezvousHandler):
+            note_request(handler, params)
+        elif not is_in_torchs_form(handler):
+            raise ConfigError(f"The backend {name!r} gave {handler!r}. Return a RendezvousHandler.")
+        if handler.get_backend().lower() != name:
+            raise _WrongBackend(
+                f"The backend {name!r} gave a handler of {handler.get_backend()!r}. Have its "
+                "get_backend() return the name that it is registered under."
+            )
+        return handler
+
+    def _unregistered(self, name: str) -> RendezvousHandlerCreator:
+        raise ConfigError(f"The backend {name!r} is not registered. Call register() first.")
+
+
+class _WithPlugins(RendezvousHandlerRegistry):
+    """The built-in backends, those that are registered, and those of installed packages."""
+
+    def __init__(self) -> None:
+        self._registry = dict(BUILT_IN)
+
+    def __contains__(self, name: str) -> bool:
+        groups = (ENTRY_POINTS, TORCHS_ENTRY_POINTS)
+        return name in self._registry or any(name in plugins.names(group) for group in groups)
+
+    def _unregistered(self, name: str) -> Any:
+        torchs = plugins.names(TORCHS_ENTRY_POINTS)
+        if name in torchs and name not in plugins.names(ENTRY_POINTS):
+            return plugins.load(TORCHS_ENTRY_POINTS, name)()  # its entry point returns the creator
+        return plugins.load(ENTRY_POINTS, name, [*self._registry, *torchs])
+
+
+rendezvous_handler_registry = _WithPlugins()
+_registered_as_ours: set[str] = set()
+
+
+def register(name: str, factory: RendezvousHandlerCreator) -> None:
     """Make ``factory(params)`` the source of handlers for the backend ``name``."""
-    if not name or not callable(factory):
-        raise ConfigError("register() needs a name, and a function that makes a handler.")
-    if _factories.setdefault(name.lower(), factory) is not factory:
-        raise ConfigError(f"The backend {name!r} is registered already. Choose another name.")
+    rendezvous_handler_registry.register(name, factory)
+    _registered_as_ours.add(name.lower())
 
 
-def get_rendezvous_handler(params: RendezvousParameters) -> RendezvousHandler:
+get_rendezvous_handler = rendezvous_handler_registry.create_handler  # torch has it in this module
+
+
+def make_handler(params: RendezvousParameters) -> RendezvousHandler:
     """A handler of the backend that ``params`` names. This may wait for its store to come up."""
-    name = params.backend
-    handler = (_factories.get(name) or plugins.load(ENTRY_POINTS, name, _factories))(params)
-    if not isinstance(handler, RendezvousHandler):
-        raise ConfigError(f"The backend {name!r} gave {handler!r}. Return a RendezvousHandler.")
-    return handler
+    handler = rendezvous_handler_registry._create(params)  # noqa: SLF001
+    return handler if isinstance(handler, RendezvousHandler) else TorchHandler(handler, params)
+
+
+def handler_for_job(params: RendezvousParameters) -> RendezvousHandler:
+    """The same, but sure to answer in our own form."""
+    is_foreign = is_torchs_plugin(params.backend)
+    with as_our_errors(f"The backend {params.backend!r}") if is_foreign else nullcontext():
+        handler = rendezvous_handler_registry._create(params)  # noqa: SLF001
+    return TorchHandler(handler, params) if is_in_torchs_form(handler) else handler
+
+
+def is_torchs_plugin(name: str) -> bool:
+    """Whether a backend was added in one of torch's ways. Such a one may need no endpoint."""
+    is_ours = name in BUILT_IN or name in _registered_as_ours or name in plugins.names(ENTRY_POINTS)
+    return not is_ours and name in rendezvous_handler_registry
 
 
 def is_backend(name: str) -> bool:
     """Whether a URL's scheme is to be looked up here, not in fsspec."""
-    if name in _factories or name in plugins.names(ENTRY_POINTS):
+    if name in rendezvous_handler_registry:
         return True
     try:
         import fsspec

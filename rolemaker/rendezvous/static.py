@@ -13,7 +13,7 @@ from rolemaker._util.polling import looks
 from rolemaker.errors import RendezvousError
 from rolemaker.net import network
 from rolemaker.rendezvous.embedded import hosting_doubt
-from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix
+from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix, note_request
 from rolemaker.rendezvous.parameters import (
     RendezvousParameters,
     join_timeout,
@@ -21,6 +21,7 @@ from rolemaker.rendezvous.parameters import (
 )
 from rolemaker.roles.roster import this_process
 from rolemaker.store.base import PrefixStore, Store
+from rolemaker.store.errors import RendezvousTimeoutError
 from rolemaker.store.records import decode, encode
 
 Claim = dict[str, Any]
@@ -29,6 +30,7 @@ _CLAIM = {"id": str, "who": str, "host": str, "size": int, "first": int, "stop":
 _ROUND = {"name": str, "generation": int}
 _OVER = "over"  # the key that tells a host outside the job that it is no longer needed
 _FORMED = b"formed"
+_TOO_LATE = "did not assemble in time"
 _HEARTBEAT_PATIENCE = 3.0
 _LAST_WORD = 1.0  # for late claims to hear why the round failed
 
@@ -36,7 +38,8 @@ _LAST_WORD = 1.0  # for late claims to hear why the round failed
 class StaticRendezvous(RendezvousHandler):
     def __init__(self, store: Store, params: RendezvousParameters) -> None:
         self._whole_store, self._store = store, PrefixStore(store, job_prefix(params.run_id))
-        self._params = params
+        self._params, self._is_closed = params, False
+        note_request(self, params)
         rank = range(params.max_nodes) if params.rank is None else params.rank
         self._ranks = rank if isinstance(rank, range) else range(rank, rank + 1)
         self._round: dict[str, Any] = {}
@@ -93,7 +96,7 @@ class StaticRendezvous(RendezvousHandler):
             return answer  # a leader that has answered beats no more, and was not dead
         if self._round.get("name") in self._dead:  # an earlier job's round
             claims = []
-        raise RendezvousError(self._conflict(claims) or self._absence(claims))
+        raise _error(self._conflict(claims) or self._absence(claims))
 
     def _drop_the_dead(self, claims: list[Claim]) -> None:
         """Watch those members' heartbeats for a moment. Waiting members beat twice a second."""
@@ -114,7 +117,7 @@ class StaticRendezvous(RendezvousHandler):
 
     def _info(self, data: bytes) -> RendezvousInfo:
         if error := decode(data, error=str)["error"]:
-            raise RendezvousError(error)
+            raise _error(error)
         answer = decode(data, rank=int, is_on_one_host=bool)
         return RendezvousInfo(
             answer["rank"],
@@ -128,12 +131,17 @@ class StaticRendezvous(RendezvousHandler):
     def has_changed(self) -> bool:
         return self._current_round() != self._round
 
+    def is_closed(self) -> bool:
+        return self._is_closed
+
     def set_closed(self) -> None:
+        self._is_closed = True
         self._store.set(_OVER, _FORMED)
         self._whole_store.discard(job_prefix(self._params.run_id))
 
-    def shutdown(self) -> None:
+    def shutdown(self) -> bool:
         self._whole_store.close()
+        return True
 
     def _current_round(self) -> dict[str, Any] | None:
         data = self._store.get("round")
@@ -219,10 +227,15 @@ class StaticRendezvous(RendezvousHandler):
         if claims:
             missing = sorted(set(range(params.max_nodes)) - self._seat(claims)[0].keys()) or missing
         return (
-            f"The job {params.run_id!r} did not assemble in time: "
+            f"The job {params.run_id!r} {_TOO_LATE}: "
             f"{roster(params).name(*missing)} did not come. Every process must connect, servers "
             "too, with the same rendezvous and job id. If some are only slow, raise join_timeout."
         ) + hosting_doubt(params)
+
+
+def _error(text: str) -> RendezvousError:
+    """The leader passes on only the text of an error."""
+    return (RendezvousTimeoutError if _TOO_LATE in text else RendezvousError)(text)
 
 
 def await_end(store: Store, params: RendezvousParameters) -> None:

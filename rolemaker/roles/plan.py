@@ -18,9 +18,14 @@ class Role:
     WORKER: Final = "worker"
     SERVER: Final = "server"
     XPU: Final = "xpu"
+    # The further names of paddle.distributed.fleet
+    HETER_WORKER: Final = XPU
+    COORDINATOR: Final = "coordinator"
+    ALL: Final = "all"
 
 
-_PADDLE_NUMBERS = {1: Role.WORKER, 2: Role.SERVER, 3: Role.XPU}
+_PADDLE_NUMBERS = {1: Role.WORKER, 2: Role.SERVER, 3: Role.XPU, 5: Role.COORDINATOR}
+_NAME = r"[^\W\d][\w.-]*"
 _GROUP_NAMES = ("all", "world", "node")
 
 
@@ -33,10 +38,16 @@ def role_name(role: object) -> str:
     return _checked_name(role)
 
 
+def is_mere_label(role: object) -> bool:
+    """Whether this is text that cannot have been meant as a role, such as ``node3:``."""
+    name = clean(role).lower() if isinstance(role, str) else ""
+    return bool(name) and (name in _GROUP_NAMES or not re.fullmatch(_NAME, name))
+
+
 @lru_cache(maxsize=256)
 def _checked_name(role: str) -> str:
     name = clean(role).lower()
-    if not re.fullmatch(r"[^\W\d][\w.-]*", name):
+    if not re.fullmatch(_NAME, name):
         raise ConfigError(
             f"{role!r} is not a role name. Start with a letter, then use letters, digits, "
             "'_', '.' or '-'."

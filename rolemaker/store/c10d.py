@@ -12,6 +12,7 @@ from rolemaker.net import auth, network
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.store import c10d_wire as wire
 from rolemaker.store.base import Store
+from rolemaker.store.errors import RendezvousConnectionError
 
 if TYPE_CHECKING:
     from rolemaker.store.c10d_server import StoreServer
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 _LINGER = 2.0  # for clients to read the last word of a server that is closing
 
 
-class NotAStore(RendezvousError):
+class NotAStore(RendezvousConnectionError):
     """Something listens at the endpoint, but does not answer as this job's store."""
 
 
@@ -123,7 +124,7 @@ class C10dStore(Store):
                 self._socket.close()  # half an exchange would garble every later one
                 if not isinstance(error, OSError):
                     raise
-                raise RendezvousError(
+                raise RendezvousConnectionError(
                     f"The store at {self.endpoint} was lost ({error}). "
                     "Look at the log of the process that hosts it."
                 ) from None

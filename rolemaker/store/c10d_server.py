@@ -1,4 +1,4 @@
-"""The embedded store: a server for the queries of torch's TCPStore that a rendezvous needs."""
+"""The embedded store: a server for all queries of torch's TCPStore but its queues and barrier."""
 
 import asyncio
 import socket
@@ -10,7 +10,8 @@ from rolemaker.store import c10d_wire as wire
 
 MOST_BYTES = 256 << 20  # stored, and being received
 _BYTES_PER_KEY = 200  # what Python spends on an entry
-_MOST_KEYS_IN_A_QUERY = 64
+_MOST_KEYS_IN_A_QUERY = 4096
+_MOST_KEY_BYTES_IN_A_QUERY = 256 << 10
 
 
 class StoreServer(serving.Server):
@@ -47,42 +48,73 @@ class StoreServer(serving.Server):
         lacking: set[bytes],
     ) -> bytes:
         values = self._values
-        if query == wire.PING:
-            return await reader.readexactly(4)
-        if query == wire.CANCEL_WAIT:
-            self._stop_waiting(writer, lacking)
-            return wire.WAIT_CANCELED
-        if query in (wire.CHECK, wire.WAIT):
-            count = await self._length(reader, _MOST_KEYS_IN_A_QUERY)
-            keys = {await self._frame(reader, wire.MOST_KEY_BYTES) for _ in range(count)}
-            absent = {key for key in keys if key not in values}
-            if query == wire.CHECK or not absent:
-                return wire.NOT_READY if absent else wire.READY
-            self._stop_waiting(writer, lacking)
-            lacking |= absent
-            for key in absent:
-                self._waiting.setdefault(key, {})[writer] = lacking
-            return b""
-        if query not in (wire.GET, wire.SET, wire.APPEND, wire.COMPARE_SET, wire.ADD):
-            raise Refused
-        key = await self._frame(reader, wire.MOST_KEY_BYTES)
-        if query == wire.GET:
-            return wire.frame(values.get(key, b""))
-        if query == wire.ADD:
-            (step,) = wire.NUMBER.unpack(await reader.readexactly(wire.NUMBER.size))
-            total = int(values.get(key, b"0")[:40]) + step
-            if not -(2**63) <= total < 2**63:
+        match query:
+            case wire.PING:
+                return await reader.readexactly(4)
+            case wire.CANCEL_WAIT:
+                self._stop_waiting(writer, lacking)
+                return wire.WAIT_CANCELED
+            case wire.CHECK | wire.WAIT:
+                absent = {key for key in await self._keys(reader) if key not in values}
+                if query == wire.CHECK or not absent:
+                    return wire.NOT_READY if absent else wire.READY
+                self._stop_waiting(writer, lacking)
+                lacking |= absent
+                for key in absent:
+                    self._waiting.setdefault(key, {})[writer] = lacking
+            case wire.GET | wire.MULTI_GET:
+                keys = [await self._key(reader)] if query == wire.GET else await self._keys(reader)
+                for value in [values.get(key, b"") for key in keys]:
+                    writer.write(wire.frame(value))
+                    await writer.drain()  # so that only one value at a time is copied
+            case wire.SET | wire.MULTI_SET:
+                count = (
+                    1 if query == wire.SET else await self._length(reader, _MOST_KEYS_IN_A_QUERY)
+                )
+                for _ in range(count):
+                    self._put(await self._key(reader), await self._value(reader))
+            case wire.APPEND:
+                key, value = await self._key(reader), await self._value(reader)
+                self._put(key, values.get(key, b"") + value)
+            case wire.ADD:
+                key = await self._key(reader)
+                (step,) = wire.NUMBER.unpack(await reader.readexactly(wire.NUMBER.size))
+                total = int(values.get(key, b"0")[:40]) + step
+                if not -(2**63) <= total < 2**63:
+                    raise Refused
+                self._put(key, b"%d" % total)
+                return wire.NUMBER.pack(total)
+            case wire.COMPARE_SET:
+                key, expected = await self._key(reader), await self._value(reader)
+                value = await self._value(reader, held=len(expected))
+                if values.get(key, b"") == expected:
+                    self._put(key, value)
+                return wire.frame(values.get(key, expected))  # torch answers so for an absent key
+            case wire.DELETE_KEY:
+                key = await self._key(reader)
+                if (old := values.pop(key, None)) is not None:
+                    self._bytes -= len(old) + len(key) + _BYTES_PER_KEY
+                return wire.NUMBER.pack(old is not None)
+            case wire.NUM_KEYS:
+                return wire.NUMBER.pack(len(values))
+            case wire.LIST_KEYS:
+                return wire.NUMBER.pack(len(values)) + b"".join(map(wire.frame, values))
+            case _:
                 raise Refused
-            self._put(key, b"%d" % total)
-            return wire.NUMBER.pack(total)
-        value = await self._frame(reader, wire.MOST_VALUE_BYTES)
-        if query == wire.COMPARE_SET:
-            expected, value = value, await self._frame(reader, wire.MOST_VALUE_BYTES, len(value))
-            if values.get(key, b"") == expected:
-                self._put(key, value)
-            return wire.frame(values.get(key, expected))  # torch answers so for an absent key
-        self._put(key, values.get(key, b"") + value if query == wire.APPEND else value)
         return b""
+
+    async def _key(self, reader: asyncio.StreamReader) -> bytes:
+        return await self._frame(reader, wire.MOST_KEY_BYTES)
+
+    async def _value(self, reader: asyncio.StreamReader, held: int = 0) -> bytes:
+        return await self._frame(reader, wire.MOST_VALUE_BYTES, held)
+
+    async def _keys(self, reader: asyncio.StreamReader) -> list[bytes]:
+        keys, room = [], _MOST_KEY_BYTES_IN_A_QUERY
+        for _ in range(await self._length(reader, _MOST_KEYS_IN_A_QUERY)):
+            keys.append(await self._frame(reader, min(room, wire.MOST_KEY_BYTES)))
+            room -= len(keys[-1])
+        return keys
 
     async def _length(self, reader: asyncio.StreamReader, limit: int) -> int:
         length: int = wire.LENGTH.unpack(await reader.readexactly(wire.LENGTH.size))[0]

@@ -3,7 +3,8 @@
 import struct
 
 VALIDATE, SET, COMPARE_SET, GET, ADD, CHECK, WAIT = (bytes([code]) for code in range(7))
-APPEND, CANCEL_WAIT, PING = (bytes([code]) for code in (9, 12, 13))
+NUM_KEYS, DELETE_KEY, APPEND, MULTI_GET, MULTI_SET = (bytes([code]) for code in range(7, 12))
+CANCEL_WAIT, PING, LIST_KEYS = (bytes([code]) for code in (12, 13, 17))
 
 MAGIC = struct.pack("<I", 0x3C85F7CE)
 READY = STOP_WAITING = b"\0"

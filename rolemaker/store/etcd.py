@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from rolemaker._util.polling import looks
-from rolemaker.errors import ConfigError, RendezvousError
+from rolemaker.errors import ConfigError
 from rolemaker.net import network
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.store.base import Store
+from rolemaker.store.errors import RendezvousConnectionError
 
 _PORT = 2379
 
@@ -131,7 +132,7 @@ class EtcdStore(Store):
                 if not (self._may_retry and self._retry_time):
                     break
             self._may_retry = False
-        raise RendezvousError(
+        raise RendezvousConnectionError(
             f"etcd at {self._shown} is unusable ({detail!s:.300}). Check that it runs, and the "
             "options user, password, protocol, ca_cert, cert and key."
         )

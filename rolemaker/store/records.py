@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rolemaker.errors import RendezvousError
+from rolemaker.store.errors import RendezvousStateError
 
 
 def encode(value: object) -> bytes:
@@ -18,7 +18,7 @@ def decode(data: bytes, **fields: Any) -> dict[str, Any]:
             return dict(value)
     except (ValueError, KeyError, TypeError, RecursionError):
         pass
-    raise RendezvousError(
+    raise RendezvousStateError(
         f"The store holds {data!r:.80}, which this version of rolemaker did not write. "
         "Use another job id, or clear the store."
     )

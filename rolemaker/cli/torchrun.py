@@ -1,0 +1,108 @@
+"""What it takes for a command line of torchrun to work with ``rolemaker launch``."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rolemaker._util.text import is_count, split_list
+from rolemaker.net import network
+from rolemaker.rendezvous.registry import BUILT_IN
+from rolemaker.roles.endpoint import Endpoint
+
+_SHARED_OPTIONS = (  # which both launchers have
+    *("nnodes", "nproc-per-node", "rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf"),
+    *("standalone", "max-restarts", "role", "module", "no-python", "log-dir", "node-rank"),
+    *("master-addr", "master-port", "local-addr"),
+)
+# Options that ask for something which we do not do, with the values that ask for nothing.
+_NOT_DONE = {"event_log_handler": "null", "logs_specs": "default", "numa_binding": None}
+
+
+def _ranks(text: str) -> list[int]:
+    if not all(map(is_count, split_list(text))):
+        raise argparse.ArgumentTypeError("write local ranks, such as 0,1")
+    return list(map(int, split_list(text)))
+
+
+def _filters(text: str) -> list[str]:
+    """A doubled comma stands for a comma."""
+    return [item.replace("\0", ",") for item in text.replace(",,", "\0").split(",")]
+
+
+# Each has its reader (None for a flag), the value to show in the help, and the help.
+OPTIONS: dict[str, tuple[Callable[[str], Any] | None, str | None, str]] = {
+    "redirects": (str, "STREAMS", "to files alone: 1 stdout, 2 stderr, 3 both; by rank, 0:3,1:2"),
+    "tee": (str, "STREAMS", "the same, but to the console too"),
+    "local-ranks-filter": (_ranks, "0,1", "print only these local ranks"),
+    "duplicate-stdout-filters": (_filters, "TEXT,...", "with --tee: copy such lines to a file"),
+    "duplicate-stderr-filters": (_filters, "TEXT,...", "the same for standard error"),
+    "signals-to-handle": (split_list, "SIGTERM,...", "pass these signals on, and then stop"),
+    "shutdown-timeout": (float, "SECONDS", "another name for --grace"),
+    "virtual-local-rank": (None, None, "show each process only its own GPU, with LOCAL_RANK=0"),
+    "run-path": (None, None, "run SCRIPT with Python, whatever -m and --no-python say"),
+    "monitor-interval": (float, "SECONDS", "accepted; an ended process is noticed at once"),
+    "start-method": (str, "METHOD", "accepted; each process is a new program"),
+    "event-log-handler": (str, "NAME", "ignored, with a notice"),
+    "logs-specs": (str, "NAME", "ignored, with a notice"),
+    "numa-binding": (str, "MODE", "ignored, with a notice"),
+}
+SHORT = {"redirects": ["-r"], "tee": ["-t"]}
+
+
+def spelt_out(arguments: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
+    """torchrun takes any unique start of an option, such as ``--nproc``. Argparse could do that
+    too, but it would also look for such starts among the script's own arguments."""
+    known, result = parser._option_string_actions, list(arguments)  # noqa: SLF001
+    at = 0
+    while at < len(result) and result[at].startswith("-") and result[at] != "--":
+        flag, equals, value = result[at].partition("=")
+        start = flag.replace("_", "-")
+        meant = [name for name in (*_SHARED_OPTIONS, *OPTIONS) if f"--{name}".startswith(start)]
+        if flag not in known and len(meant) == 1:
+            flag = f"--{meant[0]}"
+            result[at] = flag + equals + value
+        at += 2 if flag in known and known[flag].nargs != 0 and not equals else 1
+    return result
+
+
+def translated(given: dict[str, Any]) -> dict[str, Any]:
+    """The options, with torchrun's defaults and leniencies made explicit."""
+    options = dict(given)
+    for name, idle in _NOT_DONE.items():
+        if options.get(name, idle) != idle:
+            print(f"rolemaker: --{name.replace('_', '-')} has no effect here.", file=sys.stderr)
+    if "shutdown_timeout" in options:
+        options.setdefault("grace", options["shutdown_timeout"])
+    if options.get("run_path"):
+        options |= {"module": False, "no_python": False}
+    if options.get("log_dir") == os.devnull:  # torchrun then keeps no files, and shows everything
+        options |= {"log_dir": None, "redirects": "0", "tee": "0"}
+    return options | _meeting(options)
+
+
+def _meeting(options: dict[str, Any]) -> dict[str, Any]:
+    backend = (options.get("rdzv_backend") or "static").lower()
+    endpoint, master = options.get("rdzv_endpoint"), options.get("master_addr")
+    most = str(options.get("nnodes", 1)).rpartition(":")[2].strip()
+    if not is_count(most):
+        return {}  # the config will object
+    changes: dict[str, Any] = {}
+    is_dynamic = backend != "static" or options.get("standalone")
+    if is_dynamic and options.get("node_rank") is not None:
+        # torchrun ignores it here, so such a line may give every node the same one.
+        changes["rdzv_conf"] = {"any_rank": True} | options.get("rdzv_conf", {})
+        if options["node_rank"] >= int(most):
+            changes["node_rank"] = None
+    if options.get("rdzv_backend") == "static":
+        changes["nnodes"] = most
+    if int(most) == 1 and master and (is_dynamic or endpoint):
+        if not network.is_own(Endpoint.parse(master, need_port=False).host):
+            changes["master_addr"] = None
+    elif int(most) > 1 and not endpoint and not (master and backend in ("static", "c10d")):
+        if backend == "static" and options.keys() & {"node_rank", "master_port"}:
+            changes["master_addr"] = network.LOOPBACK
+        elif backend in BUILT_IN.keys() - {"static", "file"}:
+            changes["rdzv_endpoint"] = "localhost"
+    return changes

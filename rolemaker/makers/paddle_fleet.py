@@ -1,0 +1,55 @@
+"""A role maker as Paddle's ``fleet.init`` wants it. The only module that imports Paddle."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.distributed.fleet.base.role_maker import RoleMakerBase as FleetBase
+from paddle.incubate.distributed.fleet.role_maker import RoleMakerBase as IncubateBase
+
+from rolemaker.bootstrap import connect
+from rolemaker.settings import variable
+
+
+def view_of(maker: Any) -> object:
+    """An instance of Paddle's base classes that shares all its state with ``maker``."""
+    if isinstance(maker, FleetBase) and isinstance(maker, IncubateBase):
+        return maker
+    kind: Any = type(maker)
+
+    class ForFleet(kind, FleetBase, IncubateBase):  # type: ignore[misc]
+        def generate_role(self) -> None:
+            maker._fill_fields()
+            # A server may make no further call, yet the workers cannot connect without it.
+            if _are_others_coming(self._is_collective):
+                maker.connect()
+
+        _generate_role = generate_role
+        _generated = staticmethod(maker._generated)  # so that no answer below shapes the plan
+
+        def _all_reduce(self, *arguments: Any, **keywords: Any) -> Any:
+            result = super()._all_reduce(*arguments, **keywords)
+            return None if result is None else np.asarray(result)
+
+        def _get_local_rank(self) -> str:
+            return str(super()._get_local_rank())
+
+        def _worker_index(self) -> Any:
+            """Fleet numbers heter workers on from the last trainer."""
+            return super()._worker_index() + (self.worker_num() if self.is_xpu() else 0)
+
+        def _server_index(self) -> Any:
+            return self._worker_index() if self.is_xpu() else super()._server_index()
+
+    view: object = object.__new__(ForFleet)
+    view.__dict__ = vars(maker)
+    return view
+
+
+def _are_others_coming(is_collective: bool) -> bool:
+    """Whether an MPI launcher has started them, or Paddle itself would now wait for them."""
+    return (
+        connect.has_mpi_world()
+        or variable("PADDLE_WITH_GLOO") in ("1", "2")
+        or (is_collective and paddle.in_dynamic_mode())
+    )
