@@ -10,7 +10,7 @@ ORIGINALS = ROOT / "tests/data/originals"
 _IMPORTS = {
     r"from paddle\S+ import role_maker as (\w+)": r"import rolemaker as \1",
     r"from paddle\S+ import role_maker$": "import rolemaker as role_maker",
-    r"from paddle\S+ import (ProcessContext|CollectiveLauncher)": r"from rolemaker.launch import \1",
+    r"from paddle\S+ import (ProcessContext|CollectiveL)": r"from rolemaker.launch import \1",
     r"from torch.distributed.elastic.rendezvous ": "from rolemaker.rendezvous ",
 }
 
@@ -37,8 +37,10 @@ def cases_of(*outcomes):
 def compare(theirs, ours, count, page="", differences=None):
     """``differences`` gives, by case, our result and the words of ``page`` that explain it."""
     differences = differences or {}
+    expected = theirs | {name: result for name, (result, _) in differences.items()}
+    odd = [name for name in expected | ours if ours.get(name) != expected.get(name)]
+    assert not odd, "".join(f"\n{n}:\n  {expected.get(n)}\n  {ours.get(n)} (ours)" for n in odd)
     assert len(theirs) == count
-    assert ours == theirs | {name: result for name, (result, _) in differences.items()}
     for name, (result, words) in differences.items():
         assert theirs[name] != result
         assert words in (ROOT / "docs" / page).read_text(), name

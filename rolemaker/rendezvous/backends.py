@@ -98,6 +98,7 @@ def over_etcd(params: RendezvousParameters) -> RendezvousHandler:
 
 def over_c10d(params: RendezvousParameters) -> RendezvousHandler:
     _refuse_other_options(params, "secret", "timeout", "store_type")
+    read_timeout(params)  # checked here, since the host of the store does not read it
     store_type = str(params.get("store_type", "tcp")).strip().lower()
     if store_type not in ("tcp", "file"):
         raise ConfigError(f"The rendezvous option store_type is {store_type!r}. Use tcp or file.")

@@ -28,7 +28,7 @@ BUILT_IN: dict[str, RendezvousHandlerCreator] = {
 }
 
 
-class _WrongBackend(ConfigError, RuntimeError):
+class _WrongBackend(RuntimeError, ConfigError):
     """Torch raises a ``RuntimeError`` for this."""
 
 

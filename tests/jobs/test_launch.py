@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from support import (
     LAUNCH,
@@ -67,6 +68,14 @@ def test_a_dry_run_starts_nothing(tmp_path):
         ("--nnodes 2 --master-addr a:7 --master-port 8", 2, "Give one"),
         ("--master-port 99999", 2, "65535"),
         ("--node-rank 1", 2, "but --nnodes is 1"),
+        ("--tee 4", 2, "1 for stdout"),
+        ("--signals-to-handle SIGKILL", 2, "can be caught"),
+        ("--numa-binding node --dry-run", 0, "--numa-binding has no effect"),
+        (
+            "--nnodes 2 --master-addr 127.0.0.1:1 --node-rank 1 --rdzv-conf timeout=0.2,is_host=n",
+            1,
+            "within 0.2 s",
+        ),
         ("--workers 1 --show workers", 2, "Write 'worker'"),
     ],
 )
@@ -303,3 +312,81 @@ def test_a_stalled_console_keeps_nothing_from_the_log_nor_the_launcher_from_endi
             launcher.terminate()
         assert launcher.wait(60) == 143
     assert (tmp_path / "workerlog.0").read_text() == ("x" * 100 + "\n") * 900 + "last words\n"
+
+
+def test_watching_with_a_time_limit(tmp_path):
+    script = write_script(tmp_path, f"while not os.path.exists('{tmp_path}/go'): time.sleep(0.01)")
+    with CollectiveLauncher(LaunchConfig([script], workers=2)) as launcher:
+        launcher.launch()
+        assert (launcher.watch(0), launcher.watch(timeout=0.3)) == (None, None)
+        assert [each.proc.poll() for each in launcher.procs] == [None] * (2 if is_mpich() else 1)
+        (tmp_path / "go").touch()
+        eventually(lambda: launcher.watch(0) is not None)
+        assert launcher.watch() == 0
+
+
+def test_ctrl_z_stops_and_resumes_all_descendants(tmp_path):
+    source = f"""
+    import subprocess
+    job = rolemaker.init()
+    child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    print("pids", os.getpid(), child.pid)
+    while job.all_reduce(int(os.path.exists('{tmp_path}/go'))) < 2:
+        time.sleep(0.01)
+    child.kill()
+    """
+    # In a group of its own, as under a shell. The kernel ignores Ctrl-Z in an orphaned one.
+    as_a_job = "import os, sys; os.setpgid(0, 0); os.execv(sys.argv[1], sys.argv[1:])"
+    command = [
+        sys.executable,
+        "-c",
+        as_a_job,
+        *LAUNCH,
+        "-n",
+        "2",
+        str(write_script(tmp_path, source)),
+    ]
+    with ProcessSet() as crew:
+        launcher = crew.start(command, environment())
+        eventually(lambda: launcher.outcome(0).stdout.count("\n") == 2)
+        pids = [launcher.process.pid, *re.findall(r" (\d+)\b(?!])", launcher.outcome(0).stdout)]
+        family = [psutil.Process(int(pid)) for pid in pids]
+        for number in (signal.SIGTSTP, signal.SIGCONT) * 2:
+            os.killpg(launcher.process.pid, number)
+            wanted = {number == signal.SIGTSTP}
+            eventually(lambda w=wanted: {each.status() == "stopped" for each in family} == w)
+        (tmp_path / "go").touch()
+        assert launcher.outcome(60)[::2] == (0, "")
+
+
+def test_a_signal_to_handle_is_passed_on_and_ends_the_job(mpich, tmp_path):
+    source = """
+    import signal
+    signal.signal(signal.SIGUSR1, lambda *_: (time.sleep(0.3), sys.exit("saved")))
+    print("ready")
+    time.sleep(600)
+    """
+    options = [
+        "-n",
+        "2",
+        "--signals-to-handle",
+        "SIGTERM,SIGUSR1",
+        str(write_script(tmp_path, source)),
+    ]
+    with ProcessSet() as crew:
+        launcher = crew.start([*LAUNCH, *options], environment())
+        eventually(lambda: launcher.outcome(0).stdout.count("ready") == 2)
+        launcher.process.send_signal(signal.SIGUSR1)
+        outcome = launcher.outcome(60)
+    assert (outcome.status, outcome.stderr.count("saved")) == (128 + signal.SIGUSR1, 2)
+
+
+def test_a_plain_line_of_the_other_launcher_gives_its_variables_on_any_mpi(tmp_path):
+    source = """
+    names = "RANK LOCAL_RANK WORLD_SIZE ROLE_NAME MASTER_ADDR MASTER_PORT".split()
+    print(*map(os.environ.get, names), rolemaker.init("symmetric").role)
+    """
+    options = ["--nproc=2", "--master_addr", "127.0.0.1", "--master_port", 7700, "--role", "a:"]
+    text = succeeded(launch(*options, write_script(tmp_path, source)))
+    assert "0 0 2 a: 127.0.0.1 7700 server\n" in text
+    assert "1 1 2 a: 127.0.0.1 7700 worker\n" in text

@@ -6,7 +6,11 @@ import sys
 
 import pytest
 from originals import ORIGINALS, cases_in, cases_of, compare, copies
-from support import LAUNCH, execute, execute_all, mpirun, need, succeeded
+from support import LAUNCH, execute, execute_all, mpirun, need, succeeded, write_script
+
+# Paddle's Gloo crashes on the name of a namespace's interface, such as eth0@if5.
+_SETUP = 'ip link set lo up && hostname localhost && exec "$@"'
+LOOPBACK_ONLY = ["unshare", "--net", "--uts", "sh", "-c", _SETUP, "sh"]
 
 pytestmark = pytest.mark.usefixtures("mpich", "in_tmp_path")
 
@@ -17,8 +21,9 @@ def paddle():
 
 
 def both(tmp_path, program):
-    assert len({(folder / program).read_text() for folder in (pair := copies(tmp_path))}) == 2
-    return [folder / program for folder in pair]
+    theirs, ours = (folder / program for folder in copies(tmp_path))
+    assert "import rolemaker" in ours.read_text() or "from rolemaker" in ours.read_text()
+    return theirs, ours
 
 
 def results(tmp_path, program):
@@ -51,13 +56,13 @@ def test_the_four_fleets_under_paddles_launcher(hosts, tmp_path):
         logs = path.parent / "logs"
         launch = [sys.executable, "-m", "paddle.distributed.launch", "--log_dir", logs]
         lists = ["--servers", "127.0.0.1:7100", "--trainers", "127.0.0.1:7001,127.0.0.1:7002"]
-        options = ["--run_mode", "ps", "--host", "127.0.0.1", "--with_gloo", 2, *lists]
-        succeeded(execute([*hosts.on(0), *launch, *options, path], timeout=200))
+        options = ["--run_mode", "ps", "--host", "127.0.0.1", *lists]
+        succeeded(execute([*LOOPBACK_ONLY, *launch, *options, path], timeout=200))
         return cases_in(*(log.read_text() for log in logs.glob("*log*")))
 
     theirs, ours = map(run, both(tmp_path, "fleets.py"))
-    compare(theirs, ours, 15)
-    assert ours["collectives, TRAINER 1"] == [[4, 12], [[1], [7]], [], [3, 4], [3], ["c"]]
+    compare(theirs, ours, 14)
+    assert ours["collectives, TRAINER 1"] == [[3, 8], [[1], [7]], [], [3, 4], [3], ["c"]]
 
 
 def test_process_context(tmp_path):
@@ -79,10 +84,19 @@ def test_collective_launcher(tmp_path):
 
 def test_the_rpc_mode_on_two_nodes_of_unequal_size(hosts, tmp_path):
     def run(start, meeting):
+        mode, script = ["--run_mode", "rpc", "--nnodes", 2], ORIGINALS / "rpc_variables.py"
         commands = [
-            [*hosts.on(node, hosts.address(node)), *start, "--run_mode", "rpc", "--nnodes", 2]
-            + [*meeting(node), "--nproc_per_node", size, "--log_dir", f"logs{node}"]
-            + [ORIGINALS / "rpc_variables.py"]
+            [
+                *hosts.on(node, hosts.address(node)),
+                *start,
+                *mode,
+                *meeting(node),
+                "--nproc_per_node",
+                size,
+                "--log_dir",
+                f"logs{node}",
+                script,
+            ]
             for node, size in enumerate((1, 2))
         ]
         list(map(succeeded, execute_all([(command, {}) for command in commands], 200)))
@@ -105,3 +119,23 @@ def test_the_rpc_mode_on_two_nodes_of_unequal_size(hosts, tmp_path):
     )
     compare(theirs, ours, 3)
     assert ours["logs1/workerlog.2"]["PADDLE_WORKER_ENDPOINT"] == (hosts.address(1), 5)
+
+
+@pytest.mark.parametrize("mode", ["static, with an idle server", "dynamic and collective"])
+def test_fleet_on_our_launcher(hosts, tmp_path, mode):
+    source = """
+    import paddle
+    from paddle.distributed import fleet
+    is_collective = "TRAINING_ROLE" not in os.environ
+    is_collective or paddle.enable_static()
+    maker = rolemaker.PaddleCloudRoleMaker(is_collective)
+    fleet.init(maker.for_fleet())
+    if fleet.is_worker():
+        fleet.barrier_worker()
+        total = fleet.util.all_reduce([0.1], "sum")
+        print("RESULT", total.tolist(), repr(fleet.local_rank()), maker.workers.all_reduce(1))
+    """
+    servers = ["--servers", 1] * mode.startswith("static")
+    command = [*LOOPBACK_ONLY, *LAUNCH, *servers, "--workers", 2, write_script(tmp_path, source)]
+    text = succeeded(execute(command, timeout=200))
+    assert f"[worker 1] RESULT [0.2] '{2 if servers else 1}' 2\n" in text

@@ -8,7 +8,9 @@ import sys
 
 import pytest
 from originals import ORIGINALS, cases_in, cases_of, compare, copies
-from support import LAUNCH, ROOT, execute, execute_all, need, succeeded
+from support import LAUNCH, ROOT, environment, eventually, execute, execute_all, need, succeeded
+
+from rolemaker.testing.processes import ProcessSet
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 WORKER = ORIGINALS / "worker.py"
@@ -76,7 +78,7 @@ LINES = {
     ],
     "restart": [
         "--standalone --nnod=1 --nproc-per-node=2 --max_restarts 2 --master-addr 10.77.0.3"
-        " --node-rank 4 --run-path --no-python --virtual-local-rank --event-log-handler null"
+        " --node-rank 4 --virtual-local-rank --event-log-handler null"
         " --signals-to-handle SIGTERM,SIGUSR1"
     ],
     "static": [
@@ -90,6 +92,7 @@ LINES = {
     * 2,
     "file store": [
         "--nnodes 2:2 --rdzv-backend c10d --rdzv-endpoint LOGS.store --rdzv-conf store_type=file"
+        " --run-path --no-python"
     ]
     * 2,
 }
@@ -98,11 +101,12 @@ LINES = {
 @pytest.mark.parametrize("name", LINES)
 def test_a_command_line(hosts, tmp_path, name):
     commands, env = [], {"FAILURES": int(name == "restart"), "CUDA_VISIBLE_DEVICES": "5,7"}
+    env["PYTHONPATH"] = ORIGINALS  # --run-path does not add the script's folder
     for node, launcher in enumerate((TORCHRUN, LAUNCH)):
         for line in LINES[name]:
             options = shlex.split(line.replace("LOGS", str(tmp_path / f"logs{node}")))
             start = [*hosts.on(node, "localhost"), *launcher, *options]
-            commands.append(([*start, WORKER, "--nproc", "-t", "a b"], env))
+            commands.append(([*start, WORKER, "--nnod", "-t", "a b"], env))
     outcomes, half = execute_all(commands, 200), len(LINES[name])
     theirs = shown_and_kept(outcomes[:half], tmp_path / "logs0")
     assert theirs[0] and all(theirs[1])
@@ -143,3 +147,17 @@ def test_a_job_on_a_plugin_of_torchrun_restarts_and_has_a_world(tmp_path):
     (tmp_path / "shut down 0").unlink()  # one node, with no endpoint, and the used store
     succeeded(execute([*LAUNCH, "--rdzv-backend", "folder", ROOT / "tests/data/sums.py"], env, 200))
     assert (tmp_path / "shut down 0").exists()
+
+
+def test_a_lost_node_is_noticed_on_a_plugin_of_torchrun(tmp_path):
+    env = environment({"PYTHONPATH": ORIGINALS / "plugin"})
+    with ProcessSet() as crew:
+        lines = [[*LAUNCH, *map(str, plugin_line(tmp_path, node))] for node in range(2)]
+        for line in lines:
+            line[line.index("--rdzv-conf") + 1] += ",keep_alive_interval=0.5"
+        waiting = ["--no-python", "sh", "-c", "echo up; sleep 600"]
+        kept, lost = (crew.start([*line, *waiting], env) for line in lines)
+        eventually(lambda: kept.outcome(0).stdout and lost.outcome(0).stdout, 200)
+        lost.process.kill()
+        outcome = kept.outcome(60)
+    assert (outcome.status, "stopped answering" in outcome.stderr) == (1, True)

@@ -215,3 +215,22 @@ def test_general_maker_without_a_barrier_of_all(set_variables):
     maker._barrier_worker()
     assert (maker.worker_index(), maker.worker_num(), maker._get_size()) == (1, 2, 4)
     assert (maker.all_reduce(3), maker._worker_gather(3), maker.local_rank) == (3, [3], 0)
+
+
+@pytest.mark.parametrize(
+    ("env", "is_collective", "words"),
+    [
+        (captured("paddle-collective", 0, TRAINING_ROLE="TRAINER"), False, "has no servers"),
+        (captured("paddle-ps", 2, PADDLE_PORT="1", PADDLE_TRAINER_ID="0"), False, "not in PADDLE"),
+        ({"PADDLE_TRAINER_ENDPOINTS": "a:1,b:1"}, True, "worker 0 of 2"),
+    ],
+)
+def test_doubtful_variables_of_paddle_give_a_warning(set_variables, env, is_collective, words):
+    set_variables(env)
+    with pytest.warns(UserWarning, match=words):
+        assert rolemaker.PaddleCloudRoleMaker(is_collective).role_id() == 0
+
+
+def test_a_collective_worker_with_no_id_is_found_by_its_endpoint(set_variables):
+    set_variables(captured("paddle-collective", 1, PADDLE_TRAINER_ID=""))
+    assert rolemaker.PaddleCloudRoleMaker(is_collective=True).worker_index() == 1

@@ -103,3 +103,52 @@ def test_alone_there_is_one_worker_whatever_the_layout():
 def test_bad_settings_are_named(options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         rolemaker.init(**options)
+
+
+def stating(**fields):
+    class Own(rolemaker.RoleMakerBase):
+        def generate_role(self):
+            for name, value in fields.items():
+                setattr(self, name, value)
+
+    return Own()
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({}, "no role. Set _role"),
+        ({"_role": Role.WORKER, "_current_id": 0}, "how many workers"),
+        ({"_role": Role.WORKER, "_trainers_num": 2}, "worker -1, but"),
+        ({"_role": Role.SERVER, "_current_id": 0, "_trainers_num": 2}, "in _server_endpoints"),
+        ({"_role": 1, "_trainers_num": 3, "_worker_endpoints": SERVERS}, "3 workers, but lists 2"),
+    ],
+)
+def test_fields_that_give_no_job_are_named_when_one_is_needed(fields, message):
+    maker = stating(**fields)
+    maker.generate_role()
+    with pytest.raises(ConfigError, match=message):
+        maker.barrier_all()
+
+
+def test_the_plan_follows_the_fields():
+    assert stating(_role=Role.SERVER, _current_id=1).role == "server"
+    maker = UserDefinedRoleMaker(0, Role.WORKER, 2, SERVERS)
+    assert (maker.rank, maker.servers.members) == (0, (2, 3))
+    maker._role, maker._current_id, maker._trainers_num = Role.SERVER, 1, 3
+    assert (maker.is_server(), maker.rank, maker.servers.members) == (True, 4, (3, 4))
+
+
+def test_a_subclass_with_assign_may_also_wrap_generate_role():
+    class Own(rolemaker.RoleMakerBase):
+        calls = 0
+
+        def assign(self):
+            return Plan(["judge", "worker"]), 0
+
+        def generate_role(self):
+            self.calls += 1
+            super().generate_role()
+
+    maker = Own()
+    assert (maker.role, maker.worker_num(), maker._role, maker.calls) == ("judge", 1, "judge", 1)

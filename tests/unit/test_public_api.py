@@ -11,6 +11,10 @@ from support import RELEASE, ROOT
 
 MODULES = ["", ".cluster", ".launch", ".ps", ".rendezvous", ".testing"]
 MADE_BY_THE_LIBRARY = {"Client", "Group", "Optimizer", "Pending", "Request", "SendRequest"}
+NO_SIGNATURE = {
+    "rolemaker.rendezvous.RendezvousHandlerCreator",
+    "rolemaker.rendezvous.rendezvous_handler_registry",
+}
 
 
 def public_objects():
@@ -45,6 +49,9 @@ def signature(function):
 
 def public_lines():
     for name, value in public_objects():
+        if name in NO_SIGNATURE:
+            yield name
+            continue
         is_bare = value.__name__ in MADE_BY_THE_LIBRARY or name.endswith("Error")
         yield name + ("" if is_bare else signature(value))
         for member, item in sorted(own_members(value)) if inspect.isclass(value) else ():
@@ -87,6 +94,8 @@ def test_every_option_of_the_first_release_is_still_there():
 def test_each_public_name_has_a_docstring():
     undocumented = []
     for name, value in public_objects():
+        if name in NO_SIGNATURE:
+            continue
         members = own_members(value) if inspect.isclass(value) else ()
         undocumented += [name] * (
             not value.__doc__ or value.__doc__.startswith(value.__name__ + "(")

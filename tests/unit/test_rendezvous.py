@@ -1,4 +1,5 @@
 import contextlib
+import datetime
 import os
 import socket
 import time
@@ -9,7 +10,16 @@ from support import caught, eventually, free_port
 
 from rolemaker import ConfigError, Plan, RendezvousError
 from rolemaker.cluster import detect
-from rolemaker.rendezvous import RendezvousParameters, get_rendezvous_handler, register
+from rolemaker.rendezvous import (
+    RendezvousClosedError,
+    RendezvousHandler,
+    RendezvousInfo,
+    RendezvousParameters,
+    RendezvousTimeoutError,
+    get_rendezvous_handler,
+    register,
+    rendezvous_handler_registry,
+)
 from rolemaker.rendezvous.parameters import parse_url
 from rolemaker.rendezvous.registry import is_backend
 
@@ -233,7 +243,7 @@ def test_plugins(tmp_path, monkeypatch):
         assert mine.next_rendezvous().rank == 0
     with pytest.raises(ConfigError, match="no_such_module"):
         handler("broken")
-    with pytest.raises(ConfigError, match="static, c10d, file, etcd, etcd-v2, broken, mine"):
+    with pytest.raises(ConfigError, match=r"static, c10d, file, etcd, etcd-v2, .*broken, mine"):
         handler("unknown")
     with pytest.raises(ConfigError, match="already"):
         register("c10d", handler)
@@ -249,3 +259,42 @@ def test_an_earlier_jobs_claims_are_not_blamed(tmp_path):
 
     together(join(0), join(1))
     assert "rank 0 did not come" in str(caught(join(1)))
+
+
+def test_torchs_queries_on_our_own_handlers(member):
+    first, second = member(1, 2), member(1, 2)
+    first.next_rendezvous()
+    assert (first.num_nodes_waiting(), first.is_closed()) == (0, False)
+    assert first.get_backend() in ("c10d", "file", "etcd")
+
+    def admit():
+        return eventually(first.num_nodes_waiting), first.next_rendezvous().world_size
+
+    assert together(admit, second.next_rendezvous)[0] == (1, 2)
+    second.set_closed()
+    assert first.is_closed()
+    assert isinstance(caught(first.next_rendezvous), RendezvousClosedError)
+
+
+def test_a_handler_of_the_first_release_gains_torchs_queries():
+    class Lonely(RendezvousHandler):
+        def next_rendezvous(self):
+            return RendezvousInfo(0, 1, "store", 5)
+
+    register("lonely", lambda params: Lonely())
+    params = RendezvousParameters("Lonely", "", "job", 1, 1)
+    for make in (get_rendezvous_handler, rendezvous_handler_registry.create_handler):
+        handler = make(params)
+        assert (type(handler), handler.next_rendezvous().generation) == (Lonely, 5)
+        assert (handler.get_backend(), handler.get_run_id()) == ("lonely", "job")
+        assert (handler.is_closed(), handler.num_nodes_waiting()) == (False, 0)
+
+
+def test_counting_in_torchs_way_loses_nothing(tmp_path):
+    params = RendezvousParameters("file", str(tmp_path), "job", 1, 1)
+    with rendezvous_handler_registry.create_handler(params) as handler:
+        store = handler.next_rendezvous().store
+        sums = together(*[lambda: [store.add("count", 1) for _ in range(20)]] * 4)
+        assert sorted(total for each in sums for total in each) == list(range(1, 81))
+        store.set_timeout(datetime.timedelta(seconds=0.1))
+        assert isinstance(caught(store.get, "absent"), RendezvousTimeoutError)

@@ -139,13 +139,24 @@ def test_torchs_own_keys_are_read(torch_server):
     assert c10d.C10dStore(torch_server).get("from torch") == b"hello"
 
 
-def test_torchs_client_is_served(embedded):
-    need(importlib.util.find_spec("torch"), "torch")
-    code = (
-        f"import torch.distributed as d; s = d.TCPStore('127.0.0.1', {embedded.endpoint.port}); "
-        "s.set('k', 'v'); print(s.get('k'), s.add('n', 2), s.add('n', 3))"
+TORCH_CLIENT = """
+import sys, torch.distributed as dist
+for port in sys.argv[1:]:
+    store, keys = dist.TCPStore("127.0.0.1", int(port)), [f"many/{n}" for n in range(300)]
+    before = store.num_keys()
+    store.set("k", "v"), store.append("k", "w"), store.multi_set(keys, keys)
+    print(
+        store.get("k"), store.add("n", 2), store.add("n", 3), store.multi_get(keys)[-1],
+        store.delete_key("k"), store.delete_key("k"), store.check(["k"]), store.num_keys() - before,
+        set(keys) < set(store.list_keys()),
     )
-    assert subprocess.check_output([sys.executable, "-c", code], timeout=120) == b"b'v' 2 5\n"
+"""
+
+
+def test_torchs_client_is_served_as_by_its_own_server(embedded, torch_server):
+    ports = [str(torch_server.port), str(embedded.endpoint.port)]
+    text = subprocess.check_output([sys.executable, "-c", TORCH_CLIENT, *ports], timeout=120)
+    assert text == b"b'vw' 2 5 b'many/299' True False False 301 True\n" * 2
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "::1"])
@@ -342,6 +353,12 @@ def test_etcd_over_tls(tmp_path):
         assert store.compare_set("key", None, b"1") == b"1"
         with pytest.raises(RendezvousError, match="cert and key"):
             EtcdStore(Endpoint.parse(endpoint), "/tls", **tls)
+        for torchs in (
+            {"ca_cert": cert, "ssl_cert": cert, "ssl_cert_key": key},
+            {"cacert": cert, "cert": cert, "key": key},
+        ):
+            with join_alone(f"etcd-v2://{endpoint}?{urlencode(torchs)}") as handler:
+                assert handler.next_rendezvous().world_size == 1
 
 
 def join_alone(url):

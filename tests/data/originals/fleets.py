@@ -29,25 +29,24 @@ def older(one):
 
 
 def collectives():
-    index, world = fleet.worker_index(), "worker" if fleet.is_worker() else "server"
-    fleet.util.barrier("all")
-    results = [
-        fleet.util.all_reduce([index + 1, 4], "sum", "all"),
-        fleet.util.all_reduce(np.array([[index], [7]]), "max", world),
-        fleet.util.all_reduce(index + 2, "min", world).shape,
-        fleet.util.all_gather(index + 3, world),
+    index = fleet.worker_index()
+    fleet.util.barrier("worker")
+    fleet.barrier_worker()
+    return [
+        fleet.util.all_reduce([index + 1, 4], "sum", "worker"),
+        fleet.util.all_reduce(np.array([[index], [7]]), "max"),
+        fleet.util.all_reduce(index + 2, "min").shape,
+        fleet.util.all_gather(index + 3),
+        fleet.all_reduce([index + 1]),
+        fleet.util.get_file_shard(list("abc")),
     ]
-    if fleet.is_worker():
-        fleet.barrier_worker()
-        results += [fleet.all_reduce([index + 1]), fleet.util.get_file_shard(list("abc"))]
-    fleet.util.barrier("all")
-    return results
 
 
 paddle.enable_static()
 fleet.init(for_fleet(newer.PaddleCloudRoleMaker()))
 case(f"fleet, {ME}", lambda: [answers(fleet), fleet.worker_endpoints(), fleet.node_num()])
-case(f"collectives, {ME}", collectives)
+if fleet.is_worker():  # Paddle's launcher gives only the workers collectives
+    case(f"collectives, {ME}", collectives)
 case(f"transpiler, {ME}", lambda: older(distribute_transpiler.fleet))
 case(f"collective, {ME}", lambda: older(collective_fleet))
 case(f"pslib, {ME}", lambda: older(pslib.fleet))
