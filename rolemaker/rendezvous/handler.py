@@ -50,6 +50,9 @@ RendezvousInfo.__init__ = _in_either_order(RendezvousInfo.__init__)  # type: ign
 class RendezvousHandler(ABC):
     """One member's side of a rendezvous. A context manager that shuts down at the end."""
 
+    use_agent_store = False
+    """Torch asks this. The launcher's children always start a store of their own."""
+
     _backend_and_run_id = ("", "")  # noted by whoever makes the handler
 
     @abstractmethod
@@ -85,11 +88,6 @@ class RendezvousHandler(ABC):
     def get_run_id(self) -> str:
         """The job's id."""
         return self._backend_and_run_id[1]
-
-    @property
-    def use_agent_store(self) -> bool:
-        """Torch asks this. The launcher's children always start a store of their own."""
-        return False
 
     def __enter__(self: _Self) -> _Self:
         return self

@@ -51,7 +51,6 @@ def test_the_groups_of_an_mpi_subclass_follow_its_roles(tmp_path):
         assert (job.plan.roles, job.world.rank_of("server")) == (("worker", "server", "worker"), 1)
         assert (job.worker_num(), job.server_num(), job.role_id()) == (2, 1, job.rank // 2)
         assert job.group(job.role).all_gather(job.rank) == ([1] if job.is_server() else [0, 2])
-        job.generate_role()
         assert job.early.allreduce(1) == job.all_reduce(1) == 3
     """
     assert_quiet(mpirun(3, write_script(tmp_path, source)))

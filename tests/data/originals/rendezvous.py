@@ -101,8 +101,9 @@ def dynamic():
     while not (waiting := first.num_nodes_waiting()):
         time.sleep(0.05)
     results += [waiting, sorted([use_store(first.next_rendezvous()), newcomer.result()])]
-    results += [first.num_nodes_waiting(), second.shutdown(), first.is_closed()]
-    return [*results, kind_of_error(first.next_rendezvous), first.shutdown()]
+    results += [first.num_nodes_waiting(), second.shutdown()]
+    time.sleep(1.1)  # torch keeps what it has read for a second
+    return [*results, first.is_closed(), kind_of_error(first.next_rendezvous), first.shutdown()]
 
 
 def lonely():
@@ -137,7 +138,8 @@ for option in ({"read_timeout": 0}, {"store_type": "other"}, {"is_host": "maybe"
     bad = params("c10d", endpoint="127.0.0.1:0", **option)
     case(f"c10d {option}", lambda bad=bad: REGISTRY.create_handler(bad))
 case("static", static)
-case("dynamic", dynamic)
+# While torch shares its store, an old member never tells a newcomer the master's address.
+case("dynamic", dynamic, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
 case("lonely", lonely)
 
 LOCAL = {"backend": "c10d", "endpoint": "127.0.0.1:0"}
