@@ -12,6 +12,7 @@ from rolemaker.cluster import torch
 from rolemaker.errors import ConfigError
 from rolemaker.launch.config import flag_of
 from rolemaker.roles.endpoint import Endpoint
+from rolemaker.roles.plan import is_mere_label
 from rolemaker.settings import variable
 
 
@@ -56,7 +57,7 @@ _MEETING: dict[str, Callable[[str], Any]] = {
 _READERS: dict[str, Callable[[str], Any]] = {
     **_MEETING,
     "nproc_per_node": process_count,
-    "role": torch.as_role,
+    "role": lambda text: text if is_mere_label(text) else torch.as_role(text),
     "max_restarts": int,
     "log_dir": str,
     "module": _zero_or_one,

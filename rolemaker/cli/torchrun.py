@@ -85,7 +85,8 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
 def _meeting(options: dict[str, Any]) -> dict[str, Any]:
     backend = (options.get("rdzv_backend") or "static").lower()
     endpoint, master = options.get("rdzv_endpoint"), options.get("master_addr")
-    most = str(options.get("nnodes", 1)).rpartition(":")[2].strip()
+    least, _, most = (part.strip() for part in str(options.get("nnodes", 1)).partition(":"))
+    most = "1" if options.get("standalone") and least == "1" else most or least
     if not is_count(most):
         return {}  # the config will object
     changes: dict[str, Any] = {}
@@ -95,7 +96,7 @@ def _meeting(options: dict[str, Any]) -> dict[str, Any]:
         changes["rdzv_conf"] = {"any_rank": True} | options.get("rdzv_conf", {})
         if options["node_rank"] >= int(most):
             changes["node_rank"] = None
-    if options.get("rdzv_backend") == "static":
+    if options.get("rdzv_backend") == "static" or options.get("standalone"):
         changes["nnodes"] = most
     if int(most) == 1 and master and (is_dynamic or endpoint):
         if not network.is_own(Endpoint.parse(master, need_port=False).host):

@@ -32,7 +32,8 @@ def shortened(
     movable = (name for name in LISTS if name in variables or name in PADDLES_LISTS)
     moved = [name for name in movable if len(env.get(name, "")) >= max(1, int(limit))]
     log_dir, trainer = variable("PADDLE_LOG_DIR", env), count("PADDLE_TRAINER_ID", env)
-    if not folder and log_dir and trainer is not None and (moved or PATH_VARIABLE not in env):
+    is_paddles_call = not variables and PATH_VARIABLE not in env  # which always gets a file
+    if not folder and log_dir and trainer is not None and (moved or is_paddles_call):
         os.makedirs(log_dir, exist_ok=True)
         path = Path(log_dir, f"backup_env.{trainer}.json").absolute()
     elif moved:

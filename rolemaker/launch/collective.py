@@ -4,6 +4,7 @@ import signal
 from typing import Any
 
 from rolemaker._util.keywords import also_named
+from rolemaker.errors import LaunchError
 from rolemaker.launch.config import LaunchConfig
 from rolemaker.launch.launcher import Launcher
 from rolemaker.launch.paddle_launcher import PaddleLauncher, TrainerProc
@@ -17,27 +18,37 @@ class CollectiveLauncher:
     stops at the end.
     """
 
+    report = ""
+    """After ``watch``, the root cause of a failure."""
+
+    _launcher: Launcher | PaddleLauncher = PaddleLauncher(None)  # with nothing to watch or stop
+
     @also_named(args="config")
     def __init__(self, config: LaunchConfig | Any) -> None:
         self.config = self.args = config
-        self.report = ""
-        """After ``watch``, the root cause of a failure."""
-        is_ours = isinstance(config, LaunchConfig)
-        self._launcher = Launcher(config) if is_ours else PaddleLauncher(config)
-
-    @property
-    def procs(self) -> list[TrainerProc]:
+        self.procs: list[TrainerProc] = []
         """The children, each with ``proc`` (a ``Popen``), ``rank``, ``local_rank`` and ``cmd``."""
-        if isinstance(self._launcher, PaddleLauncher):
-            return self._launcher.procs
-        return [
-            TrainerProc(child.process.popen, child.rank, local_rank, child.process.command)
-            for local_rank, child in enumerate(self._launcher.started)
-        ]
+        if isinstance(config, LaunchConfig):
+            self._launcher = Launcher(config)
 
     def launch(self) -> None:
         """Meet the other nodes, and start this node's processes."""
+        if isinstance(self._launcher, PaddleLauncher):
+            if any(each.proc.poll() is None for each in self._launcher.procs):
+                raise LaunchError("This launcher's processes still run. Call stop() first.")
+            self._launcher.stop()
+            self._launcher = PaddleLauncher(self.args)
         self._launcher.launch()
+        self._list_procs()
+
+    def _list_procs(self) -> None:
+        if isinstance(self._launcher, PaddleLauncher):
+            self.procs = self._launcher.procs
+        else:
+            self.procs = [
+                TrainerProc(child.process.popen, child.rank, local_rank, child.process.command)
+                for local_rank, child in enumerate(self._launcher.started)
+            ]
 
     def watch(self, timeout: float | None = None) -> int | None:
         """The job's exit status, or None if it still runs after ``timeout`` seconds.
@@ -47,6 +58,7 @@ class CollectiveLauncher:
         """
         status = self._launcher.watch(None if timeout is None else seconds(timeout))
         self.report = self._launcher.report
+        self._list_procs()  # a restart replaces them
         return status
 
     def stop(self) -> None:

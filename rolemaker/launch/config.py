@@ -148,6 +148,11 @@ def local_roles(config: LaunchConfig) -> list[str] | None:
     return roles or None
 
 
+def label_of(config: LaunchConfig) -> str:
+    """What torchrun would call this node's processes."""
+    return "default" if config.role is None else config.role
+
+
 def streams_of(config: LaunchConfig, option: str, local_rank: int) -> int:
     """The bits that ``--tee`` or ``--redirects`` gives one process: 1 stdout, 2 stderr."""
     text = str(getattr(config, option)).replace(" ", "")

@@ -13,6 +13,7 @@ from rolemaker.launch.children import Children, Failure
 from rolemaker.launch.config import (
     LaunchConfig,
     command_line,
+    label_of,
     local_roles,
     local_size,
     master_of,
@@ -73,7 +74,8 @@ class Generation:
                 for _ in range(local_size(config) + 2)
             ]
             *ports, torch_port, paddle_port = (holder.getsockname()[1] for holder in holders)
-            if self._params.max_nodes == 1 and (stated := master_of(config).port):
+            stated, meeting = master_of(config).port, network_endpoint(self._params)
+            if self._params.max_nodes == 1 and stated and stated != (meeting and meeting.port):
                 torch_port = paddle_port = stated
             masters, roles = [torch_port, paddle_port], local_roles(config)
             offer = NodeInfo(
@@ -84,7 +86,7 @@ class Generation:
                 roles,
                 terms_of(config),
                 restarts_used,
-                config.role or "default",
+                label_of(config),
             )
             info.store.set(f"offers/{info.rank}", encode(offer._asdict()))
             offers = [

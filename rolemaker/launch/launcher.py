@@ -169,6 +169,8 @@ class Launcher:
         return self._interruption or Verdict()
 
     def stop(self) -> None:
+        if self._status is None and self._children:
+            self.report, self._status = "the launcher was stopped.", 128 + signal.SIGTERM
         try:
             self._end_generation()
         finally:

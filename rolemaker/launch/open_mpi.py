@@ -7,6 +7,7 @@ from rolemaker.errors import ConfigError
 from rolemaker.launch.config import (
     LaunchConfig,
     command_line,
+    label_of,
     local_roles,
     local_size,
     master_of,
@@ -16,6 +17,7 @@ from rolemaker.launch.placement import runs_of
 from rolemaker.mpi import launcher
 from rolemaker.net import network
 from rolemaker.rendezvous.registry import BUILT_IN
+from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.layout import Layout, Place
 from rolemaker.roles.plan import Plan
 
@@ -71,7 +73,7 @@ def torchruns_variables(config: LaunchConfig) -> dict[str, str]:
     if not _is_one_role(config):
         return {}
     host, port = master_of(config)
-    host = config.local_addr or host or network.LOOPBACK
+    host = Endpoint.parse(config.local_addr or host or network.LOOPBACK, need_port=False).host
     with network.hold_port(host) as holder:
         port = port or holder.getsockname()[1]
     sizes = ("ROLEMAKER_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE")
@@ -81,7 +83,7 @@ def torchruns_variables(config: LaunchConfig) -> dict[str, str]:
             ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), 0
         ),
         "GROUP_WORLD_SIZE": 1,
-        "ROLE_NAME": (local_roles(config) or [config.role or "default"])[0],
+        "ROLE_NAME": (local_roles(config) or [label_of(config)])[0],
         "MASTER_ADDR": host,
         "MASTER_PORT": port,
         "TORCHELASTIC_RUN_ID": config.rdzv_id,

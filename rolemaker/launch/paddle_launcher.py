@@ -16,7 +16,8 @@ from typing import IO, Any
 from rolemaker._util import gpus
 from rolemaker._util.polling import looks
 from rolemaker._util.text import split_list
-from rolemaker.cluster.detection import without_identity
+from rolemaker.cluster import mpirun
+from rolemaker.cluster import own as own_source
 from rolemaker.errors import ConfigError, LaunchError
 from rolemaker.launch.config import LaunchConfig, local_size
 from rolemaker.launch.process import ChildProcess, terminate_all
@@ -54,8 +55,6 @@ class PaddleLauncher:
         return getattr(self._args, name, None)
 
     def launch(self) -> None:
-        if self._children:
-            raise LaunchError("This launcher's processes have been started. Call stop() first.")
         if self._option("enable_auto_mapping") or self._option("backend") in ("bkcl", "heter"):
             raise ConfigError(
                 "Paddle's auto mapping, XPUs and heter mode need Paddle's own launcher. Use that, "
@@ -68,7 +67,6 @@ class PaddleLauncher:
         size = len(devices) or self._option("nproc_per_node")
         size = local_size(LaunchConfig(script, nproc_per_node=size))  # which checks both
         endpoints, first = self._endpoints(size)
-        self.procs, self.report = [], ""
         try:
             shared = self._shared_variables(endpoints, devices or [[]] * size)
             for local_rank, own_gpus in enumerate(devices or [[]] * size):
@@ -146,9 +144,7 @@ class PaddleLauncher:
     def _start(
         self, command: list[str], variables: dict[str, str], rank: int, local_rank: int
     ) -> None:
-        env = without_identity(os.environ)
-        for proxy in ("http_proxy", "https_proxy"):  # Paddle's own rendezvous would go through it
-            env.pop(proxy, None)
+        env = {name: value for name, value in os.environ.items() if _is_passed_on(name)}
         log = offset = None
         if log_dir := self._option("log_dir"):
             path = Path(log_dir, f"workerlog.{local_rank}")
@@ -160,6 +156,8 @@ class PaddleLauncher:
         self.procs.append(TrainerProc(child.popen, rank, local_rank, command, log, offset))
 
     def watch(self, timeout: float | None) -> int | None:
+        if not self.procs:
+            raise LaunchError("Nothing has been launched. Call launch() first.")
         for _ in looks(timeout or 0):
             codes = [each.proc.poll() for each in self.procs]
             self._show_first_log()
@@ -190,3 +188,9 @@ class PaddleLauncher:
             child.send_signal(number)
 
     interrupt = send_signal
+
+
+def _is_passed_on(name: str) -> bool:
+    """Not a proxy, as in Paddle, nor what would make a child take itself for this process."""
+    is_identity = own_source.SOURCE.owns(name) or mpirun.SOURCE.owns(name)
+    return not is_identity and name not in ("http_proxy", "https_proxy")

@@ -69,7 +69,7 @@ class ProcessContext:
         }
         self._mark = descendants.new_mark()
         self._cleanup = contextlib.ExitStack()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._proc: subprocess.Popen[bytes] | None = None
         weakref.finalize(self, self._cleanup.close)
 
     def start(self) -> None:
@@ -81,7 +81,7 @@ class ProcessContext:
             env = backup_file.shortened(
                 self._env, self._variables, self._rank, self._backup_dir, self._cleanup
             )
-            self._process = subprocess.Popen(
+            self._proc = subprocess.Popen(
                 self.command,
                 env=descendants.with_mark(env, self._mark),
                 stdin=subprocess.DEVNULL,
@@ -93,26 +93,26 @@ class ProcessContext:
     @property
     def pid(self) -> int | None:
         """The child's process id, once started."""
-        return self._process.pid if self._process else None
+        return self._proc.pid if self._proc else None
 
     def alive(self) -> bool:
         """Whether the child has started and not ended."""
-        return self._process is not None and self._process.poll() is None
+        return self._proc is not None and self._proc.poll() is None
 
     def exit_code(self) -> int | None:
         """The child's status, or minus the signal that ended it; None until it ends."""
-        return self._process.poll() if self._process else None
+        return self._proc.poll() if self._proc else None
 
     def wait(self, timeout: float | None = None) -> int | None:
         """The ``exit_code()`` once the child ends, or None after ``timeout`` seconds."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            return self._process.wait(timeout) if self._process else None
+            return self._proc.wait(timeout) if self._proc else None
         return None
 
     def send_signal(self, number: int) -> None:
         """Signal the child alone, if it is alive."""
-        if self._process:
-            self._process.send_signal(number)
+        if self._proc:
+            self._proc.send_signal(number)
 
     def terminate(self, force: bool = False, max_retry: int | None = None) -> bool:
         """SIGTERM to the child and its descendants, and SIGKILL after ``grace`` seconds (with
@@ -146,8 +146,8 @@ class ChildProcess(ProcessContext):
 
     @property
     def popen(self) -> "subprocess.Popen[bytes]":
-        assert self._process
-        return self._process
+        assert self._proc
+        return self._proc
 
     def remove_files(self) -> None:
         self._cleanup.close()

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from rolemaker.launch.config import LaunchConfig, streams_of
+from rolemaker.launch.config import LaunchConfig, label_of, streams_of
 from rolemaker.launch.console import Console
 
 _NAMES = {1: "stdout", 2: "stderr"}  # each descriptor is also its bit in --tee and --redirects
@@ -69,6 +69,6 @@ class Router:
         config = self._config
         template = os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
         text = string.Template(template or "[${role_name}${local_rank}]:").safe_substitute(
-            role_name=config.role or "default", rank=rank, local_rank=local_rank
+            role_name=label_of(config), rank=rank, local_rank=local_rank
         )
         return os.fsencode(text) if config.prefix else b""

@@ -39,6 +39,7 @@ class MPIRoleMaker(RoleMakerBase):
 
     def assign(self) -> tuple[Plan, int]:
         self._check_not_closed()
+        self._given_comm = vars(self).get("_comm", self._given_comm)  # Paddle's field for it
         context = self._context = self._context or self._context_over_comm()
         try:
             if context.size == 1 and self._given_comm is None and not connect.has_mpi_world():

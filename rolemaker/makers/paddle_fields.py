@@ -1,7 +1,8 @@
-"""Paddle's way to state roles: a ``generate_role()`` that sets fields such as ``_role``.
+"""Paddle's way to state roles: fields such as ``_role``, which a subclass's ``generate_role`` sets.
 
-Until a field is set, it shows what ``assign()`` gave. The queries answer from the fields, and the
-plan follows them until the processes have met.
+A field that has not been set shows what a built-in ``assign()`` gave. The queries answer from the
+fields, and the plan follows them until the processes have met. A subclass that has an ``assign()``
+of its own is in rolemaker's form, and for it the fields decide nothing.
 """
 
 import contextlib
@@ -17,14 +18,14 @@ from rolemaker.makers.maker import RoleMaker
 from rolemaker.roles.plan import Plan, Role, role_name
 from rolemaker.settings import Settings
 
-_NODE_TYPES: dict[str, int] = {Role.SERVER: 0, Role.WORKER: 1, Role.XPU: 2}
-LISTS = {  # in the world's order
+LISTS: dict[str, str] = {  # in the world's order
     Role.WORKER: "_worker_endpoints",
     Role.SERVER: "_server_endpoints",
     Role.XPU: "_xpu_endpoints",
     Role.COORDINATOR: "_coordinator_endpoints",
 }
-_ROLE_FIELDS = ("_role", "_node_type", "_current_id", "_trainers_num", *LISTS.values())
+_NODE_TYPES: dict[str, int] = {Role.SERVER: 0, Role.WORKER: 1, Role.XPU: 2}
+_ROLE_QUERIES = {Role.SERVER: "is_server", Role.XPU: "is_heter_worker", Role.WORKER: "is_worker"}
 
 
 class Field:
@@ -45,24 +46,32 @@ class _RoleField:
 
     def __set_name__(self, owner: object, name: str) -> None:
         self._name = name
+        _ROLE_FIELDS[name] = self
 
     def __get__(self, maker: "PaddleFields | None", owner: object = None) -> Any:
         if maker is None:
             return self
-        stated = vars(maker)
-        if self._name not in stated and not maker._is_stating:
-            maker._fill_fields()
-        if self._name in stated:
-            return stated[self._name]
-        known = maker._assignment or maker._assigned_plan
-        value = self.read(*known) if known else copy.copy(self.blank)
-        if maker._is_stating and isinstance(value, list) and not maker._context:
-            stated[self._name] = value  # the subclass may append to it
+        maker._take_up_changed_lists()
+        if self._name in vars(maker):
+            return vars(maker)[self._name]
+        if maker._is_stating and not (maker._has_called_base or maker._given_plan):
+            value = copy.copy(self.blank)
+        else:
+            value = maker._field_value(self._name)
+        if isinstance(value, list) and self._name not in vars(maker):  # it may be appended to
+            shown = vars(maker).setdefault("_shown_lists", {})
+            if self._name not in shown or shown[self._name][0] != value:
+                shown[self._name] = value, list(value)
+            return shown[self._name][0]
         return value
 
     def __set__(self, maker: "PaddleFields", value: object) -> None:
         vars(maker)[self._name] = value
+        vars(maker).get("_shown_lists", {}).pop(self._name, None)
         maker._forget_plan()
+
+
+_ROLE_FIELDS: dict[str, _RoleField] = {}
 
 
 def _listed(role: str) -> _RoleField:
@@ -70,6 +79,11 @@ def _listed(role: str) -> _RoleField:
         return list(filter(None, (plan.endpoints[rank] for rank in plan.ranks(role))))
 
     return _RoleField(read, [])
+
+
+def is_ours(method: object) -> bool:
+    """As opposed to a subclass's override."""
+    return getattr(method, "__module__", "").startswith("rolemaker.makers.")
 
 
 def _stating(method: Callable[..., Any], is_generate_role: bool) -> Callable[..., Any]:
@@ -86,7 +100,7 @@ def _stating(method: Callable[..., Any], is_generate_role: bool) -> Callable[...
                 if is_outermost and "_settings" not in vars(maker):  # Paddle needs no super call
                     RoleMaker.__init__(maker, Settings.read())
                 if is_outermost and maker._has_stated and not had_stated:
-                    maker._take_up_fields()
+                    maker._regroup()
             finally:
                 maker._is_stating = not is_outermost
         return result
@@ -106,19 +120,27 @@ class PaddleFields(RoleMaker):
     _role_is_generated: Any = Field(
         lambda self: self._has_stated if self._own_generate_role else bool(self._assigned_plan)
     )
+    _is_collective = False
 
-    _own_generate_role = ""  # the name of that method, in a subclass that has one
+    # What kind of class this is
+    _has_assign = _has_own_assign = False
+    _own_generate_role = ""  # the name of that method, in a subclass in Paddle's form
     _has_mpis_ranks = False  # so each process need only state its own role
-    _is_stating = _has_stated = _is_regrouped = False
-    _assigned_plan: tuple[Plan, int] | None = None  # what the class's own ``assign()`` gave
+
+    # How far it has come
+    _given_plan: tuple[Plan, int] | None = None  # by the arguments, as in the user-defined makers
+    _assigned_plan: tuple[Plan, int] | None = None  # what ``assign()`` gave
+    _is_stating = _has_stated = _has_called_base = _is_regrouped = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        for name in ("_generate_role", "generate_role"):  # a subclass's own may call the other
-            if not _is_ours(method := getattr(cls, name, PaddleFields.generate_role)):
+        cls._has_assign = cls.assign is not PaddleFields.assign
+        cls._has_own_assign = not is_ours(cls.assign)
+        for name in () if cls._has_own_assign else ("_generate_role", "generate_role"):
+            if not is_ours(method := getattr(cls, name, PaddleFields.generate_role)):
                 cls._own_generate_role = name
                 setattr(cls, name, _stating(method, is_generate_role=True))
-        if cls._own_generate_role and not _is_ours(cls.__init__):
+        if cls._own_generate_role and not is_ours(cls.__init__):
             cls.__init__ = _stating(cls.__init__, is_generate_role=False)  # type: ignore[method-assign]
 
     def __init__(self, settings: Settings) -> None:
@@ -130,94 +152,98 @@ class PaddleFields(RoleMaker):
             )
         super().__init__(settings)
 
+    # The fields
+
+    def _field_value(self, name: str) -> Any:
+        """Generating on demand, as a query does."""
+        self._fill_fields()
+        if name in vars(self) and not self._has_own_assign:
+            return vars(self)[name]
+        known, field = self._known_plan, _ROLE_FIELDS[name]
+        return field.read(*known) if known else copy.copy(field.blank)
+
     @property
-    def _has_assign(self) -> bool:
-        return type(self).assign is not PaddleFields.assign
+    def _known_plan(self) -> tuple[Plan, int] | None:
+        return self._assignment or self._assigned_plan or self._given_plan
+
+    def _stated_fields(self) -> dict[str, Any]:
+        """Those that have been set to something other than their blank values."""
+        fields = {} if self._has_own_assign else _ROLE_FIELDS
+        return {k: v for k, v in vars(self).items() if k in fields and v != fields[k].blank}
+
+    def _take_up_changed_lists(self) -> None:
+        for name, (shown, as_it_was) in list(vars(self).get("_shown_lists", {}).items()):
+            if shown != as_it_was:
+                setattr(self, name, shown)
+
+    def _role_in_fields(self) -> str | None:
+        role, stated = self._field_value("_role"), self._stated_fields()
+        if "_node_type" in stated and "_role" not in stated:
+            return next((k for k, v in _NODE_TYPES.items() if v == stated["_node_type"]), None)
+        if role is None:
+            return Role.WORKER if self._is_collective else None
+        return role_name(role)
 
     # Generating
 
     def generate_role(self) -> None:
         """Work out the roles, unless done. Any query does this on demand."""
-        if self._has_assign:
+        self._run_own_generate_role()
+        self._has_called_base = True
+        if self._has_assign and not self._assigned_plan:
             self._generated()
-        self._fill_fields()
         self._role_is_generated = True
-
-    def _stated_fields(self) -> dict[str, Any]:
-        """The fields that have been set to something other than their blank values."""
-        blank = {name: vars(PaddleFields)[name].blank for name in _ROLE_FIELDS}
-        return {k: v for k, v in vars(self).items() if k in blank and v != blank[k]}
 
     def _run_own_generate_role(self) -> None:
         if self._own_generate_role and not self._has_stated:
             with vars(self).get("_life") or contextlib.nullcontext():
                 if not (self._is_stating or self._has_stated):
                     getattr(self, self._own_generate_role)()
+        self._take_up_changed_lists()
+
+    @property
+    def _needs_assign(self) -> bool:
+        """Not if a subclass's ``generate_role`` has taken its place."""
+        if self._assigned_plan or not self._has_assign:
+            return False
+        is_replaced = self._own_generate_role and not self._has_called_base
+        return self._has_mpis_ranks or not (is_replaced and self._stated_fields())
 
     def _fill_fields(self) -> None:
-        """Generate as far as the queries need, which is less than a plan does."""
+        """Generate as far as the queries need, which may be less than a plan does."""
         self._run_own_generate_role()
-        if self._assignment or self._assigned_plan or not self._has_assign:
-            return
-        if not (self._own_generate_role and {"_role", "_node_type"} & self._stated_fields().keys()):
+        if self._needs_assign:
             self._generated()
 
     def _generated(self) -> tuple[Plan, int]:
         self._run_own_generate_role()
         return super()._generated()
 
-    def _forget_plan(self) -> None:
-        if self._assignment and not self._context:
-            self._assignment, self._groups = None, {}
-
-    def _take_up_fields(self) -> None:
-        """After the subclass's ``generate_role``. A collective, if the processes have met."""
-        self._forget_plan()
-        if self._has_mpis_ranks:
-            self.connect()
-        if self._is_connected and self.world.size == self.size:
-            limit = self._settings.join_timeout
-            roles = self.world.all_gather(self._stated_role(), timeout=limit)
-            if tuple(roles) != self.plan.roles:
-                # The subclass may hold a communicator of the earlier groups, so they stay open.
-                self._groups = {f"earlier {key}": group for key, group in self._groups.items()}
-                self._is_regrouped = True
-                self._adopt_plan(
-                    self._connected_context(), Plan(roles, self.plan.endpoints), self.rank
-                )
-
-    def _new_group(self, name: str, key: str, members: Sequence[int]) -> Group:
-        unused_key = f"stated {key}" if self._is_regrouped else key
-        return self._groups.setdefault(key, super()._new_group(name, unused_key, members))
-
     # The plan
 
     def _checked_assignment(self) -> tuple[Plan, int]:
-        is_replaced = self._has_stated and {"_role", "_node_type"} & self._stated_fields().keys()
-        if (
-            self._has_assign
-            and not self._assigned_plan
-            and (self._has_mpis_ranks or not is_replaced)
-        ):
-            self._assigned_plan = super()._checked_assignment()
-            for name in (vars(self).keys() - self._stated_fields().keys()) & set(_ROLE_FIELDS):
-                del vars(self)[name]  # Paddle's generate_role would have filled it in
-        if self._assigned_plan and (
-            self._context or not self._fields_differ_from(*self._assigned_plan)
-        ):
-            return self._assigned_plan
+        if self._needs_assign or self._has_own_assign:
+            self._assigned_plan = assigned = super()._checked_assignment()
+            is_generating = self._has_called_base or not self._own_generate_role
+            if is_generating and not (self._given_plan or self._has_own_assign):
+                for name, field in _ROLE_FIELDS.items():  # as Paddle's generate_role sets them
+                    if field.read(*assigned) != field.blank:
+                        vars(self).pop(name, None)
+        if known := self._assigned_plan:
+            stated = self._stated_fields().items()
+            if self._context or all(v == _ROLE_FIELDS[k].read(*known) for k, v in stated):
+                return known
         return PaddleFields.assign(self)
 
-    def _fields_differ_from(self, plan: Plan, rank: int) -> bool:
-        fields = vars(PaddleFields)
-        stated = vars(self).keys() & _ROLE_FIELDS
-        return any(vars(self)[name] != fields[name].read(plan, rank) for name in stated)
+    def _forget_plan(self) -> None:
+        if self._assignment and not (self._context or self._has_own_assign):
+            self._assignment, self._groups = None, {}
 
     def assign(self) -> tuple[Plan, int]:
         """The job's plan, and this process's rank in it. By default, what the fields state."""
         role, index = self._stated_role(), self._answer_to("role_id")
         count = self._answer_to("worker_num")
-        listed = {name: getattr(self, field) for name, field in LISTS.items()}
+        listed = {name: self._field_value(field) for name, field in LISTS.items()}
         listed[Role.WORKER] = self._answer_to("get_trainer_endpoints") or [None] * count
         listed[Role.SERVER] = self._answer_to("get_pserver_endpoints") or []
         if count != len(listed[Role.WORKER]):
@@ -242,24 +268,32 @@ class PaddleFields(RoleMaker):
         return answer() if callable(answer) else answer  # in Paddle, _worker_num may be a number
 
     def _stated_role(self) -> str:
-        queries = {Role.SERVER: "is_server", Role.XPU: "is_heter_worker", Role.WORKER: "is_worker"}
-        for role, query in queries.items():
+        for role, query in _ROLE_QUERIES.items():
             if self._answer_to(query):
                 return role
-        if self._role_in_fields() in (None, *queries):
+        other = self._role_in_fields()
+        if other is None or other in _ROLE_QUERIES:
             raise ConfigError(
                 f"{type(self).__name__}.generate_role() gave this process no role. Set _role to "
                 "Role.WORKER or Role.SERVER, or override is_worker() and is_server()."
             )
-        return role_name(self._role)
+        return other
 
-    def _role_in_fields(self) -> str | None:
-        self._fill_fields()
-        stated = self._stated_fields()
-        if "_node_type" in stated and "_role" not in stated:
-            return next((k for k, v in _NODE_TYPES.items() if v == stated["_node_type"]), None)
-        return None if self._role is None else role_name(self._role)
+    def _regroup(self) -> None:
+        """After a subclass's ``generate_role``. If the processes have met, they compare roles."""
+        if self._has_called_base and not {"_role", "_node_type"} & self._stated_fields().keys():
+            return  # it only wraps ours, so others may run a class that does not
+        if self._has_mpis_ranks:
+            self.connect()
+        if self._is_connected and self.world.size == self.size:
+            limit = self._settings.join_timeout
+            roles = self.world.all_gather(self._stated_role(), timeout=limit, name="generate_role")
+            if tuple(roles) != self.plan.roles:
+                # The subclass may hold a communicator of the earlier groups, so they stay open.
+                self._groups = {f"earlier {key}": group for key, group in self._groups.items()}
+                self._is_regrouped, plan = True, Plan(roles, self.plan.endpoints)
+                self._adopt_plan(self._connected_context(), plan, self.rank)
 
-
-def _is_ours(method: object) -> bool:
-    return getattr(method, "__module__", "").startswith("rolemaker.makers.")
+    def _new_group(self, name: str, key: str, members: Sequence[int]) -> Group:
+        unused_key = f"stated {key}" if self._is_regrouped else key
+        return self._groups.setdefault(key, super()._new_group(name, unused_key, members))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle.distributed.fleet.base.role_maker import RoleMakerBase as FleetBase
-from paddle.incubate.distributed.fleet.role_maker import RoleMakerBase as IncubateBase
+from paddle.incubate.distributed.fleet import role_maker as incubate
 
 from rolemaker.bootstrap import connect
 from rolemaker.settings import variable
@@ -13,18 +13,25 @@ from rolemaker.settings import variable
 
 def view_of(maker: Any) -> object:
     """An instance of Paddle's base classes that shares all its state with ``maker``."""
-    if isinstance(maker, FleetBase) and isinstance(maker, IncubateBase):
+    if isinstance(maker, FleetBase) and isinstance(maker, incubate.RoleMakerBase):
         return maker
     kind: Any = type(maker)
+    # The older fleets act differently for these two.
+    names = {"MPISymmetricRoleMaker", "HeterRoleMaker"} & {each.__name__ for each in kind.__mro__}
+    older: Any = getattr(incubate, min(names, default="RoleMakerBase"))
 
-    class ForFleet(kind, FleetBase, IncubateBase):  # type: ignore[misc]
+    class ForFleet(kind, FleetBase, older):  # type: ignore[misc]
         def generate_role(self) -> None:
             maker._fill_fields()
             # A server may make no further call, yet the workers cannot connect without it.
-            if _are_others_coming(self._is_collective):
+            if connect.has_mpi_world() or variable("PADDLE_WITH_GLOO") in ("1", "2"):
                 maker.connect()
 
-        _generate_role = generate_role
+        def _generate_role(self) -> None:
+            self.generate_role()
+            if self._is_collective and paddle.in_dynamic_mode():
+                maker.connect()  # before Paddle takes the port at which the processes meet
+
         _generated = staticmethod(maker._generated)  # so that no answer below shapes the plan
 
         def _all_reduce(self, *arguments: Any, **keywords: Any) -> Any:
@@ -44,12 +51,3 @@ def view_of(maker: Any) -> object:
     view: object = object.__new__(ForFleet)
     view.__dict__ = vars(maker)
     return view
-
-
-def _are_others_coming(is_collective: bool) -> bool:
-    """Whether an MPI launcher has started them, or Paddle itself would now wait for them."""
-    return (
-        connect.has_mpi_world()
-        or variable("PADDLE_WITH_GLOO") in ("1", "2")
-        or (is_collective and paddle.in_dynamic_mode())
-    )

@@ -12,9 +12,10 @@ from rolemaker._util.text import split_list
 from rolemaker.cluster.paddle import WORDS
 from rolemaker.collectives.group import Group
 from rolemaker.collectives.ops import ReduceOp
-from rolemaker.makers.maker import RoleMaker, chosen_group
+from rolemaker.errors import ConfigError
+from rolemaker.makers.maker import RoleMaker
 from rolemaker.makers.paddle_fields import Field
-from rolemaker.makers.paddle_queries import PaddleQueries
+from rolemaker.makers.paddle_queries import PaddleQueries, is_called_from
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.plan import Role
 from rolemaker.settings import count, variable
@@ -42,7 +43,7 @@ def _alias(name: str) -> Any:
     """A method that calls the one named, so that it follows a subclass's override."""
 
     def method(self: object) -> Any:
-        return getattr(self, name)()
+        return getattr(PaddleForms, name)(self) if is_called_from(name) else getattr(self, name)()
 
     method.__doc__ = f"Paddle's name for ``{name}()``."
     return method
@@ -63,8 +64,6 @@ def _numbers_in(name: str) -> tuple[int, ...]:
 class PaddleForms(PaddleQueries):
     """The part of ``RoleMakerBase`` that exists for Paddle's callers."""
 
-    _is_collective = False
-
     def for_fleet(self) -> Any:
         """This role maker as an object that Paddle's ``fleet.init`` accepts. Imports Paddle."""
         from rolemaker.makers.paddle_fleet import view_of
@@ -75,7 +74,7 @@ class PaddleForms(PaddleQueries):
 
     def barrier_all(self) -> None:
         """A barrier of all processes."""
-        self.world.barrier()
+        self._paddles_group("all").barrier()
 
     _barrier_all = barrier_all
     all_gather = also_named(input="x")(RoleMaker.all_gather)
@@ -87,16 +86,36 @@ class PaddleForms(PaddleQueries):
 
     def all_reduce_worker(self, input: Any, output: Any, mode: ReduceOp = "sum") -> None:
         """Reduce over the workers into ``output``. On another role it warns and returns."""
-        if workers := self._if_member(Role.WORKER, warn_of="all_reduce_worker"):
-            _reduce_into(workers, input, output, mode)
+        if self._if_member(Role.WORKER, warn_of="all_reduce_worker"):
+            self._all_reduce(input, output, mode)
 
     def _if_member(self, *roles: str, warn_of: str = "") -> Group | None:
         self.connect()  # the members cannot connect without this process
+        if self._answer_to("is_worker") != (self.role == Role.WORKER):
+            warnings.warn(
+                f"is_worker() disagrees with the groups, in which this is {self.role} "
+                f"{self.role_rank}. To change them, set _role in generate_role().",
+                stacklevel=3,
+            )
         if self.role in roles:
-            return self.group(*roles)
+            return self._paddles_group(*roles)
         if warn_of:
             warnings.warn(f"{warn_of} does nothing on {self.role} {self.role_rank}", stacklevel=3)
         return None
+
+    def _paddles_group(self, *roles: str) -> Group:
+        """Paddle would use the communicator in a field, so one of another size is an error."""
+        group = self.group(*roles)
+        fields: dict[object, str] = {("all",): "_comm", (self.role,): "_node_type_comm"}
+        field = fields.get(roles, "_heter_comm")
+        size = getattr(vars(self).get(field), "size", group.size)
+        if size != group.size:
+            raise ConfigError(
+                f"{field} was set to a communicator of {size}, but the group {group.name!r} has "
+                f"{group.size} members. Call that communicator itself or, for a job on a part of "
+                "MPI's world, pass comm= to MPIRoleMaker."
+            )
+        return group
 
     def _barrier_among(self, *roles: str) -> None:
         if group := self._if_member(*roles):
@@ -116,13 +135,13 @@ class PaddleForms(PaddleQueries):
 
     def _barrier(self, comm_world: str = "worker") -> None:
         if comm_world == "all":
-            self.world.barrier()
+            PaddleForms.barrier_all(self)
         else:
             self._barrier_among(comm_world)
 
     @also_named(input="obj")
     def _all_gather(self, obj: Any, comm_world: str = "all") -> Any:
-        return chosen_group(self, comm_world).all_gather(obj)
+        return self._paddles_group(comm_world).all_gather(obj)
 
     def _worker_gather(self, obj: Any) -> Any:
         workers = self._if_member(Role.WORKER)
@@ -136,8 +155,8 @@ class PaddleForms(PaddleQueries):
         if isinstance(output, str):
             output, mode, comm_world = None, output, comm_world if mode == "sum" else mode
         if output is None:
-            return chosen_group(self, comm_world).all_reduce(input, mode)
-        _reduce_into(self.group(self.role), input, output, mode)
+            return self._paddles_group(comm_world).all_reduce(input, mode)
+        _reduce_into(self._paddles_group(self.role), input, output, mode)
         return None
 
     # Communicators. Reading one connects.

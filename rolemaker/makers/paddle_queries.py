@@ -1,51 +1,65 @@
 """The queries that have Paddle's names. As there, they answer from the fields."""
 
+import sys
+
 from rolemaker.errors import ConfigError
-from rolemaker.makers.paddle_fields import LISTS, PaddleFields
+from rolemaker.makers.paddle_fields import LISTS, PaddleFields, is_ours
 from rolemaker.roles.plan import Role
+
+
+def is_called_from(name: str) -> bool:
+    """Whether a method of this name called the caller. A subclass may define either spelling of a
+    query by the other, which then must not call back."""
+    return sys._getframe(2).f_code.co_name == name
 
 
 class PaddleQueries(PaddleFields):
     @property
     def role(self) -> str:
         """This process's role, such as "worker"."""
-        return super().role if self._has_assign or self._assignment else self._stated_role()
+        if self._has_assign or self._assignment:
+            return super().role
+        return self._role_in_fields() or self._stated_role()  # known even if the job is not
 
     @property
     def role_rank(self) -> int:
         """This process's index within its role."""
         return super().role_rank if self._has_assign or self._assignment else self.role_id()
 
+    def _has_role(self, role: str) -> bool:
+        return (self.role if self._has_own_assign else self._role_in_fields()) == role
+
     def is_worker(self) -> bool:
         """Whether this process is a worker."""
-        return self._role_in_fields() == Role.WORKER
+        return self._has_role(Role.WORKER)
 
     def is_server(self) -> bool:
         """Whether this process is a server."""
-        return self._role_in_fields() == Role.SERVER
+        return self._has_role(Role.SERVER)
 
     def is_xpu(self) -> bool:
         """Whether this process is an XPU (Paddle's heterogeneous worker)."""
-        return self._role_in_fields() == Role.XPU
+        return self._has_role(Role.XPU)
 
     def worker_index(self) -> int:
         """This process's index within its role, whichever that is, as in Paddle."""
-        self._fill_fields()
-        index: int = self._current_id
-        return index
+        index: int = self._field_value("_current_id")
+        is_planned = self._assignment and "_current_id" not in self._stated_fields()
+        return self.role_rank if is_planned else index
 
     server_index = worker_index
 
     def role_id(self) -> int:
         """``worker_index()`` on a worker, and otherwise ``server_index()``."""
-        index: int = self._answer_to(
-            "worker_index" if self._answer_to("is_worker") else "server_index"
-        )
+        query = "worker_index" if self._answer_to("is_worker") else "server_index"
+        if self._has_own_assign or is_called_from(query):
+            return PaddleQueries.worker_index(self)
+        index: int = self._answer_to(query)
         return index
 
     def is_first_worker(self) -> bool:
         """Whether this process is worker 0."""
-        return bool(self._answer_to("is_worker") and self._answer_to("worker_index") == 0)
+        return bool(self._answer_to("is_worker") and self.role_id() == 0)
 
     def is_first_xpu(self) -> bool:
         """Whether this process is XPU 0."""
@@ -53,9 +67,13 @@ class PaddleQueries(PaddleFields):
 
     def worker_num(self) -> int:
         """The number of workers."""
-        self._fill_fields()
-        count: int = self._trainers_num or len(self._answer_to("get_trainer_endpoints"))
-        if not count and self._trainers_num is None:
+        count: int | None = self._field_value("_trainers_num")
+        is_followed = not (self._has_own_assign or is_called_from("_worker_num"))
+        if is_followed and not is_ours(getattr(self, "_worker_num")):  # noqa: B009
+            count = self._answer_to("worker_num")
+        if count is None:
+            count = len(self._answer_to("get_trainer_endpoints")) or None
+        if count is None:
             raise ConfigError(
                 f"{type(self).__name__} does not say how many workers there are. In its "
                 "generate_role(), set _worker_endpoints or _trainers_num."
@@ -80,21 +98,17 @@ class PaddleQueries(PaddleFields):
 
     def _count_of_role(self, role: str) -> int:
         listed = self._endpoints_of(role)
-        known = (
-            None
-            if LISTS[role] in self._stated_fields()
-            else self._assignment or self._assigned_plan
-        )
+        known = None if LISTS[role] in self._stated_fields() else self._known_plan
         return len(known[0].ranks(role) if known else listed)
 
     def _endpoints_of(self, role: str) -> list[str]:
-        self._fill_fields()
-        listed: list[str] = getattr(self, LISTS[role])
+        listed: list[str] = self._field_value(LISTS[role])
         return listed
 
     def to_string(self) -> str:
         """This process's role and index, and the job's endpoints, on one line."""
         return (
-            f"role: {self._role_in_fields()}, current_id: {self._current_id}, worker_endpoints: "
-            f"{self._worker_endpoints}, server_endpoints: {self._server_endpoints}"
+            f"role: {self._role_in_fields()}, current_id: {self._field_value('_current_id')}, "
+            f"worker_endpoints: {self.get_trainer_endpoints()}, "
+            f"server_endpoints: {self.get_pserver_endpoints()}"
         )

@@ -18,6 +18,10 @@ from rolemaker.store.errors import RendezvousTimeoutError
 _STAMP = 16  # characters
 
 
+class _StoreTimeout(RendezvousTimeoutError, RuntimeError):
+    """Torch raises a ``RuntimeError`` for this."""
+
+
 class AsTorchsHandler(RendezvousHandler):
     def __init__(self, handler: RendezvousHandler, params: RendezvousParameters) -> None:
         self._handler, self._params = handler, params
@@ -116,7 +120,7 @@ class AsTorchsStore:
         for _ in looks(timeout.total_seconds()):
             if (value := _unstamped(self._store.get(key))) is not None:
                 return value
-        raise RendezvousTimeoutError(
+        raise _StoreTimeout(
             f"No member set {key!r} within {timeout.total_seconds():g} s. Look at their logs."
         )
 

@@ -72,7 +72,7 @@ class DynamicRendezvous(RendezvousHandler):
             raise ConfigError("A range of ranks needs static membership. Give one rank, or none.")
         self._whole_store, self._store = store, PrefixStore(store, job_prefix(params.run_id))
         self._params, self._rank = params, params.rank
-        note_request(self, params)
+        note_request(self, params.backend, params.run_id)
         self._is_closed = False
         self._interval = params.get_as_seconds("keep_alive_interval", 2)
         self._most_missed = params.get_as_seconds("keep_alive_max_attempt", 5)
@@ -147,7 +147,7 @@ class DynamicRendezvous(RendezvousHandler):
             )
             # Stated ranks are given up only to go on without a member that was lost.
             has_gap = any((member["rank"] or 0) >= len(members) for member in members)
-            is_due = is_due and (has_survivors or not has_gap)
+            is_due = is_due and (has_survivors or not has_gap or params.get("any_rank"))
             if is_due and all([self._is_alive(member["id"]) for member in members]):  # noqa: C419
                 return _Record(record.generation, "running", _ranked(members, record.expected))
         return dataclasses.replace(record, members=members)

@@ -8,7 +8,6 @@ from numbers import Integral
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from rolemaker.rendezvous.parameters import RendezvousParameters
 from rolemaker.store.base import Store
 
 _Self = TypeVar("_Self", bound="RendezvousHandler")
@@ -96,8 +95,8 @@ class RendezvousHandler(ABC):
         self.shutdown()
 
 
-def note_request(handler: RendezvousHandler, params: RendezvousParameters) -> None:
-    vars(handler)["_backend_and_run_id"] = params.backend, params.run_id
+def note_request(handler: RendezvousHandler, backend: str, run_id: str) -> None:
+    vars(handler)["_backend_and_run_id"] = backend, run_id
 
 
 def job_prefix(run_id: str) -> str:

@@ -1,7 +1,6 @@
 """Rendezvous handlers by name."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 from rolemaker._util import plugins
@@ -9,7 +8,8 @@ from rolemaker.errors import ConfigError
 from rolemaker.rendezvous import backends
 from rolemaker.rendezvous.as_torch import AsTorchsHandler
 from rolemaker.rendezvous.dynamic import DynamicRendezvous
-from rolemaker.rendezvous.from_torch import TorchHandler, as_our_errors, is_in_torchs_form
+from rolemaker.rendezvous.foreign_calls import ForeignCalls
+from rolemaker.rendezvous.from_torch import TorchHandler, is_in_torchs_form
 from rolemaker.rendezvous.handler import RendezvousHandler, note_request
 from rolemaker.rendezvous.parameters import RendezvousParameters
 from rolemaker.rendezvous.static import StaticRendezvous
@@ -54,13 +54,13 @@ class RendezvousHandlerRegistry:
         return AsTorchsHandler(handler, params) if is_built_in else handler
 
     def _create(self, params: RendezvousParameters) -> RendezvousHandler:
-        name = params.backend.lower()
+        name, run_id = params.backend.lower(), params.run_id  # the creator may change them
         handler = (self._registry.get(name) or self._unregistered(name))(params)
         if isinstance(handler, RendezvousHandler):
-            note_request(handler, params)
+            note_request(handler, name, run_id)
         elif not is_in_torchs_form(handler):
             raise ConfigError(f"The backend {name!r} gave {handler!r}. Return a RendezvousHandler.")
-        if handler.get_backend().lower() != name:
+        if is_in_torchs_form(handler) and handler.get_backend().lower() != name:
             raise _WrongBackend(
                 f"The backend {name!r} gave a handler of {handler.get_backend()!r}. Have its "
                 "get_backend() return the name that it is registered under."
@@ -84,8 +84,20 @@ class _WithPlugins(RendezvousHandlerRegistry):
     def _unregistered(self, name: str) -> Any:
         torchs = plugins.names(TORCHS_ENTRY_POINTS)
         if name in torchs and name not in plugins.names(ENTRY_POINTS):
-            return plugins.load(TORCHS_ENTRY_POINTS, name)()  # its entry point returns the creator
+            return _load_torchs_plugin(name)
         return plugins.load(ENTRY_POINTS, name, [*self._registry, *torchs])
+
+
+def _load_torchs_plugin(name: str) -> Any:
+    """As the plugin imports torch, torch tries to load the half-imported plugin, and logs that."""
+    import logging
+
+    logger = logging.getLogger("torch.distributed.elastic.rendezvous.registry")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        return plugins.load(TORCHS_ENTRY_POINTS, name)()  # its entry point returns the creator
+    finally:
+        logger.disabled = was_disabled
 
 
 rendezvous_handler_registry = _WithPlugins()
@@ -101,18 +113,31 @@ def register(name: str, factory: RendezvousHandlerCreator) -> None:
 get_rendezvous_handler = rendezvous_handler_registry.create_handler  # torch has it in this module
 
 
+_create = rendezvous_handler_registry._create  # noqa: SLF001
+
+
 def make_handler(params: RendezvousParameters) -> RendezvousHandler:
     """A handler of the backend that ``params`` names. This may wait for its store to come up."""
-    handler = rendezvous_handler_registry._create(params)  # noqa: SLF001
-    return handler if isinstance(handler, RendezvousHandler) else TorchHandler(handler, params)
+    handler = _create(params)
+    return handler if isinstance(handler, RendezvousHandler) else _in_our_form(handler, params)
 
 
 def handler_for_job(params: RendezvousParameters) -> RendezvousHandler:
     """The same, but sure to answer in our own form."""
-    is_foreign = is_torchs_plugin(params.backend)
-    with as_our_errors(f"The backend {params.backend!r}") if is_foreign else nullcontext():
-        handler = rendezvous_handler_registry._create(params)  # noqa: SLF001
-    return TorchHandler(handler, params) if is_in_torchs_form(handler) else handler
+    if not is_torchs_plugin(params.backend):
+        return _in_our_form(_create(params), params)
+    calls = ForeignCalls(params.backend)
+    return _in_our_form(calls.call(_create, params), params, calls)
+
+
+def _in_our_form(
+    handler: RendezvousHandler, params: RendezvousParameters, calls: ForeignCalls | None = None
+) -> RendezvousHandler:
+    if is_in_torchs_form(handler):
+        return TorchHandler(handler, params, calls or ForeignCalls(params.backend))
+    if calls:
+        calls.close()
+    return handler
 
 
 def is_torchs_plugin(name: str) -> bool:

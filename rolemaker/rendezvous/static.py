@@ -39,7 +39,7 @@ class StaticRendezvous(RendezvousHandler):
     def __init__(self, store: Store, params: RendezvousParameters) -> None:
         self._whole_store, self._store = store, PrefixStore(store, job_prefix(params.run_id))
         self._params, self._is_closed = params, False
-        note_request(self, params)
+        note_request(self, params.backend, params.run_id)
         rank = range(params.max_nodes) if params.rank is None else params.rank
         self._ranks = rank if isinstance(rank, range) else range(rank, rank + 1)
         self._round: dict[str, Any] = {}

@@ -40,8 +40,8 @@ def role_name(role: object) -> str:
 
 def is_mere_label(role: object) -> bool:
     """Whether this is text that cannot have been meant as a role, such as ``node3:``."""
-    name = clean(role).lower() if isinstance(role, str) else ""
-    return bool(name) and (name in _GROUP_NAMES or not re.fullmatch(_NAME, name))
+    name = clean(role).lower() if isinstance(role, str) else None
+    return name is not None and (name in _GROUP_NAMES or not re.fullmatch(_NAME, name))
 
 
 @lru_cache(maxsize=256)

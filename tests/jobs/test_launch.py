@@ -16,6 +16,7 @@ from support import (
     eventually,
     execute,
     execute_all,
+    free_port,
     is_mpich,
     is_running,
     succeeded,
@@ -323,6 +324,24 @@ def test_watching_with_a_time_limit(tmp_path):
         (tmp_path / "go").touch()
         eventually(lambda: launcher.watch(0) is not None)
         assert launcher.watch() == 0
+    (tmp_path / "go").unlink()
+    with CollectiveLauncher(LaunchConfig([script], max_restarts=int(is_mpich()))) as launcher:
+        launcher.launch()
+    assert launcher.watch() == 143
+
+
+def test_children_do_not_get_the_port_that_the_launchers_store_holds(tmp_path):
+    source = "import socket; socket.socket().bind(('127.0.0.1', int(os.environ['MASTER_PORT'])))"
+    port = free_port()
+    meeting = [
+        "--master_port",
+        port,
+        "--rdzv_backend",
+        "c10d",
+        "--rdzv_endpoint",
+        f"localhost:{port}",
+    ]
+    succeeded(launch(*meeting, write_script(tmp_path, source)))
 
 
 def test_ctrl_z_stops_and_resumes_all_descendants(tmp_path):

@@ -103,3 +103,24 @@ def test_bad_args_are_refused_before_anything_starts(options, message):
     with pytest.raises(ConfigError, match=message):
         launcher.launch()
     assert launcher.procs == []
+
+
+def test_a_subclass_that_only_wraps_generate_role_may_run_on_some_ranks(tmp_path):
+    source = """
+    from mpi4py import MPI
+
+    class Wrapping(rolemaker.MPISymmetricRoleMaker):
+        def generate_role(self):
+            super().generate_role()
+
+    job = Wrapping() if MPI.COMM_WORLD.rank else rolemaker.MPISymmetricRoleMaker()
+    job.generate_role()
+    assert job.all_gather(job.rank) == [0, 1]
+    job._node_type_comm = MPI.COMM_WORLD
+    try:
+        job._all_reduce([1], [0])
+    except rolemaker.ConfigError as error:
+        sys.exit("_node_type_comm was set to a communicator of 2" not in str(error))
+    sys.exit("it was ignored")
+    """
+    assert_quiet(mpirun(2, write_script(tmp_path, source)))

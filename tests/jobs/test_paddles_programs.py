@@ -43,7 +43,7 @@ def test_role_makers(tmp_path):
         "no server list": ({"worker_num": 2}, "no list of servers"),
         "unlisted server": ({"server_index": 1}, "is not in the list"),
     }
-    compare(*results(tmp_path, "role_makers.py"), 29, "paddle.md", differences)
+    compare(*results(tmp_path, "role_makers.py"), 31, "paddle.md", differences)
 
 
 def test_mpi_role_makers(tmp_path):

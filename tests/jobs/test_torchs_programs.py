@@ -77,7 +77,7 @@ LINES = {
         " --local-ranks-filter 0,1,2 --monitor-interval 0.5 --shutdown-timeout 5"
     ],
     "restart": [
-        "--standalone --nnod=1 --nproc-per-node=2 --max_restarts 2 --master-addr 10.77.0.3"
+        "--standalone --role '' --nnod=1:1 --nproc-per-node=2 --max_restarts 2 --master-addr 10.77.0.3"
         " --node-rank 4 --virtual-local-rank --event-log-handler null"
         " --signals-to-handle SIGTERM,SIGUSR1"
     ],
@@ -90,6 +90,9 @@ LINES = {
         "--nnodes 2 --node-rank 0 --rdzv-backend c10d --rdzv-conf store_type=tcp,read_timeout=90"
     ]
     * 2,
+    "a gap in the node ranks": [
+        "--nnodes 1:2 --node-rank 1 --rdzv-backend c10d --rdzv-conf last_call_timeout=0"
+    ],
     "file store": [
         "--nnodes 2:2 --rdzv-backend c10d --rdzv-endpoint LOGS.store --rdzv-conf store_type=file"
         " --run-path --no-python"
@@ -144,6 +147,7 @@ def test_a_job_on_a_plugin_of_torchrun_restarts_and_has_a_world(tmp_path):
     lines = [[*LAUNCH, *plugin_line(tmp_path, n, "--max-restarts", 1), script] for n in range(2)]
     outcomes = execute_all([(line, env) for line in lines], 200)
     assert "".join(map(succeeded, outcomes)).count("total 3") == 3
+    assert "partially initialized" not in outcomes[0].stderr
     (tmp_path / "shut down 0").unlink()  # one node, with no endpoint, and the used store
     succeeded(execute([*LAUNCH, "--rdzv-backend", "folder", ROOT / "tests/data/sums.py"], env, 200))
     assert (tmp_path / "shut down 0").exists()
@@ -161,3 +165,14 @@ def test_a_lost_node_is_noticed_on_a_plugin_of_torchrun(tmp_path):
         lost.process.kill()
         outcome = kept.outcome(60)
     assert (outcome.status, "stopped answering" in outcome.stderr) == (1, True)
+
+
+def test_a_launcher_that_waits_inside_a_plugin_of_torchrun_can_be_stopped(tmp_path):
+    line = [*LAUNCH, *plugin_line(tmp_path, 0), WORKER]  # it waits for rank 0's address
+    with ProcessSet() as crew:
+        waiting = crew.start(
+            list(map(str, line)), environment({"PYTHONPATH": ORIGINALS / "plugin"})
+        )
+        eventually((tmp_path / "store").exists, 200)
+        waiting.process.terminate()
+        assert waiting.outcome(30).status == 143

@@ -139,16 +139,15 @@ def test_the_plan_follows_the_fields():
     assert (maker.is_server(), maker.rank, maker.servers.members) == (True, 4, (3, 4))
 
 
-def test_a_subclass_with_assign_may_also_wrap_generate_role():
+def test_in_a_subclass_with_assign_the_fields_decide_nothing():
     class Own(rolemaker.RoleMakerBase):
-        calls = 0
-
         def assign(self):
-            return Plan(["judge", "worker"]), 0
+            self._trainers_num = 1
+            return Plan(["judge", "worker", "worker"]), 2
 
-        def generate_role(self):
-            self.calls += 1
-            super().generate_role()
+        def worker_index(self):
+            return self.role_id() + 10
 
     maker = Own()
-    assert (maker.role, maker.worker_num(), maker._role, maker.calls) == ("judge", 1, "judge", 1)
+    assert (maker.size, maker.worker_num(), maker.worker_index()) == (3, 2, 11)
+    assert maker._trainers_num == 1

@@ -102,3 +102,13 @@ def test_the_orphan_of_a_child_that_has_ended_is_killed(tmp_path):
     eventually(lambda: orphan.name() == "sleep")
     child.terminate()
     assert not is_running(orphan.pid)
+
+
+def test_variables_reach_paddles_log_folder_only_with_a_list_that_has_to_move(tmp_path):
+    env = {"PADDLE_LOG_DIR": str(tmp_path), "PADDLE_TRAINER_ID": "2", "TOKEN": "x"}
+    long = {"TRAINER_IP_PORT_LIST": "a:1," * 40_000}
+    for variables, files in (({"KEY": "x"}, []), (long, ["backup_env.2.json"])):
+        child = ProcessContext("/bin/true", env, variables=variables)
+        child.start()
+        assert (child.wait(60), os.listdir(tmp_path)) == (0, files)
+    assert json.loads((tmp_path / files[0]).read_text()) == long | {"PADDLE_TRAINER_ID": "2"}

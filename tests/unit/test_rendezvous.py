@@ -2,6 +2,7 @@ import contextlib
 import datetime
 import os
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,7 @@ from rolemaker.rendezvous import (
     register,
     rendezvous_handler_registry,
 )
+from rolemaker.rendezvous.foreign_calls import ForeignCalls
 from rolemaker.rendezvous.parameters import parse_url
 from rolemaker.rendezvous.registry import is_backend
 
@@ -298,3 +300,23 @@ def test_counting_in_torchs_way_loses_nothing(tmp_path):
         assert sorted(total for each in sums for total in each) == list(range(1, 81))
         store.set_timeout(datetime.timedelta(seconds=0.1))
         assert isinstance(caught(store.get, "absent"), RendezvousTimeoutError)
+
+
+def test_a_handler_may_pass_its_parameters_on_to_another_backend(tmp_path):
+    def alias(params):
+        params.backend, params.endpoint = "file", str(tmp_path)
+        return get_rendezvous_handler(params)
+
+    register("alias", alias)
+    with get_rendezvous_handler(RendezvousParameters("alias", "", "job", 1, 1)) as handler:
+        assert (handler.get_backend(), handler.next_rendezvous().rank) == ("alias", 0)
+
+
+def test_a_foreign_call_that_never_returns_is_given_up():
+    calls, release = ForeignCalls("mine"), threading.Event()
+    assert "'mine' has stopped answering" in str(caught(calls.call, release.wait, limit=0.2))
+    assert isinstance(caught(calls.call, int), RendezvousError)  # at once, though it has no limit
+    release.set()
+    eventually(lambda: caught(calls.call, int) is None)
+    assert isinstance(caught(calls.call, int, "x"), ConfigError)
+    calls.close()

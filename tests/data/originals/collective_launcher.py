@@ -57,6 +57,6 @@ def launched(statuses, *options):
     return [*results, variables, (folder / "endpoints.log").read_text()]
 
 
-case("success", lambda: launched("0 0"), FLAGS_START_PORT="7300")
+case("success", lambda: launched("0 0"), FLAGS_START_PORT="7300", PADDLE_MASTER="passed:1")
 case("failure", lambda: launched("-1 3"), FLAGS_START_PORT="7300")
 case("no script", lambda: CollectiveLauncher(object()).procs)

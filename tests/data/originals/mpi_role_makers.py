@@ -15,7 +15,7 @@ class OneServer(role_maker.MPIRoleMaker):
             self._node_type = int(self._get_rank() != 1)
             self._node_type_comm = self._comm.Split(self._node_type)
             self._current_id = self._node_type_comm.Get_rank()
-            self._server_endpoints = [f"{self._get_ips()[1]}:7000"]
+            self._server_endpoints.append(f"{self._get_ips()[1]}:7000")
             self._role_is_generated = True
 
     def is_worker(self):
@@ -34,6 +34,15 @@ class OneServer(role_maker.MPIRoleMaker):
 
     def all_gather(self, input):
         return self._all_gather(input)
+
+
+class Averaging(role_maker.MPISymmetricRoleMaker):
+    def _all_reduce(self, input, output, mode="sum"):
+        super()._all_reduce(input, output, mode)
+        output /= self.worker_num()
+
+    def worker_num(self):
+        return self._worker_num()
 
 
 def use(maker):
@@ -57,7 +66,7 @@ def reduced(maker):
     return own, workers, maker.worker_num(), maker._server_num(), maker._proc_per_node
 
 
-symmetric, own = role_maker.MPISymmetricRoleMaker(), OneServer()
+symmetric, own = Averaging(), OneServer()
 rank = own.kept.Get_rank()
 case(f"symmetric {rank}", lambda: [use(symmetric), reduced(symmetric)])
-case(f"subclass {rank}", lambda: [use(own), own.kept.allreduce(1)])
+case(f"subclass {rank}", lambda: [use(own), own.kept.allreduce(1), own._server_endpoints[0][-5:]])

@@ -94,6 +94,19 @@ class FromOwnVariables(role_maker.PaddleCloudRoleMaker):
         self._role_is_generated = True
 
 
+class WithDefaults(role_maker.PaddleCloudRoleMaker):
+    def __init__(self):
+        super().__init__()
+        self._current_id, self._trainers_num = 0, 1
+        self._worker_endpoints.extend(WORKERS)
+
+
+class Next(role_maker.UserDefinedRoleMaker):
+    def generate_role(self):
+        self._current_id += 1
+        self._worker_num = 8
+
+
 class Newer(newer.RoleMakerBase):
     def _generate_role(self):
         self._role, self._current_id, self._worker_endpoints = newer.Role.WORKER, 1, WORKERS
@@ -109,6 +122,7 @@ class Neither(role_maker.RoleMakerBase):
 def replaced_list():
     maker = made(role_maker.PaddleCloudRoleMaker())
     maker._worker_endpoints = WORKERS
+    maker._server_endpoints.append("127.0.0.1:7102")
     return answers(maker)
 
 
@@ -139,6 +153,8 @@ case("stated in __init__", lambda: answers(StatedInInit()))
 case("changed after super", lambda: answers(Shifted()), **PS)
 case("from own variables", lambda: answers(FromOwnVariables()), MY_ID="1")
 case("newer subclass", lambda: answers(new_made(Newer()), "_is_worker _get_trainer_endpoints"))
+case("defaults in __init__", lambda: answers(made(WithDefaults())), **PS)
+case("fields from the arguments", lambda: answers(made(Next(1, Role.WORKER, 3, SERVERS))))
 case("replaced list", replaced_list, **PS)
 case("ps worker", cloud(QUERIES + " _trainers_num _current_id _server_endpoints"), **PS)
 case("ps server", cloud(), **SERVER)
