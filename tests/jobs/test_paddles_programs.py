@@ -12,11 +12,11 @@ from support import LAUNCH, execute, execute_all, mpirun, need, succeeded, write
 _SETUP = 'ip link set lo up && hostname localhost && exec "$@"'
 LOOPBACK_ONLY = ["unshare", "--net", "--uts", "sh", "-c", _SETUP, "sh"]
 
-pytestmark = pytest.mark.usefixtures("mpich", "in_tmp_path")
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 @pytest.fixture(autouse=True)
-def paddle():
+def paddle(mpich):
     need(importlib.util.find_spec("paddle"), "paddlepaddle")
 
 
@@ -67,7 +67,7 @@ def test_the_four_fleets_under_paddles_launcher(hosts, tmp_path):
 
 def test_process_context(tmp_path):
     differences = {
-        "force": ([-9], "`terminate(force=True)`"),
+        "force": ([-9, False], "`terminate(force=True)`"),
         "timeout": (None, "`TimeoutExpired`"),
         "closing": (False, "closes `out` and `err`"),
         "saved names": (["PADDLE_TRAINER_ID"], "the whole environment"),

@@ -15,11 +15,11 @@ from rolemaker.testing.processes import ProcessSet
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 WORKER = ORIGINALS / "worker.py"
 
-pytestmark = pytest.mark.usefixtures("mpich", "in_tmp_path")
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 @pytest.fixture(autouse=True)
-def torch():
+def torch(mpich):
     need(importlib.util.find_spec("torch"), "torch")
 
 
@@ -77,9 +77,9 @@ LINES = {
         " --local-ranks-filter 0,1,2 --monitor-interval 0.5 --shutdown-timeout 5"
     ],
     "restart": [
-        "--standalone --role '' --nnod=1:1 --nproc-per-node=2 --max_restarts 2 --master-addr 10.77.0.3"
-        " --node-rank 4 --virtual-local-rank --event-log-handler null"
-        " --signals-to-handle SIGTERM,SIGUSR1"
+        "--standalone --role '' --nnod=1:1 --nproc-per-node=2 --max_restarts 2"
+        " --master-addr 10.77.0.3 --node-rank 4 --virtual-local-rank"
+        " --event-log-handler null --signals-to-handle SIGTERM,SIGUSR1"
     ],
     "static": [
         f"--nnodes 2 --master_port 7600 --node_rank {node} --nproc_per_node {node + 1}"
@@ -91,7 +91,7 @@ LINES = {
     ]
     * 2,
     "a gap in the node ranks": [
-        "--nnodes 1:2 --node-rank 1 --rdzv-backend c10d --rdzv-conf last_call_timeout=0"
+        "--nnodes 1:2 --node-rank 1 --rdzv-backend c10d --rdzv-conf last_call_timeout=1"
     ],
     "file store": [
         "--nnodes 2:2 --rdzv-backend c10d --rdzv-endpoint LOGS.store --rdzv-conf store_type=file"

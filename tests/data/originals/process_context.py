@@ -67,12 +67,12 @@ def moved(name, value=LONG, **variables):
 
 def ended(command=("sh", "-c", "echo up; exec sleep 600"), group=True, **keywords):
     child = Run().running(list(command), group=group)
-    states = [bool(child.terminate(**keywords))]
-    if keywords.get("force") or not states[0]:
-        child.wait(60)
-        return [child.exit_code()]
-    child.terminate(force=True, max_retry=0)
-    return states
+    is_alive = child.terminate(**keywords)
+    if command is STUBBORN and not keywords.get("force"):
+        child.terminate(force=True, max_retry=0)
+        return is_alive
+    child.wait(60)
+    return [child.exit_code(), child.terminate()]
 
 
 def timed_out():
