@@ -103,7 +103,7 @@ def _free_endpoint(context: Context, plan: Plan, held: contextlib.ExitStack) -> 
     address = network.own_address(shared_with_other_hosts=is_spread)
     stated = {Endpoint.parse(text).port for text in plan.endpoints if text}
     while True:
-        port = held.enter_context(network.hold_port(address)).getsockname()[1]
+        port = network.free_port(address, held)
         if port not in stated:
             return str(Endpoint(address, port))
 

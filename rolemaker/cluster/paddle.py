@@ -9,7 +9,7 @@ from rolemaker.cluster.variables import Variables, c10d_url
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.plan import Plan, Role
 
-WORDS: dict[str, str] = {Role.WORKER: "TRAINER", Role.SERVER: "PSERVER", Role.XPU: "XPU"}
+TRAINING_ROLES: dict[str, str] = {Role.WORKER: "TRAINER", Role.SERVER: "PSERVER", Role.XPU: "XPU"}
 _ROLE = ("TRAINING_ROLE", "PADDLE_TRAINING_ROLE", "PADDLE_ROLE")
 _ROLE_WORDS = ("TRAINER", "PSERVER", "HETER_TRAINER", "HETER", "XPU", "COORDINATOR")
 _ID, _COUNT, _WORKERS = "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ENDPOINTS"
@@ -115,6 +115,11 @@ def _index_in(found: Variables, role: str, listed: list[str]) -> int | None:
     fix = f"Set {own_id}, or correct" if own_id else "Correct"
     found.problem(f"POD_IP:PADDLE_PORT {seen} {found.evidence[f'{role}s']}. {fix} them.")
     return None
+
+
+def training_role(role: str) -> str:
+    """The value of ``TRAINING_ROLE`` for one of our roles."""
+    return TRAINING_ROLES.get(role, role.upper())
 
 
 def as_collective(env: Mapping[str, str]) -> tuple[Mapping[str, str], str | None]:

@@ -69,11 +69,9 @@ class Generation:
         config, info = self._config, self.info
         address = self._address()
         with contextlib.ExitStack() as held:  # so that no port is picked twice
-            holders = [
-                held.enter_context(network.hold_port(address))
-                for _ in range(local_size(config) + 2)
-            ]
-            *ports, torch_port, paddle_port = (holder.getsockname()[1] for holder in holders)
+            *ports, torch_port, paddle_port = (
+                network.free_port(address, held) for _ in range(local_size(config) + 2)
+            )
             stated, meeting = master_of(config).port, network_endpoint(self._params)
             if self._params.max_nodes == 1 and stated and stated != (meeting and meeting.port):
                 torch_port = paddle_port = stated

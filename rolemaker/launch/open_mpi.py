@@ -74,8 +74,6 @@ def torchruns_variables(config: LaunchConfig) -> dict[str, str]:
         return {}
     host, port = master_of(config)
     host = Endpoint.parse(config.local_addr or host or network.LOOPBACK, need_port=False).host
-    with network.hold_port(host) as holder:
-        port = port or holder.getsockname()[1]
     sizes = ("ROLEMAKER_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE")
     values = {
         **dict.fromkeys(sizes, local_size(config)),
@@ -85,7 +83,7 @@ def torchruns_variables(config: LaunchConfig) -> dict[str, str]:
         "GROUP_WORLD_SIZE": 1,
         "ROLE_NAME": (local_roles(config) or [label_of(config)])[0],
         "MASTER_ADDR": host,
-        "MASTER_PORT": port,
+        "MASTER_PORT": port or network.free_port(host),
         "TORCHELASTIC_RUN_ID": config.rdzv_id,
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }

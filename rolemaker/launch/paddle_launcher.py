@@ -67,9 +67,10 @@ class PaddleLauncher:
         size = len(devices) or self._option("nproc_per_node")
         size = local_size(LaunchConfig(script, nproc_per_node=size))  # which checks both
         endpoints, first = self._endpoints(size)
+        devices = devices or [[]] * size
         try:
-            shared = self._shared_variables(endpoints, devices or [[]] * size)
-            for local_rank, own_gpus in enumerate(devices or [[]] * size):
+            shared = self._shared_variables(endpoints, devices)
+            for local_rank, own_gpus in enumerate(devices):
                 rank, listed = first + local_rank, ",".join(own_gpus)
                 own = {
                     "PADDLE_TRAINER_ID": str(rank),
@@ -116,12 +117,7 @@ class PaddleLauncher:
             )
         start = count("FLAGS_START_PORT") or (_FIRST_PORT if len(hosts) > 1 else None)
         with contextlib.ExitStack() as held:  # so that no port is picked twice
-            ports = [
-                start + at
-                if start
-                else held.enter_context(network.hold_port(own[0])).getsockname()[1]
-                for at in range(size)
-            ]
+            ports = [start + at if start else network.free_port(own[0], held) for at in range(size)]
         endpoints = [str(Endpoint(host, port)) for host in hosts for port in ports]
         return endpoints, hosts.index(own[0]) * size
 

@@ -137,7 +137,7 @@ class Placement:
                 "PADDLE_LOCAL_SIZE": len(self.local_ranks),
                 "PADDLE_NNODES": len(self._offers),
             }
-        word = paddle.WORDS.get(plan.roles[rank], plan.roles[rank].upper())
+        word = paddle.training_role(plan.roles[rank])
         lists = {
             name: ",".join(self.endpoints[each] for each in plan.ranks(role))
             for name, role in (
@@ -147,9 +147,8 @@ class Placement:
             )
             if role in plan.counts
         }
-        own_id = (
-            {f"PADDLE_{word}_ID": plan.role_rank(rank)} if word in paddle.WORDS.values() else {}
-        )
+        has_id = word in paddle.TRAINING_ROLES.values()
+        own_id = {f"PADDLE_{word}_ID": plan.role_rank(rank)} if has_id else {}
         return {
             **lists,
             **own_id,

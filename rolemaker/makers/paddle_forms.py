@@ -9,7 +9,7 @@ import numpy as np
 
 from rolemaker._util.keywords import also_named
 from rolemaker._util.text import split_list
-from rolemaker.cluster.paddle import WORDS
+from rolemaker.cluster.paddle import training_role
 from rolemaker.collectives.group import Group
 from rolemaker.collectives.ops import ReduceOp
 from rolemaker.errors import ConfigError
@@ -201,7 +201,7 @@ class PaddleForms(PaddleQueries):
     _ip, _ips = _field_of("get_local_ip"), _field_of("_get_ips")
     _local_rank, _nodes_num = _field_of("_get_local_rank"), _field_of("_get_node_num")
     _cur_endpoint = _current_endpoint = _field_of("get_local_endpoint")
-    _training_role = Field(lambda self: WORDS.get(self.role, self.role.upper()))
+    _training_role = Field(lambda self: training_role(self.role))
     _non_distributed = Field(lambda self: self.size == 1)
     _with_coordinator = Field(lambda self: bool(self._get_coordinator_endpoints()))
     _local_device_ids = Field(lambda _: variable("PADDLE_LOCAL_DEVICE_IDS"))

@@ -32,10 +32,10 @@ class UserDefinedRoleMaker(RoleMakerBase):
             raise ConfigError(f"worker_num is {workers}. A job needs at least 1 worker.")
         roles = [Role.WORKER] * workers + [Role.SERVER] * len(servers)
         plan = Plan(roles, [None] * workers + list(servers))
-        self._stated = self._given_plan = plan, _rank_in(plan, name, current_id)
+        self._given_plan: tuple[Plan, int] = plan, _rank_in(plan, name, current_id)
 
     def assign(self) -> tuple[Plan, int]:
-        return self._stated
+        return self._given_plan
 
 
 class UserDefinedCollectiveRoleMaker(RoleMakerBase):
@@ -52,10 +52,10 @@ class UserDefinedCollectiveRoleMaker(RoleMakerBase):
         super().__init__(**options)
         workers = _endpoints("worker_endpoints", worker_endpoints)
         plan = Plan([Role.WORKER] * len(workers), workers)
-        self._stated = self._given_plan = plan, _rank_in(plan, Role.WORKER, current_id)
+        self._given_plan: tuple[Plan, int] = plan, _rank_in(plan, Role.WORKER, current_id)
 
     def assign(self) -> tuple[Plan, int]:
-        return self._stated
+        return self._given_plan
 
 
 def _endpoints(name: str, value: object) -> list[str]:

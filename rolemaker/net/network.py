@@ -108,6 +108,13 @@ def hold_port(address: str) -> socket.socket:
     return holder
 
 
+def free_port(address: str, held: contextlib.ExitStack | None = None) -> int:
+    """A port that is free for ``address``. With ``held``, nobody picks it until that closes."""
+    with contextlib.ExitStack() as own:
+        port: int = (held or own).enter_context(hold_port(address)).getsockname()[1]
+    return port
+
+
 def is_own(host: str) -> bool:
     """Whether ``host`` has an address of this host."""
     try:

@@ -128,7 +128,8 @@ class AsTorchsStore:
         """Apply ``change`` atomically, and return the value before it."""
         stored = self._store.get(key)
         while True:
-            old, new = _unstamped(stored), _stamped(change(_unstamped(stored)))
+            old = _unstamped(stored)
+            new = _stamped(change(old))
             if (stored := self._store.compare_set(key, stored, new)) == new:
                 return old
 

@@ -28,8 +28,7 @@ class RendezvousStoreInfo:
         keys = (RendezvousStoreInfo.MASTER_ADDR_KEY, RendezvousStoreInfo.MASTER_PORT_KEY)
         if rank == 0:
             host = local_addr or socket.getfqdn()
-            with network.hold_port(host) as holder:
-                port = server_port or holder.getsockname()[1]
+            port = server_port or network.free_port(host)
             for key, value in zip(keys, (host, port), strict=True):
                 store.set(key, str(value).encode())
         if isinstance(store, Store):
