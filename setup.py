@@ -13,6 +13,7 @@ core = Extension(
     extra_compile_args=[
         *("-std=gnu11", "-O3", "-g0", "-fvisibility=hidden"),
         "-ffp-contract=off",  # a fused multiply and add would round differently from NumPy
+        "-fno-math-errno",  # or a square root cannot be vector code
         "-fopenmp-simd",  # only the pragma for vector loops; it links nothing
     ],
     optional=True,  # without a compiler the install succeeds, and NumPy does the work

@@ -59,6 +59,16 @@ static inline void prefetch_to_write(const void *line) {
 #endif
 }
 
+/* The loader picks the version for the processor that it finds. */
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define KERNEL __attribute__((target_clones("avx2", "default"))) static void
+#else
+#define KERNEL static void
+#endif
+
+#define EACH(i, count) _Pragma("omp simd") for (size_t i = 0; i < (count); i++)
+#define LINE 64
+
 /* kernels.c */
 
 /* How a kernel treats the caches for one array. As in tuning.py, which has the reasons. */
@@ -88,6 +98,9 @@ typedef struct {
 
 void combine(const Combine *step, const Operand *arrays, size_t count, double divisor);
 PyObject *kernel_addresses(void);
+
+/* cast(into, values, address of a Cast), for aligned arrays of one size. */
+PyObject *cast(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 /* executor.c */
 
@@ -123,3 +136,45 @@ PyObject *view_by_dlpack(PyObject *capsule, PyObject *tensor, uint64_t *hash);
 /* packets.c */
 
 int add_packets(PyObject *module);
+
+/* rows.c and optimizers.c: the parameter server's loops */
+
+extern PyMethodDef row_functions[], optimizer_functions[];
+
+/* A user's array need not be aligned. */
+typedef int64_t Int __attribute__((aligned(1)));
+typedef float Float __attribute__((aligned(1)));
+typedef double Double __attribute__((aligned(1)));
+
+#define ROWS_AHEAD 16 /* how far a loop over scattered rows prefetches */
+
+static inline void prefetch_row(const void *row, size_t bytes) {
+    __builtin_prefetch(row);
+    for (size_t at = LINE; at < bytes && at < 4 * LINE; at += LINE)
+        __builtin_prefetch((const char *)row + at);
+    __builtin_prefetch((const char *)row + bytes - 1);
+}
+
+/* Whether these are all contiguous arrays. If not, an exception is set. */
+static inline bool are_arrays(PyObject *const *objects, Py_ssize_t count) {
+    for (Py_ssize_t at = 0; at < count; at++)
+        if (!PyArray_Check(objects[at]) || !PyArray_IS_C_CONTIGUOUS((PyArrayObject *)objects[at]))
+            return PyErr_SetString(PyExc_TypeError, "a contiguous array was expected"), false;
+    return true;
+}
+
+#define DATA(array) PyArray_DATA((PyArrayObject *)(array))
+#define SIZE(array) ((size_t)PyArray_SIZE((PyArrayObject *)(array)))
+#define ITEMSIZE(array) ((size_t)PyArray_ITEMSIZE((PyArrayObject *)(array)))
+#define WIDTH(array) ((size_t)PyArray_DIM((PyArrayObject *)(array), 1))
+#define FAST(function) {#function, (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL}
+
+/* Lets other threads run beside a long loop. A short one would spend more on the GIL. */
+static inline PyThreadState *begin_loop(size_t count) {
+    return count >= 1 << 16 ? PyEval_SaveThread() : NULL;
+}
+
+static inline void end_loop(PyThreadState *thread) {
+    if (thread)
+        PyEval_RestoreThread(thread);
+}

@@ -11,17 +11,8 @@
 #define VECTOR 16
 #endif
 
-/* The loader picks the version for the processor that it finds. */
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define KERNEL __attribute__((target_clones("avx2", "default"))) static void
-#else
-#define KERNEL static void
-#endif
-
-#define LINE 64
 #define RUN 128 /* bytes at a time; 64 was a quarter slower */
 
-#define EACH(i, count) _Pragma("omp simd") for (size_t i = 0; i < (count); i++)
 #define UNROLLED(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
 
 /* A short step does not prefetch ahead: it would take lines that others are about to write. */
@@ -195,6 +186,16 @@ PyObject *kernel_addresses(void) {
         Py_XDECREF(address);
     }
     return addresses;
+}
+
+PyObject *cast(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+    if (!are_arrays(arguments, 2))
+        return NULL;
+    Cast *kernel = PyLong_AsVoidPtr(arguments[2]);
+    PyThreadState *thread = begin_loop(SIZE(arguments[0]));
+    kernel(DATA(arguments[0]), DATA(arguments[1]), SIZE(arguments[0]));
+    end_loop(thread);
+    Py_RETURN_NONE;
 }
 
 KERNEL copy(Operand into, Operand from, size_t bytes) {

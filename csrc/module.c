@@ -9,7 +9,7 @@ static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "rolemaker._core",
     .m_size = -1,
-    .m_methods = (PyMethodDef[]){{"peek_word", peek_word, METH_VARARGS}, {NULL}},
+    .m_methods = (PyMethodDef[]){{"peek_word", peek_word, METH_VARARGS}, FAST(cast), {NULL}},
 };
 
 #if defined(__x86_64__)
@@ -24,6 +24,8 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (!module || PyModule_AddObjectRef(module, "KERNELS", kernels) < 0 ||
         PyModule_AddObjectRef(module, "IS_AMD", IS_AMD ? Py_True : Py_False) < 0 ||
         PyModule_AddIntConstant(module, "SYS_FUTEX", SYS_futex) < 0 || add_packets(module) < 0 ||
+        PyModule_AddFunctions(module, row_functions) < 0 ||
+        PyModule_AddFunctions(module, optimizer_functions) < 0 ||
         PyModule_AddType(module, &ExecutorType) < 0 || PyModule_AddType(module, &WarmPathType) < 0)
         Py_CLEAR(module);
     Py_XDECREF(kernels);

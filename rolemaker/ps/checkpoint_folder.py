@@ -13,19 +13,22 @@ import errno
 import fcntl
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 from rolemaker.errors import ConfigError
-from rolemaker.ps import checkpoint
-from rolemaker.ps.checkpoint import MANIFEST, PART_NAME, Manifest
-from rolemaker.ps.shards import Shard
+from rolemaker.ps.manifest import MANIFEST, PART_NAME, Manifest, check_replaceable, first_part
 
 AllGather = Callable[[Any], Sequence[Any]]
+Loaded = TypeVar("Loaded")
 
 _DRAFT_NAME = re.compile(r"manifest-([0-9a-f]{12})\.draft")
 _MOST_ATTEMPTS = 20  # to read a checkpoint that keeps being replaced
+
+
+def as_folder(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().absolute()
 
 
 class Draft(NamedTuple):
@@ -47,7 +50,7 @@ class Draft(NamedTuple):
         self.file.flush()
         os.fsync(self.file.fileno())
         _sync_names(self.folder)  # the parts must be on disk before the manifest that lists them
-        checkpoint.check_replaceable(self.folder)
+        check_replaceable(self.folder)
         path.replace(self.folder / MANIFEST)
         _sync_names(self.folder)  # and the rename before the older parts go
 
@@ -56,7 +59,7 @@ class Draft(NamedTuple):
 def saving(folder: Path) -> Iterator[Draft]:
     """Begin a save. At the end, its files are removed unless it was committed."""
     folder.mkdir(parents=True, exist_ok=True)
-    checkpoint.check_replaceable(folder)
+    check_replaceable(folder)
     _clean_up(folder)  # what killed savers left may be what fills the disk
     try:
         with _new_draft(folder) as draft:
@@ -100,7 +103,7 @@ def _clean_up(folder: Path, even_without_locks: bool = False) -> None:
         with contextlib.suppress(OSError):  # in use
             had_draft = _remove_if_unused(_draft_path(folder, token), even_without_locks)
             if not _is_in_manifest(folder, token, if_unreadable=not had_draft):
-                _remove_if_unused(folder / checkpoint.first_part(token), even_without_locks)
+                _remove_if_unused(folder / first_part(token), even_without_locks)
                 for name in names:
                     (folder / name).unlink(missing_ok=True)
 
@@ -147,19 +150,20 @@ def _sync_names(folder: Path) -> None:
         os.close(descriptor)
 
 
-def restore(
+def load(
     folder: Path | None,
-    new_shards: Callable[[], dict[str, Shard]],
-    all_gather: AllGather,
-    is_first: bool,
-) -> tuple[dict[str, Shard], Manifest | None]:
-    """New shards, filled from ``folder`` if there is one. A collective of the servers.
+    new: Callable[[], Loaded],
+    fill: Callable[[Path, Manifest, Loaded], None],
+    all_gather: AllGather = lambda item: [item],
+    is_first: bool = True,
+) -> tuple[Loaded, Manifest | None]:
+    """Something ``new``, filled from ``folder`` if there is one. A collective of the servers.
 
     Those that share the first server's folder load the checkpoint that it chose, even if a save
     replaces it meanwhile. If one server fails, all raise.
     """
     for _ in range(_MOST_ATTEMPTS):
-        shards, manifest, failure = new_shards(), None, None
+        loaded, manifest, failure = new(), None, None
         with contextlib.ExitStack() as locks:
             try:
                 manifest = _read_and_hold(folder, locks) if folder else None
@@ -169,10 +173,10 @@ def restore(
             if folder and manifest:
                 if chosen and (folder / chosen.first_part).exists():
                     manifest = chosen
-                failure = _failure_to_load(folder, manifest, shards)
+                failure = _failure_to_load(folder, manifest, fill, loaded)
             failures = list(filter(None, all_gather(failure)))
         if not failures:
-            return shards, manifest
+            return loaded, manifest
         if not isinstance(failures[0], _Replaced):
             break
     raise ConfigError(str(failures[0]))
@@ -184,19 +188,21 @@ class _Replaced(ConfigError):
 
 def _read_and_hold(folder: Path, locks: contextlib.ExitStack) -> Manifest:
     manifest = Manifest.read(folder)
+    path = folder / manifest.first_part
     with contextlib.suppress(OSError):  # loading will find out what is wrong
-        _try_lock(locks.enter_context((folder / manifest.first_part).open("rb")), fcntl.LOCK_SH)
+        if path.is_file():
+            _try_lock(locks.enter_context(path.open("rb")), fcntl.LOCK_SH)
     return manifest
 
 
 def _failure_to_load(
-    folder: Path, manifest: Manifest, shards: Mapping[str, Shard]
+    folder: Path, manifest: Manifest, fill: Callable[[Path, Manifest, Loaded], None], loaded: Loaded
 ) -> ConfigError | None:
     try:
-        checkpoint.load(folder, manifest, shards)
+        fill(folder, manifest, loaded)
     except ConfigError as error:
         with contextlib.suppress(ConfigError):
-            if Manifest.read(folder) != manifest:
+            if Manifest.read(folder).first_part != manifest.first_part:
                 return _Replaced(
                     f"The checkpoint in {folder} was replaced {_MOST_ATTEMPTS} times while it was "
                     "being read, since locks do not work there. Save less often, or stop the saver."

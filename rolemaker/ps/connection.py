@@ -1,74 +1,33 @@
 """A client's requests on their way to the servers, or to an engine in its own process.
 
-A request is one message to each server: its id and its ops, with their arrays. The replies carry
-that id. Each says which pulls it holds, and the last has the ops' results.
+A request is one message to each server: its id and its ops, with their arrays. Each sends one
+reply, which carries that id.
 """
 
 import functools
 import itertools
 import pickle
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Callable
 
 from rolemaker._util import interrupts
-from rolemaker.collectives.buffers import Array, as_bytes
 from rolemaker.collectives.point_to_point import Work
 from rolemaker.collectives.requests import Waiter
-from rolemaker.ps.engine import Engine, Op
+from rolemaker.ps import packing
+from rolemaker.ps.engine import Engine
+from rolemaker.ps.memory import Pool
+from rolemaker.ps.request import Reply, Request
 from rolemaker.ps.session import LONGEST_SLEEP, Session
-from rolemaker.transport.message import Message, Outgoing
+from rolemaker.ps.stats import ClientStats
+from rolemaker.transport.message import EAGER_BYTES, Message, Outgoing
 
 WINDOW = 16  # unanswered requests, past which a client waits: it cannot flood a slow server
 
 _ADVICE = "Each server must be in ps.serve, and answers once no slower worker holds it up."
-_NOT_SENT = "Nothing of this call was sent, so it may be made again."
-_SENT = "This call was sent, and will still take effect: do not push its values again."
+_NOT_SENT = f"{_ADVICE} Nothing of this call was sent, so it may be made again."
+_SENT = f"{_ADVICE} This call was sent, and will still take effect: do not push its values again."
 
-
-class Part(NamedTuple):
-    """What one server gets of one op."""
-
-    op: Op
-    arrays: Sequence[Array] = ()
-    room: Array | None = None  # for a pull's answer
-
-
-@dataclass
-class ClientStats:
-    """What one client did. The lists are by server."""
-
-    waited: float = 0.0
-    """Seconds spent waiting for servers."""
-    requests: list[int] = field(default_factory=list)
-    bytes_sent: list[int] = field(default_factory=list)
-    bytes_received: list[int] = field(default_factory=list)
-
-
-class Request:
-    """Ops for several servers. ``is_borrowed``: the caller waits while its arrays are read."""
-
-    def __init__(
-        self,
-        parts: Mapping[int, Sequence[Part]],
-        ends_step: bool = False,
-        is_borrowed: bool = False,
-    ) -> None:
-        self.parts, self.ends_step, self.is_borrowed = parts, ends_step, is_borrowed
-        self.id = -1  # until it is certain to be sent
-        self.sends: dict[int, Outgoing] = {}
-        self.replies: dict[tuple[int, int], Message] = {}  # those with a payload
-        self.results: dict[int, list[Any]] = {}  # by server
-        self.is_wanted = True
-
-    def has_all_replies(self) -> bool:
-        return all(each.payload and each.payload.is_done for each in list(self.replies.values()))
-
-    def is_done(self) -> bool:
-        return len(self.results) == len(self.parts) and self.has_all_replies()
+_Packet = tuple[int, bytes, bytes]  # a message with no payload: to whom, its header and its block
 
 
 class Remote:
@@ -76,28 +35,32 @@ class Remote:
         self.count = len(session.servers)
         self.steps = 0
         self.stats = ClientStats(0.0, *([0] * self.count for _ in range(3)))
-        self._session, self._peers = session, session.peers
+        self.pool = Pool()
+        self._session, self._peers, self._ranks = session, session.peers, session.servers
         self._messenger = session.peers.messenger
         self._indexes = {rank: server for server, rank in enumerate(session.servers)}
         self._ids = itertools.count()
         self._unanswered: dict[int, Request] = {}
+        self._began = time.monotonic()
         self._messenger.subscribe(session.replies, self._handle_reply)
 
     def work(self, call: str, timeout: float | None) -> Work:
         """One deadline for all the waits of a call."""
         self._peers.check_usable(call)
-        work = self._peers.work(f"ps.{call}", timeout, is_watchful=True)
+        work = self._peers.work(f"ps.{call}", timeout, True)
         work.advice = _ADVICE
         return work
 
-    def make_room(self, work: Work, is_push: bool) -> None:
+    def make_room(self, work: Work, request: Request) -> None:
         """Wait until another request may be sent."""
-        work.advice = f"{_ADVICE} {_NOT_SENT}" if is_push else _ADVICE
-        self._forget_answered()
-        while len(self._unanswered) >= WINDOW:
-            for oldest in list(self._unanswered.values())[:1]:
-                self.wait(work, oldest)
-        work.advice = f"{_ADVICE} {_SENT}" if is_push else _ADVICE
+        if self._unanswered:
+            work.advice = _NOT_SENT if request.is_change else _ADVICE
+            self._forget_answered()
+            while len(self._unanswered) >= WINDOW:
+                for oldest in list(self._unanswered.values())[:1]:
+                    self.wait(work, oldest)
+                self._forget_answered()
+        work.advice = _SENT if request.is_change else _ADVICE
 
     def _forget_answered(self) -> None:
         """They hold the caller's arrays, or copies."""
@@ -107,98 +70,121 @@ class Remote:
 
     def start(self, request: Request) -> None:
         """Send it to all of its servers or, if interrupted early enough, to none."""
-        number, stats = next(self._ids), self.stats
-        for server, parts in request.parts.items():
-            header = pickle.dumps((number, [tuple(part.op) for part in parts]))
-            arrays = [as_bytes(array) for part in parts for array in part.arrays]
-            rank, address = self._session.servers[server], self._session.requests
-            message = request.sends[server] = Outgoing(
-                rank, address, header, arrays, request.is_borrowed
-            )
-            if not request.is_borrowed:
-                message.copy_payload()
+        number, stats, packets = next(self._ids), self.stats, list[_Packet]()
+        computing = time.monotonic() - self._began - stats.waited
+        for server in request.servers:
+            layout, block, large = packing.pack([shares[server] for shares in request.arrays])
+            header = pickle.dumps((number, computing, request.ops, layout))
+            if large or len(block) > EAGER_BYTES:
+                rank, address = self._ranks[server], self._session.requests
+                message = packing.outgoing(rank, address, header, block, large)
+                request.sends.append(_lent_or_copied(message, request) if large else message)
+            else:
+                packets.append((self._ranks[server], header, block))
             stats.requests[server] += 1
-            stats.bytes_sent[server] += sum(map(len, arrays))
-            stats.bytes_received[server] += sum(p.room.nbytes for p in parts if p.room is not None)
+            stats.bytes_sent[server] += layout[2]
         steps = self.steps + request.ends_step
         try:
             self._unanswered[number], request.id, self.steps = request, number, steps
-            self._send(request)
-            if not request.is_borrowed and self._messenger.has_sends_pending():
-                self._peers.wake_monitor()
+            self._send(request, packets)
         except BaseException:
             if request.id == number:
-                interrupts.shielded(lambda: self._send(request))
+                interrupts.shielded(lambda: self._send(request, packets))
             raise
 
-    def _send(self, request: Request) -> None:
-        for message in request.sends.values():
+    def _send(self, request: Request, packets: list[_Packet]) -> None:
+        """An interrupt may make it post one packet twice, and the server then ignores one."""
+        for message in request.sends:
             self._messenger.start(message)
+        while packets:
+            rank, header, block = packets[0]
+            self._messenger.post(rank, self._session.requests, header, block)
+            del packets[0]
 
     def _handle_reply(self, message: Message) -> None:
-        number, places, results = pickle.loads(message.header)
+        number, step, results, layout = pickle.loads(message.header)
         request, server = self._unanswered.get(number), self._indexes[message.source]
-        if request and request.is_wanted:
-            if message.payload:
-                request.replies[server, message.payload.tag] = message
-            parts = request.parts[server]
-            rooms = [as_bytes(parts[at].room) for at in places]
-            self._messenger.receive_into(message, rooms)
-        else:
+        if request is None or not request.is_wanted:
             self._messenger.drop(message)
-        if request and results is not None:
-            request.results[server] = results
+            if request:
+                request.replies.setdefault(server, Reply(step, results, [], message, []))
+            return
+        if server not in request.replies:  # after an interrupt, a message is handled again
+            rooms = [shares[server] for shares in request.rooms] if message.payload else ()
+            arrays, buffers = packing.unpack(message, layout, self.pool, rooms)
+            request.has_payloads |= bool(buffers)
+            request.replies[server] = Reply(step, results, arrays, message, buffers)
+            self.stats.bytes_received[server] += layout[2]
+        if message.payload:
+            self._messenger.receive_into(message, request.replies[server].buffers)
 
     def wait_until_sent(self, work: Work, request: Request) -> None:
         began = time.monotonic()
         try:
-            for message in request.sends.values():
+            for message in request.sends:
                 self._peers.await_sent(work, message)
         finally:
             self.stats.waited += time.monotonic() - began
 
     def wait(self, work: Work, request: Request) -> None:
         """After a timeout this may be tried again."""
-        began, peers, results = time.monotonic(), self._peers, request.results
+        began, peers, replies = time.monotonic(), self._peers, request.replies
         try:
-            for server, message in request.sends.items():
-                if server not in results:
-                    is_answered = functools.partial(results.__contains__, server)
-                    peers.wait(work, is_answered, (message.dest,), longest_sleep=LONGEST_SLEEP)
-            for reply in list(request.replies.values()):
-                peers.await_received(work, reply)
-            self._forget_answered()
+            for server in request.servers:
+                if server not in replies:
+                    is_answered = functools.partial(replies.__contains__, server)
+                    rank = self._ranks[server]
+                    peers.wait(work, is_answered, (rank,), False, None, LONGEST_SLEEP)
+            for reply in list(replies.values()) if request.has_payloads else ():
+                peers.await_received(work, reply.message)
+            self._unanswered.pop(request.id, None)
         finally:
             self.stats.waited += time.monotonic() - began
 
+    def _silent(self, request: Request) -> list[int]:
+        return [self._ranks[server] for server in request.servers if server not in request.replies]
+
     def watch(self, waiter: Waiter, request: Request, new_work: Callable[..., Work]) -> None:
-        sends = request.sends.items()
-        silent = [message.dest for server, message in sends if server not in request.results]
-        peers = silent[:1] or [message.dest for _, message in sends]
+        silent = self._silent(request)
+        peers = silent[:1] or [self._ranks[server] for server in request.servers]
         self._peers.watch(waiter, request, new_work, request.is_done, peers, not silent)
 
     def test(self, request: Request) -> bool:
         self._messenger.progress()
         left = set(self._peers.departures())  # first, since their replies came before
-        for server, message in request.sends.items():
-            if server not in request.results:
-                self._peers.follow([message.dest])
-                if message.dest in left:
-                    self._peers.raise_if_left(lambda: self.work("test", 0), message.dest)
+        for rank in self._silent(request):
+            self._peers.follow([rank])
+            if rank in left:
+                self._peers.raise_if_left(lambda: self.work("test", 0), rank)
         return request.is_done()
 
-    def abandon(self, work: Work, request: Request, has_lent_out: bool) -> None:
+    def leave_to_monitor(self) -> None:
+        """The caller will not wait for its request."""
+        if self._messenger.has_sends_pending():
+            self._peers.wake_monitor()
+
+    def abandon(self, work: Work, request: Request) -> None:
         """With an exception on its way out: the request goes on, without the caller's arrays."""
         request.is_wanted = False
-        self._peers.give_back(request.sends.values())
-        if has_lent_out:
-            nbytes = sum(
-                p.room.nbytes for ps in request.parts.values() for p in ps if p.room is not None
-            )
-            self._peers.see_through(work, request.has_all_replies, nbytes)
+        self._peers.give_back(request.sends)
+        if request.has_lent_out:
+            nbytes = sum(room.nbytes for shares in request.rooms for room in shares)
+            self._peers.see_through(work, request.has_all_payloads, nbytes)
 
-    def close(self) -> None:
+    def disconnect(self) -> None:
+        self._session.disconnect()
+
+    def unsubscribe(self) -> None:
+        """Once every request has been answered."""
         self._messenger.unsubscribe(self._session.replies)
+
+
+def _lent_or_copied(message: Outgoing, request: Request) -> Outgoing:
+    if request.has_callers_memory and request.is_borrowed:
+        message.needs_seal = True
+    elif request.has_callers_memory:
+        message.copy_payload()
+    return message
 
 
 class Local:
@@ -209,19 +195,26 @@ class Local:
     def __init__(self, engine: Engine, session: Session) -> None:
         self.steps = 0
         self.stats = ClientStats(0.0, [0], [0], [0])
+        self.pool = engine.shards.pool
         self._engine, self._peers = engine, session.peers
+        self._began = time.monotonic()
 
     def work(self, call: str, timeout: float | None) -> Work:
         return self._peers.work(call, timeout)
 
     def start(self, request: Request) -> None:
-        results = request.results[0] = []
-        for op, arrays, room in request.parts.get(0, ()):
-            results.append(self._engine.perform(self._peers.rank, op, [a.copy() for a in arrays]))
-            self.stats.bytes_sent[0] += sum(array.nbytes for array in arrays)
-            if room is not None:
-                np.concatenate(list(results[-1]), out=room)
-                self.stats.bytes_received[0] += room.nbytes
+        engine, rank, results = self._engine, self._peers.rank, []
+        arrays = [shares[0].copy() for shares in request.arrays]
+        engine.computing[rank] = time.monotonic() - self._began - engine.busy()
+        for op in request.ops:
+            results.append(engine.perform(rank, op, arrays))
+        if request.pulls:
+            engine.shards.settle()
+            for (room,), pulled in zip(request.rooms, results.pop(), strict=True):
+                room[...] = pulled
+        request.replies[0] = Reply(engine.step, results, [], _NO_MESSAGE, [])
+        self.stats.bytes_sent[0] += sum(array.nbytes for array in arrays)
+        self.stats.bytes_received[0] += sum(room.nbytes for (room,) in request.rooms)
         self.stats.requests[0] += 1
         self.steps += request.ends_step
 
@@ -231,4 +224,8 @@ class Local:
     def _nothing_to_do(self, *_: object) -> None:
         pass
 
-    make_room = wait_until_sent = wait = watch = abandon = close = _nothing_to_do
+    make_room = wait_until_sent = wait = watch = _nothing_to_do
+    leave_to_monitor = abandon = disconnect = unsubscribe = _nothing_to_do
+
+
+_NO_MESSAGE = Message(0, b"", bytearray(), None)

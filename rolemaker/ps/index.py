@@ -1,93 +1,135 @@
-"""Finding the row of an id, for whole batches at once."""
+"""Finding the row of an id, for whole batches at once. ``csrc/rows.c`` has the same loops."""
 
-import contextlib
-import mmap
+from collections.abc import Iterator
 
 import numpy as np
 
+from rolemaker._util.compiled import core
 from rolemaker.collectives.buffers import Array
-from rolemaker.ps import hashing
+from rolemaker.ps import hashing, memory
 
-_BATCH = 1 << 16  # bounds the temporary arrays of a rehash
+# A row's stamp is the step of its last use, plus one. A free row's is 0.
+KEY = np.dtype([("id", np.int64), ("stamp", np.uint32)])
+MOST_ROWS = LAST_STAMP = 2**32 - 2
+
+_BATCH = 1 << 16  # bounds the temporary arrays of a pass over all rows
+_FEWEST_SLOTS = 1024
+_FULLEST = 0.7  # the share of slots in use, past which probes grow long
 
 
-class Growing:
-    """An array that grows without being copied, and whose unused end takes no memory."""
-
-    def __init__(self, dtype: np.dtype, row_shape: tuple[int, ...] = ()) -> None:
-        self._dtype, self._row_shape = dtype, row_shape
-        self._row = np.dtype((np.void, dtype.itemsize * int(np.prod(row_shape))))
-        self._memory = mmap.mmap(-1, self._row.itemsize, mmap.MAP_PRIVATE)
-
-    def reserve(self, rows: int) -> None:
-        """Make room, filled with zeros. No ``view`` may be alive."""
-        if rows * self._row.itemsize > len(self._memory):
-            self._memory.resize(2 * rows * self._row.itemsize)
-            with contextlib.suppress(AttributeError, OSError):  # makes random access cheaper
-                self._memory.madvise(mmap.MADV_HUGEPAGE)
-
-    def view(self) -> Array:
-        return np.frombuffer(self._memory, self._dtype).reshape(-1, *self._row_shape)
-
-    def take(self, rows: Array) -> Array:
-        return self.view().take(rows, axis=0)
-
-    def put(self, rows: Array, values: Array) -> None:
-        """As ``view()[rows] = values`` for a contiguous array, but a row at a time: faster."""
-        np.frombuffer(self._memory, self._row).put(rows, values.view(self._row).reshape(-1))
+def stamp_of(step: int) -> int:
+    return step + 1 if step < LAST_STAMP else LAST_STAMP
 
 
 class RowIndex:
-    """A hash table with linear probing. A slot holds a row's number plus one, or 0 if free."""
+    """A hash table with linear probing. Rows never move, and a freed one is given out again.
+
+    A slot is 0, or has a row's number plus one in its low bits, and its id's hash in the rest. A
+    freed row's slot stays until the next rehash: the row's key shows that it is out of date.
+    """
 
     def __init__(self) -> None:
-        self.size = 0
-        self._ids = Growing(np.dtype(np.int64))
-        self._slots = np.zeros(1024, np.uint32)
+        self.end = 0  # rows from here on have never been used
+        self._keys = memory.Growing(KEY)
+        self._slots = np.zeros(_FEWEST_SLOTS, np.uint32)
+        self._filled = 0  # of the slots
+        self._free: list[Array] = []  # a stack of batches of rows
+        self._free_count = 0
 
-    def ids(self) -> Array:
+    def __len__(self) -> int:
+        return self.end - self._free_count
+
+    @property
+    def nbytes(self) -> int:
+        return self.end * KEY.itemsize + self._slots.nbytes + 4 * self._free_count
+
+    def keys(self) -> Array:
         """By row."""
-        return self._ids.view()[: self.size]
+        return self._keys.view()
 
-    def rows(self, ids: Array) -> tuple[Array, Array]:
-        """Each id's row, and the new ids, which have been given the next rows in their order."""
-        rows = self._find(ids)
-        absent = np.flatnonzero(rows < 0)
-        if not absent.size:
-            return rows, ids[:0]
-        new, places = np.unique(ids[absent], return_inverse=True)
-        rows[absent] = self.size + places
-        self._add(new)
-        return rows, new
+    def rows_in_use(self, start: int = 0, batch: int = _BATCH) -> Iterator[Array]:
+        """In order, and at most ``batch`` at a time."""
+        for at in range(start, self.end, batch):
+            rows = at + np.flatnonzero(self.keys()["stamp"][at : min(at + batch, self.end)])
+            if rows.size:
+                yield rows
 
-    def _home(self, ids: Array) -> Array:
-        return hashing.mix(ids).view(np.int64) & (self._slots.size - 1)
+    def find(self, ids: Array, stamp: int = 0) -> tuple[Array, int]:
+        """Each id's row, or -1, and how many are absent. A ``stamp`` is set on those found."""
+        rows = np.empty(ids.size, np.int64)
+        return rows, _find_rows(self._slots, self.keys(), ids, rows, stamp)
 
-    def _find(self, ids: Array) -> Array:
-        known, slots = self._ids.view(), self._home(ids)
-        rows = self._slots.take(slots).astype(np.int64) - 1
-        pending = np.flatnonzero((known.take(np.maximum(rows, 0)) != ids) & (rows >= 0))
-        slots, wanted = slots[pending], ids[pending]
-        while pending.size:
-            slots += 1
-            rows[pending] = found = self._slots.take(slots, mode="wrap").astype(np.int64) - 1
-            is_other = (known.take(np.maximum(found, 0)) != wanted) & (found >= 0)
-            pending, slots, wanted = pending[is_other], slots[is_other], wanted[is_other]
-        return rows
+    def end_after_adding(self, count: int) -> int:
+        return self.end + max(0, count - self._free_count)
 
-    def _add(self, new: Array) -> None:
-        first, self.size = self.size, self.size + new.size
-        if self.size >= 2**32 - 1:
-            raise MemoryError("A server holds fewer than 2**32 rows of a table. Add servers.")
-        self._ids.reserve(self.size)
-        self.ids()[first:] = new
-        if 3 * self.size > self._slots.size:  # a third full at most, so that probes stay few
-            first, self._slots = 0, np.zeros(1 << (3 * self.size).bit_length(), np.uint32)
-        for start in range(first, self.size, _BATCH):
-            slots = self._home(self.ids()[start : start + _BATCH])
-            marks = np.arange(start + 1, start + 1 + slots.size, dtype=np.uint32)
-            while marks.size:
-                is_free = self._slots[slots] == 0
-                self._slots[slots[is_free]] = marks[is_free]  # of several, one wins
-                has_lost = self._slots[slots] != marks
-                slots, marks = (slots[has_lost] + 1) & (self._slots.size - 1), marks[has_lost]
+    def reserve_keys(self, end: int) -> None:
+        self._keys.reserve(end)
+
+    def reserve_slots(self, count: int) -> None:
+        """For so many more rows. A rehash leaves a tenth to spare, so that the next is far off."""
+        if self._filled + count <= _FULLEST * self._slots.size:
+            return
+        size = max(self._slots.size, 1 << int(1.1 * (len(self) + count) / _FULLEST).bit_length())
+        memory.check_available(4 * size)
+        slots = np.frombuffer(memory.zeros(4 * size), np.uint32, size)
+        for rows in self.rows_in_use():
+            _insert_rows(slots, self.keys(), rows)
+        self._slots, self._filled = slots, len(self)
+
+    def unused_rows(self, count: int) -> Array:
+        """Rows for ``add``. Their keys and slots must have been reserved."""
+        reused: list[Array] = []
+        while count and self._free:
+            last = self._free.pop()
+            reused.append(last[:count])
+            self._free += [last[count:]] if last.size > count else []
+            self._free_count, count = self._free_count - reused[-1].size, count - reused[-1].size
+        self.end += count
+        return np.concatenate([*reused, np.arange(self.end - count, self.end)])
+
+    def add(self, ids: Array, rows: Array, stamps: int | Array) -> None:
+        """The ids must be distinct, and absent."""
+        keys, self._filled = self.keys(), self._filled + ids.size
+        keys["id"][rows], keys["stamp"][rows] = ids, stamps
+        _insert_rows(self._slots, keys, rows)
+
+    def free(self, rows: Array) -> None:
+        self.keys()["stamp"][rows] = 0
+        self._free += [rows.astype(np.uint32)] if rows.size else []
+        self._free_count += rows.size
+
+
+def _homes_and_tags(slots: Array, ids: Array) -> tuple[Array, Array]:
+    hashes, mask = hashing.mix(ids).view(np.int64), slots.size - 1
+    return hashes & mask, (hashes & ~mask).astype(np.uint32)
+
+
+def numpy_find_rows(slots: Array, keys: Array, ids: Array, rows: Array, stamp: int) -> int:
+    places, tags = _homes_and_tags(slots, ids)
+    rows[:], pending = -1, np.arange(ids.size)
+    while pending.size:
+        seen = slots.take(places, mode="wrap")
+        marks, goes_on = (seen ^ tags).astype(np.int64), seen != 0
+        tagged = np.flatnonzero(goes_on & (marks < slots.size))
+        their_keys = keys.take(marks[tagged] - 1)
+        hits = tagged[(their_keys["id"] == ids[pending[tagged]]) & (their_keys["stamp"] != 0)]
+        rows[pending[hits]], goes_on[hits] = marks[hits] - 1, False
+        pending, places, tags = pending[goes_on], places[goes_on] + 1, tags[goes_on]
+    found = rows[rows >= 0]
+    if stamp:
+        keys["stamp"][found] = stamp
+    return ids.size - found.size
+
+
+def numpy_insert_rows(slots: Array, keys: Array, rows: Array) -> None:
+    places, tags = _homes_and_tags(slots, keys["id"][rows])
+    marks = tags | (rows + 1).astype(np.uint32)
+    while marks.size:
+        is_free = slots[places] == 0
+        slots[places[is_free]] = marks[is_free]  # of several, one wins
+        has_lost = slots[places] != marks
+        places, marks = (places[has_lost] + 1) & (slots.size - 1), marks[has_lost]
+
+
+_find_rows = core.find_rows if core else numpy_find_rows
+_insert_rows = core.insert_rows if core else numpy_insert_rows

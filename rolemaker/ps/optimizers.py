@@ -1,19 +1,17 @@
 """What a server does with a push."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
 from rolemaker.collectives.buffers import Array
 from rolemaker.errors import ConfigError
+from rolemaker.ps import rules
+from rolemaker.ps.rules import Rule
 
 Rate = float | Callable[[int], float]
-
-_CHUNK = 1 << 18  # elements; bounds an update's temporary arrays, and keeps them in the cache
 
 
 class Update(NamedTuple):
@@ -37,7 +35,8 @@ class Optimizer(Protocol):
     def update(self, values: Array, gradient: Array, state: Sequence[Array], info: Update) -> None:
         """Change ``values`` and ``state`` in place; ``gradient`` may be overwritten, not kept.
 
-        All have one shape: a flat part of a dense table, or the pushed rows of a sparse one.
+        All have one shape, and are one server's share: a flat part of a dense table, or the pushed
+        rows of a sparse one. An array that is assigned to ``state[i]`` is copied in.
         """
 
 
@@ -52,92 +51,128 @@ def _rate(lr: Rate, info: Update) -> float:
     return float(lr(info.step) if callable(lr) else lr)
 
 
-def _chunks(*arrays: Array) -> Iterator[list[Array]]:
-    flat = [array.reshape(-1) for array in arrays]
-    for start in range(0, flat[0].size, _CHUNK):
-        yield [array[start : start + _CHUNK] for array in flat]
+class BuiltIn:
+    def _rule(self, info: Update) -> Rule:
+        raise NotImplementedError
+
+    def update(self, values: Array, gradient: Array, state: Sequence[Array], info: Update) -> None:
+        """See ``Optimizer``."""
+        rules.run(self._rule(info), values, gradient, state)
 
 
-class Add:
+class Add(BuiltIn):
     """The update of a table that has no optimizer."""
 
     slots = 0
 
-    def update(self, values: Array, gradient: Array, state: Sequence[Array], info: Update) -> None:
-        values += gradient
+    def _rule(self, info: Update) -> Rule:
+        return rules.add, ()
 
 
 @dataclass(frozen=True)
-class SGD:
-    """Gradient descent, with momentum as in torch. ``lr`` may be a function of the step."""
+class SGD(BuiltIn):
+    """Gradient descent, as in torch. ``lr`` may be a function of the step."""
 
     lr: Rate
     momentum: float = 0.0
+    weight_decay: float = field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         _check("lr", self.lr)
         _check("momentum", self.momentum, below=1)
+        _check("weight_decay", self.weight_decay)
 
     @property
     def slots(self) -> int:
         """The velocity, if there is momentum."""
         return int(self.momentum > 0)
 
-    def update(self, values: Array, gradient: Array, state: Sequence[Array], info: Update) -> None:
-        """See ``Optimizer``."""
-        rate = _rate(self.lr, info)
-        for value, change, *velocity in _chunks(values, gradient, *state):
-            if velocity:
-                velocity[0] *= self.momentum
-                velocity[0] += change
-            value -= np.multiply(velocity[0] if velocity else change, rate, out=change)
+    def _rule(self, info: Update) -> Rule:
+        if self.momentum:
+            return rules.momentum, (_rate(self.lr, info), self.weight_decay, self.momentum)
+        return rules.sgd, (_rate(self.lr, info), self.weight_decay)
 
 
 @dataclass(frozen=True)
-class Adagrad:
+class Adagrad(BuiltIn):
     """Adagrad, as in torch. ``lr`` may be a function of the step."""
 
     lr: Rate
     eps: float = 1e-10
+    weight_decay: float = field(default=0.0, kw_only=True)
     slots = 1
 
     def __post_init__(self) -> None:
         _check("lr", self.lr)
         _check("eps", self.eps)
+        _check("weight_decay", self.weight_decay)
 
-    def update(self, values: Array, gradient: Array, state: Sequence[Array], info: Update) -> None:
-        """See ``Optimizer``."""
-        rate = _rate(self.lr, info)
-        for value, change, squares in _chunks(values, gradient, *state):
-            squares += change * change
-            value -= rate * change / (np.sqrt(squares) + self.eps)
+    def _rule(self, info: Update) -> Rule:
+        return rules.adagrad, (_rate(self.lr, info), self.weight_decay, self.eps)
 
 
 @dataclass(frozen=True)
-class Adam:
+class Adam(BuiltIn):
     """Adam, as in torch. In a sparse table only the pushed rows move."""
 
     lr: Rate = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
+    weight_decay: float = field(default=0.0, kw_only=True)
     slots = 2
 
     def __post_init__(self) -> None:
         _check("lr", self.lr)
         _check("eps", self.eps)
+        _check("weight_decay", self.weight_decay)
         for beta in self.betas:
             _check("a beta", beta, below=1)
 
-    def update(self, values: Array, gradient: Array, state: Sequence[Array], info: Update) -> None:
-        """See ``Optimizer``."""
-        first, second = self.betas
-        rate = _rate(self.lr, info) / (1 - first**info.number)
-        correction = 1 - second**info.number
-        for value, change, mean, squares in _chunks(values, gradient, *state):
-            mean += (1 - first) * (change - mean)
-            squares += (1 - second) * (change * change - squares)
-            value -= rate * mean / (np.sqrt(squares / correction) + self.eps)
+    def _rule(self, info: Update) -> Rule:
+        (first, second), lr = self.betas, _rate(self.lr, info)
+        decay, shrink = self._decay_and_shrink(lr)
+        rate, correction = lr / (1 - first**info.number), 1 - second**info.number
+        return rules.adam, (rate, decay, self.eps, 1 - first, 1 - second, correction, shrink)
+
+    def _decay_and_shrink(self, lr: float) -> tuple[float, float]:
+        """How much of the values is added to the gradient, and the factor for the values."""
+        return self.weight_decay, 1.0
 
 
-# These give the same result piece by piece. A user's class may not, if it clips by norm.
-ELEMENTWISE = (Add, SGD, Adagrad, Adam)
+@dataclass(frozen=True)
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the values directly, as in torch."""
+
+    weight_decay: float = field(default=0.01, kw_only=True)
+
+    def _decay_and_shrink(self, lr: float) -> tuple[float, float]:
+        return 0.0, 1 - lr * self.weight_decay
+
+
+@dataclass(frozen=True)
+class FTRL(BuiltIn):
+    """FTRL-Proximal, whose ``l1`` makes values exactly 0. ``lr`` is its paper's alpha."""
+
+    lr: Rate
+    beta: float = 1.0
+    l1: float = 0.0
+    l2: float = 0.0
+    slots = 2
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "beta", "l1", "l2"):
+            _check(name, getattr(self, name))
+        if not callable(self.lr):
+            self._rule(Update(0, 1, 0))
+
+    def _rule(self, info: Update) -> Rule:
+        if not (alpha := _rate(self.lr, info)) > 0:
+            raise ConfigError(f"FTRL divides by lr, which is {alpha}. Keep it above 0.")
+        return rules.ftrl, (alpha, self.beta, self.l1, self.l2)
+
+
+def rule_of(optimizer: Optimizer) -> Callable[[Update], Rule] | None:
+    """None for a user's class, even one that derives from ours: it may look at a whole share."""
+    if isinstance(optimizer, BuiltIn) and type(optimizer).__module__ == __name__:
+        return optimizer._rule  # noqa: SLF001 (the class is this module's)
+    return None

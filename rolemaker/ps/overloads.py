@@ -15,15 +15,31 @@ Pushed = str | Mapping[str, Any]
 class ClientCalls(Protocol):
     @overload
     def pull(
-        self: Any, names: str, ids: Any = ..., *, out: None = ..., timeout: Seconds = ...
+        self: Any,
+        names: str,
+        ids: Any = ...,
+        *,
+        out: None = ...,
+        timeout: Seconds = ...,
+        create: bool = ...,
     ) -> Array: ...
     @overload
-    def pull(self: Any, names: str, ids: Any = ..., *, out: Out, timeout: Seconds = ...) -> Out: ...
-    @overload
-    def pull(self: Any, names: Sequence[str], *, timeout: Seconds = ...) -> list[Array]: ...
+    def pull(
+        self: Any,
+        names: str,
+        ids: Any = ...,
+        *,
+        out: Out,
+        timeout: Seconds = ...,
+        create: bool = ...,
+    ) -> Out: ...
     @overload
     def pull(
-        self: Any, names: Mapping[str, Any], *, timeout: Seconds = ...
+        self: Any, names: Sequence[str], *, timeout: Seconds = ..., create: bool = ...
+    ) -> list[Array]: ...
+    @overload
+    def pull(
+        self: Any, names: Mapping[str, Any], *, timeout: Seconds = ..., create: bool = ...
     ) -> dict[str, Array]: ...
 
     @overload
@@ -37,6 +53,7 @@ class ClientCalls(Protocol):
         pull: None = ...,
         out: None = ...,
         timeout: Seconds = ...,
+        create: bool = ...,
     ) -> Array: ...
     @overload
     def push_pull(
@@ -46,6 +63,7 @@ class ClientCalls(Protocol):
         step: bool = ...,
         pull: None = ...,
         timeout: Seconds = ...,
+        create: bool = ...,
     ) -> dict[str, Array]: ...
     @overload
     def push_pull(
@@ -58,6 +76,7 @@ class ClientCalls(Protocol):
         pull: Names,
         out: None = ...,
         timeout: Seconds = ...,
+        create: bool = ...,
     ) -> Any: ...
     @overload
     def push_pull(
@@ -70,4 +89,5 @@ class ClientCalls(Protocol):
         pull: str | None = ...,
         out: Out,
         timeout: Seconds = ...,
+        create: bool = ...,
     ) -> Out: ...

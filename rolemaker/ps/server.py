@@ -5,23 +5,23 @@ import os
 import pickle
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from rolemaker.collectives.buffers import Array, as_bytes
+from rolemaker.collectives.buffers import Array
 from rolemaker.collectives.point_to_point import FAILURE_GRACE, warn
 from rolemaker.errors import ConfigError, PeerError
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.makers.maker import GroupSpec
-from rolemaker.ps.engine import Engine, Op, ServerStats
+from rolemaker.ps import packing
+from rolemaker.ps.dense import DenseShard
+from rolemaker.ps.engine import Engine, Op
+from rolemaker.ps.quorum import QuorumEngine
 from rolemaker.ps.session import LONGEST_SLEEP, Session
-from rolemaker.ps.shards import DenseShard
+from rolemaker.ps.start import Options, start
+from rolemaker.ps.stats import ServerStats
 from rolemaker.ps.tables import Dense, Sparse
-from rolemaker.transport.message import PIECE, Message, Outgoing
-from rolemaker.transport.wire import Bytes
-
-_TIME_TO_READ = 0.05
+from rolemaker.transport.message import EAGER_BYTES, Message, Outgoing, pieces_of
 
 
 def serve(
@@ -33,14 +33,21 @@ def serve(
     restore: str | os.PathLike[str] | None = None,
     group: GroupSpec = "all",
     timeout: float | None = None,
+    warm_start: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    quorum: int | None = None,
 ) -> ServerStats:
     """Serve this process's part of ``tables`` until every client has closed or left.
 
     ``staleness`` is 0 for synchronous steps, k to let a worker be k steps ahead of the slowest, or
-    None for no limit. ``combine="mean"`` divides each push by the number of workers. ``restore``
-    is a folder that ``Client.save`` wrote. Every process of ``group`` that is not a server is
-    expected to connect. ``timeout`` limits how long nothing may happen. Raises ``PeerError`` if
-    others need a worker that has left with an exception.
+    None for no limit. With a ``quorum``, a synchronous step closes once so many workers have ended
+    it. ``combine="mean"`` divides each push by the number of workers, or by the quorum.
+
+    ``restore`` is a folder that ``Client.save`` wrote. Without it, ``warm_start`` gives the values
+    of the tables that match by name: such a folder, or a dict of arrays and ``(ids, rows)``.
+
+    Every process of ``group`` that is not a server is expected to connect. ``timeout`` limits how
+    long nothing may happen. Raises ``PeerError`` if others need a worker that has left with an
+    exception.
     """
     session = Session(job, group, "serve")
     if not job.is_server():
@@ -48,30 +55,37 @@ def serve(
     place = (session.servers.index(job.rank), len(session.servers))
     limit = session.peers.time_limit(timeout)
     among_servers = functools.partial(session.gather_among_servers, timeout=limit)
+    options = Options(staleness, combine, restore, warm_start, quorum)
     session.begin()
     try:
-        engine = Engine(tables, session.clients, place, staleness, combine, restore, among_servers)
+        begun = start(tables, options, place, among_servers)
+        if quorum and quorum > len(session.clients):
+            raise ConfigError(
+                f"quorum is {quorum}, but at most {len(session.clients)} can connect. Lower it, "
+                "or start more workers."
+            )
     except BaseException:
         session.cancel()
         raise
+    engine = (QuorumEngine if quorum else Engine)(begun, options, session.clients)
     _Server(session, engine).run(limit)
-    return engine.final_stats()
+    return engine.snapshot()
 
 
-@dataclass
 class _Request:
-    id: int
-    ops: Sequence[Op]
-    message: Message | None = None  # None for the close of a client that left without one
-    arrays: list[list[Array]] | None = None  # by op, once they are being received
-    results: list[Any] = field(default_factory=list)
-    pulled: list[tuple[int, Bytes]] = field(default_factory=list)  # by op, and not yet sent
-    held_since: float = 0.0
+    arrays: list[Array] | None = None  # once they are being received
+    pulled: Sequence[Array] = ()
+    held_since = busy_when_held = 0.0
+
+    def __init__(
+        self, number: int, ops: Sequence[Op], layout: packing.Layout, message: Message
+    ) -> None:
+        self.id, self.ops, self.layout, self.message = number, ops, layout, message
+        self.results: list[Any] = []
 
     @property
     def is_arriving(self) -> bool:
-        payload = self.message and self.message.payload
-        return bool(payload and self.arrays is not None and not payload.is_done)
+        return not (self.message.payload is None or self.message.payload.is_done)
 
 
 class _Server:
@@ -79,114 +93,181 @@ class _Server:
         self._session, self._engine = session, engine
         self._peers, self._messenger = session.peers, session.peers.messenger
         self._queues: dict[int, deque[_Request]] = {}  # of the clients that have requests
+        self._latest: dict[int, int] = {}  # by client, the id of its last request
         self._left: set[int] = set()
-        self._may_warn = session.peers.rank == session.servers[0]  # once, and on one server
+        self._is_first = session.peers.rank == session.servers[0]
+        self._may_warn = self._is_first  # once, and on one server
         self._pulled_at: dict[int, float] = {}
-        self._read_at: dict[str, float] = {}
-        self._deferred: set[str] = set()  # tables with a push that waits for a pull
         self._arriving: dict[int, _Request] = {}  # by client
+        self._quorum = engine if isinstance(engine, QuorumEngine) else None
+        # With a quorum, the first server is heard too, until it says that it has done.
+        self._leader = set(session.servers[:1] if self._quorum and not self._is_first else ())
+        self._senders = engine.open | self._leader
 
     def run(self, timeout: float) -> None:
-        self._peers.follow(self._engine.open)
+        peers, address, senders = self._peers, self._session.requests, self._senders
+        peers.follow(senders)
         try:
-            while self._engine.open:
-                if not self._work():
-                    self._engine.settle()
+            while senders:
+                taken: list[Message] = []
+                if self._arriving or not peers.take_soon(address, senders, taken):
+                    self._engine.shards.settle()
                     self._wait(timeout)
+                    self._take_all(taken)
+                for message in taken:
+                    self._accept(message)
+                self._work()
+                if peers.departures():
+                    self._close_for_those_that_left()
+            if self._quorum and self._is_first:
+                self._tell_followers(None)
         finally:
             for client in list(self._queues):
                 self._drop_requests(client)
 
+    # Taking requests
+
+    def _take_all(self, taken: list[Message]) -> list[Message]:
+        while self._messenger.take(self._session.requests, self._senders, taken):
+            pass
+        return taken
+
+    def _accept(self, message: Message) -> None:
+        sender, content = message.source, pickle.loads(message.header)
+        if sender in self._leader:
+            assert self._quorum
+            if content is None:
+                self._leader.clear()
+                self._senders.remove(sender)
+            else:
+                self._quorum.decisions.append(content)
+            return
+        number, self._engine.computing[sender], ops, layout = content
+        if self._latest.get(sender) != number:  # an interrupted client may send one twice
+            self._latest[sender] = number
+            self._enqueue(_Request(number, ops, layout, message))
+            self._engine.stats.requests += 1
+
+    def _enqueue(self, request: _Request) -> None:
+        client = request.message.source
+        if client in self._queues:
+            self._queues[client].append(request)
+        else:
+            self._queues[client] = deque((request,))
+
+    def _newly_left(self) -> set[int]:
+        departures = self._peers.departures()
+        return (departures.keys() & self._engine.open) - self._left if departures else set()
+
+    def _close_for_those_that_left(self) -> None:
+        newly_left = self._newly_left()  # first, so that all they sent is taken below
+        for message in self._take_all([]):
+            self._accept(message)
+        for client in newly_left:
+            self._left.add(client)
+            departure = self._peers.departures()[client]
+            close = ("close", departure.how if departure.is_failure else None)
+            self._enqueue(
+                _Request(-1, [close], ([], 0, 0), Message(client, b"", bytearray(), None))
+            )
+        self._work()
+
     def _drop_requests(self, client: int) -> None:
         """Its sends would otherwise stay pending, and it could never end."""
         for request in self._queues.pop(client):
-            if request.message:
-                self._messenger.drop(request.message)
+            self._messenger.drop(request.message)
 
     def _wait(self, timeout: float) -> None:
         engine, work = self._engine, self._peers.work("ps.serve", timeout)
         work.advice = (
             "Each must connect and step, connect with readonly=True, or be left out of group=."
         )
-        # The clients whose next move could let the server go on.
-        awaited = set(self._arriving) or engine.open - self._queues.keys() or set(engine.open)
-        is_moving_data = bool(self._arriving or self._deferred)
+        # Those whose next move could let the server go on.
+        awaited = set(self._arriving) or self._senders - self._queues.keys() or set(engine.open)
+        is_moving_data = bool(self._arriving)
         try:
             self._peers.wait(work, self._has_news, awaited, is_moving_data, None, LONGEST_SLEEP)
         except PeerError as error:  # a client that leaves is done, and a dead one's push is lost
+            if self._leader.intersection(error.missing):
+                raise
             for client in self._arriving.keys() & error.missing:
+                del self._arriving[client]
                 self._queues[client].popleft()
+                if not self._queues[client]:
+                    del self._queues[client]
 
     def _has_news(self) -> bool:
         return (
-            self._messenger.peek(self._session.requests, self._engine.open) is not None
+            self._messenger.peek(self._session.requests, self._senders) is not None
             or not all(request.is_arriving for request in self._arriving.values())
-            or not all(map(self._is_being_read, self._deferred))
             or bool(self._newly_left())
         )
 
-    def _newly_left(self) -> set[int]:
-        departures = self._peers.departures()
-        return (departures.keys() & self._engine.open) - self._left if departures else set()
+    # Performing them
 
-    def _work(self) -> bool:
-        """Take one turn with each client. False if nothing could be done."""
-        engine, taken = self._engine, list[Message]()
-        if self._queues:  # otherwise the wait that comes next does this
-            self._messenger.progress()
-        newly_left = self._newly_left()  # first, so that all they sent is taken below
-        while self._messenger.take(self._session.requests, engine.open, taken):
-            number, ops = pickle.loads(taken[-1].header)
-            request = _Request(number, list(map(Op._make, ops)), taken[-1])
-            self._queues.setdefault(taken[-1].source, deque()).append(request)
-            engine.stats.requests += 1
-        for client in newly_left:
-            self._left.add(client)
-            departure = self._peers.departures()[client]
-            close = Op("close", detail=departure.how if departure.is_failure else "")
-            self._queues.setdefault(client, deque()).append(_Request(-1, [close]))
-        has_worked = False
-        self._deferred, self._arriving = set(), {}
-        for client, queue in list(self._queues.items()):
-            request = queue[0]
-            has_worked |= self._advance(client, request)
-            is_done = len(request.results) == len(request.ops)
-            if is_done or request.pulled:
-                self._reply(client, request)
-            if is_done:
-                queue.popleft()
-            if not queue or client not in engine.open:
-                self._drop_requests(client)
-        return has_worked
+    def _work(self) -> None:
+        """Give the clients turns until none can go on."""
+        has_worked = True
+        while has_worked:
+            has_worked = bool(self._quorum and self._leader and self._quorum.follow())
+            for client, queue in list(self._queues.items()):
+                if self._advance(client, queue[0]):
+                    has_worked = True
 
     def _advance(self, client: int, request: _Request) -> bool:
-        engine, done = self._engine, len(request.results)
-        for at, op in enumerate(request.ops[done:], done):
+        """Perform the ops that are allowed, and reply after the last. False if none was."""
+        engine, results = self._engine, request.results
+        done = len(results)
+        for op in request.ops[done:]:
             if not engine.allows(client, op):
-                self._hold(client, request, op)
-                break
+                self._hold(client, request, op[0])
+                return len(results) > done
             if request.held_since:
-                engine.stats.waited[client] += time.monotonic() - request.held_since
+                held = time.monotonic() - request.held_since
+                engine.stats.waited[client] += max(0, held + request.busy_when_held - engine.busy())
                 request.held_since = 0.0
-            if op.kind == "push" and self._is_being_read(op.table):
-                self._deferred.add(op.table)
-                break
-            if request.arrays is None:  # only now, so that waiting requests take no memory here
-                request.arrays = self._receive(request)
-            if at == done and request.is_arriving:
-                self._arriving[client] = request
-                break
-            result = engine.perform(client, op, request.arrays[at])
-            if op.kind == "pull":
-                self._send_pulled(client, request, at, result)
-            request.results.append(None if op.kind == "pull" else result)
-        return len(request.results) > done
+            if not results and not self._has_arrays(client, request):
+                return False
+            result = engine.perform(client, op, request.arrays or ())
+            if op[0] == "pull":  # always the last op
+                request.pulled, result = result, None
+            results.append(result)
+            if self._quorum and self._is_first:
+                while self._quorum.decisions:
+                    self._tell_followers(self._quorum.decisions.popleft())
+        if client not in self._left:
+            self._reply(client, request)
+        queue = self._queues[client]
+        queue.popleft()
+        if client not in engine.open:
+            self._senders.remove(client)
+            self._drop_requests(client)
+        elif not queue:
+            del self._queues[client]
+        return True
 
-    def _hold(self, client: int, request: _Request, op: Op) -> None:
+    def _has_arrays(self, client: int, request: _Request) -> bool:
+        """They are asked for only now, so that requests which wait take no memory here."""
+        message, engine = request.message, self._engine
+        if request.arrays is None:
+            request.arrays, buffers = packing.unpack(message, request.layout, engine.shards.pool)
+            engine.stats.bytes_received += request.layout[2]
+            if not buffers:
+                return True
+            self._messenger.receive_into(message, buffers)
+        if request.is_arriving:
+            self._arriving[client] = request
+            return False
+        self._arriving.pop(client, None)
+        return True
+
+    def _hold(self, client: int, request: _Request, kind: str) -> None:
         """Leave a request for later, unless it waits for a worker that has failed."""
-        engine, peers = self._engine, self._peers
-        request.held_since = request.held_since or time.monotonic()
-        if engine.failures and (failed := engine.holding_up(client, op) & engine.failures.keys()):
+        engine, peers, now = self._engine, self._peers, time.monotonic()
+        self._arriving.pop(client, None)
+        if not request.held_since:
+            request.held_since, request.busy_when_held = now, engine.busy()
+        if engine.failures and (failed := engine.holding_up(client, kind) & engine.failures.keys()):
             time.sleep(FAILURE_GRACE)  # for that worker to show its traceback and end the job
             rows = peers.roster.table({rank: engine.failures[rank] for rank in failed})
             raise PeerError(
@@ -194,68 +275,52 @@ class _Server:
                 "To train on without a worker, have it catch the exception and call close().",
                 failed,
             )
-        held_for = time.monotonic() - request.held_since
-        if self._may_warn and held_for > peers.warn_after:
+        if self._may_warn and now > (since := request.held_since + peers.warn_after):
             # The stall detector reports a worker that is idle, but one that pulls looks busy to it.
-            since = request.held_since + peers.warn_after
-            busy = [r for r in engine.holding_up(client, op) if self._pulled_at.get(r, 0) > since]
+            busy = [r for r in engine.holding_up(client, kind) if self._pulled_at.get(r, 0) > since]
             if busy:
                 self._may_warn = False
                 warn(
                     f"{peers.roster.name(*busy)} went on pulling, but held up the others for "
-                    f"{held_for:.0f} s. Call step() there, or connect with readonly=True."
+                    f"{now - request.held_since:.0f} s. Call step() there, or connect with "
+                    "readonly=True."
                 )
 
-    def _is_being_read(self, table: str) -> bool:
-        """An update would have to copy the table, so it first gives a pull a moment to finish."""
-        shard = self._engine.shards[table]
-        return (
-            isinstance(shard, DenseShard)
-            and shard.is_being_read()
-            and time.monotonic() < self._read_at[table] + _TIME_TO_READ
-        )
+    # Sending
 
-    def _receive(self, request: _Request) -> list[list[Array]]:
-        shards = self._engine.shards
-        arrays = [
-            shards[op.table].rooms(op.kind == "push", op.detail) if op.table else []
-            for op in request.ops
-        ]
-        rooms = [as_bytes(room) for its in arrays for room in its]
-        if rooms and request.message:
-            self._messenger.receive_into(request.message, rooms)
-            self._engine.stats.bytes_received += sum(map(len, rooms))
-        return arrays
+    def _tell_followers(self, decision: object) -> None:
+        header = pickle.dumps(decision)
+        for server in self._session.servers[1:]:
+            self._messenger.post(server, self._session.requests, header)
 
-    def _send_pulled(
-        self, client: int, request: _Request, at: int, pieces: Iterable[Array]
-    ) -> None:
-        """A large dense table leaves at once: each piece travels while the next is updated."""
-        shard = self._engine.shards[request.ops[at].table]
-        self._pulled_at[client] = time.monotonic()
-        if isinstance(shard, DenseShard) and shard.values.nbytes > PIECE:
-            values = as_bytes(shard.values)
-            if request.pulled:
-                self._reply(client, request)
-            request.pulled.append((at, values))
-            message = self._reply(client, request, is_paced=True)
-            for _ in pieces:
-                self._messenger.send_piece(message)
+    def _reply(self, client: int, request: _Request) -> None:
+        engine, address = self._engine, self._session.replies
+        layout, block, large = packing.pack(request.pulled)
+        header = pickle.dumps((request.id, engine.step, request.results, layout))
+        if large or len(block) > EAGER_BYTES:
+            message = packing.outgoing(client, address, header, block, large)
+            shards = (engine.shards.by_name[name] for name, _, _ in request.ops[-1][1][0])
+            dense = {id(each.values): each for each in shards if isinstance(each, DenseShard)}
+            self._send_payload(message, [dense.get(id(array)) for array in large])
         else:
-            (values,) = map(as_bytes, pieces)
-            request.pulled.append((at, values))
-        self._engine.stats.bytes_sent += values.size
+            self._messenger.post(client, address, header, block, self._peers.message_polls)
+        if request.pulled:
+            engine.stats.bytes_sent += layout[2]
+            self._pulled_at[client] = time.monotonic()
 
-    def _reply(self, client: int, request: _Request, is_paced: bool = False) -> Outgoing:
-        pulled, request.pulled = dict(request.pulled), []
-        results = request.results if len(request.results) == len(request.ops) else None
-        header = pickle.dumps((request.id, list(pulled), results))
-        message = Outgoing(client, self._session.replies, header, list(pulled.values()))
-        if client not in self._left:
-            self._messenger.start(message, is_paced)
-        if message.payload and message.is_started:
-            for table in {request.ops[at].table for at in pulled}:
-                if isinstance(shard := self._engine.shards[table], DenseShard):
-                    shard.add_reader(message)
-                    self._read_at[table] = time.monotonic()
-        return message
+    def _send_payload(self, message: Outgoing, owners: list[DenseShard | None]) -> None:
+        """``owners`` has, for each large array, the shard whose own values it is, if any.
+
+        Each piece of those travels while the next is being updated.
+        """
+        is_paced = any(shard and shard.due for shard in owners)
+        self._messenger.start(message, is_paced)
+        if not message.is_started:
+            return
+        owners[:0] = [None] * (len(message.payload) - len(owners))  # the block may be payload too
+        for buffer, shard in zip(message.payload, owners, strict=True):
+            if is_paced:
+                for _ in shard.updated_pieces() if shard else pieces_of([buffer]):
+                    self._messenger.send_piece(message)
+            if shard:
+                shard.add_reader(message)

@@ -6,6 +6,7 @@ from typing import Any
 
 from rolemaker.collectives.group import point_to_point
 from rolemaker.collectives.point_to_point import PointToPoint
+from rolemaker.errors import ConfigError
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.makers.maker import GroupSpec, chosen_group
 from rolemaker.roles.plan import Role
@@ -15,6 +16,7 @@ LONGEST_SLEEP = 0.007  # between polls for messages from other hosts, which ring
 
 # Each process counts its sessions on a group, so the numbers match with no communication.
 _counts: "weakref.WeakKeyDictionary[PointToPoint, int]" = weakref.WeakKeyDictionary()
+_connected: "weakref.WeakSet[PointToPoint]" = weakref.WeakSet()  # with a client that is open
 
 
 class Session:
@@ -41,6 +43,19 @@ class Session:
         self.requests, self.replies, self._among_servers = (
             self.peers.address("ps", number, kind) for kind in ("request", "reply", "servers")
         )
+
+    def connect(self) -> None:
+        """``begin``, for a client. Servers take up no second session until the first has ended."""
+        if self.peers in _connected:
+            raise ConfigError(
+                "connect was called while this process has a client open on the same group. "
+                "Use that client, which threads may share, or close it first."
+            )
+        self.begin()
+        _connected.add(self.peers)
+
+    def disconnect(self) -> None:
+        _connected.discard(self.peers)
 
     def cancel(self) -> None:
         """Give the number back, so that a call with better arguments meets the same clients."""

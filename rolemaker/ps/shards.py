@@ -1,179 +1,186 @@
-"""One server's part of a table."""
+"""All of one server's shards, and the changes to them that wait for the end of a step."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rolemaker.collectives.buffers import Array, share_bounds
-from rolemaker.ps import hashing
-from rolemaker.ps.index import Growing, RowIndex
-from rolemaker.ps.optimizers import ELEMENTWISE, Update
-from rolemaker.ps.tables import Table, initial_values
-from rolemaker.transport.message import PIECE, Transfer
+from rolemaker.collectives.buffers import Array
+from rolemaker.ps import wire
+from rolemaker.ps.dense import DenseShard
+from rolemaker.ps.memory import Pool
+from rolemaker.ps.optimizers import Update
+from rolemaker.ps.shard import Push
+from rolemaker.ps.sparse import SparseShard
+from rolemaker.ps.tables import Sparse, Table, initial_values
 
-Push = Sequence[Array]  # [values], or [ids, values]
+AnyShard = DenseShard | SparseShard
+Entry = tuple[str, Any, Any]  # a table, and where a request's arrays have its values and ids
 
-_MOST_SPARES = 4
-_BATCH = 1 << 18  # elements made or loaded at a time, which bounds the temporary arrays
+_MOST_HELD = 8  # of one worker's pushes to a sparse table in one step, before they are added up
 
 
-class DenseShard:
-    """A large update is put off until the next pull, so that each piece of the values can travel
-    while the next is being updated."""
+class Edit(NamedTuple):
+    """A change that bypasses the optimizer."""
 
-    def __init__(self, name: str, table: Table, server: int, servers: int) -> None:
-        self.table = table
-        self.updates = 0
-        self._readers: list[Transfer] = []  # replies that MPI reads straight from the values
-        self._spares: list[Array] = []  # fresh memory costs a page fault for every 4 KiB
-        self.start, self.stop = share_bounds(math.prod(table.shape), servers, server)
-        size, piece = self.stop - self.start, PIECE // table.dtype.itemsize
-        self._pieces = [slice(at, at + piece) for at in range(0, size or 1, piece)]
-        self._due: tuple[Array, float, Update] | None = None
-        self._arrays = [np.zeros(size, table.dtype) for _ in range(1 + table.optimizer.slots)]
-        for at in range(0, size, _BATCH):
-            indexes = np.arange(self.start + at, min(self.start + at + _BATCH, self.stop))
-            self._arrays[0][at : at + _BATCH] = initial_values(table, name, indexes)
+    client: int
+    position: int  # among that client's ops
+    table: str
+    values: Any = None  # to assign; None to remove
+    ids: Any = None
+    unused_since: int | None = None  # to evict the rows whose last use was before this step
 
-    @property
-    def values(self) -> Array:
-        """Each piece is up to date once ``pull`` has given it."""
-        return self._arrays[0]
 
-    def rooms(self, is_push: bool, rows: int) -> list[Array]:
-        """For the arrays that come with a request."""
-        if not is_push:
-            return []
-        return [self._spares.pop() if self._spares else np.empty_like(self._arrays[0])]
+class Shards:
+    def __init__(self, tables: Mapping[str, Table], place: tuple[int, int]) -> None:
+        self.pool = pool = Pool()
+        self.by_name: dict[str, AnyShard] = {
+            name: (SparseShard if isinstance(each, Sparse) else DenseShard)(
+                name, each, pool, *place
+            )
+            for name, each in tables.items()
+        }
+        self.now = 0  # the step that counts as a row's last use
+        self.weight = 1.0  # of a push
+        self.push_staleness: Counter[int] = Counter()
+        self.edits: list[Edit] = []  # held, as pushes are
+        self._holding: dict[AnyShard, None] = {}
+        self._dense = [each for each in self.by_name.values() if isinstance(each, DenseShard)]
 
-    def pull(self, arrays: Sequence[Array]) -> Iterator[Array]:
-        """The values, cut as the messenger cuts them. Take them all before any other call."""
-        due, self._due = self._due, None
-        for piece in self._pieces:
-            if due:
-                self._update(piece, *due)
-            yield self._arrays[0][piece]
-
-    def add_reader(self, reply: Transfer) -> None:
-        self._readers = [*(reader for reader in self._readers if not reader.is_done), reply]
-
-    def is_being_read(self) -> bool:
-        return not all(reader.is_done for reader in self._readers)
-
-    def merged(self, pushes: Sequence[Push]) -> Push:
-        """The sum in the order given. It takes over the first push's memory."""
-        (total,) = pushes[0]
-        for (values,) in pushes[1:]:
-            total += values
-            self._spares.append(values)
-        return [total]
-
-    def apply(self, push: Push, weight: float, info: Update) -> None:
-        self.settle()
-        if self.is_being_read():  # cheaper than waiting for a client that is busy
-            self._arrays[0] = self._arrays[0].copy()
-        self._readers = []
-        if len(self._pieces) > 1 and type(self.table.optimizer) in ELEMENTWISE:
-            self._due = (push[0], weight, info)
-        else:
-            self._update(slice(0, self.stop), push[0], weight, info)
-
-    def _update(self, piece: slice, gradient: Array, weight: float, info: Update) -> None:
-        change, values, *state = (array[piece] for array in (gradient, *self._arrays))
-        if weight != 1:
-            change *= weight
-        self.table.optimizer.update(values, change, state, info)
-        if piece.stop >= gradient.size:
-            self._spares.append(gradient)
-            del self._spares[_MOST_SPARES:]
+    def busy(self) -> float:
+        return sum([shard.busy for shard in self.by_name.values()])
 
     def settle(self) -> None:
-        """Make an update that was put off."""
-        if self._due:
-            list(self.pull(()))
+        """Make the updates that were put off."""
+        for shard in self._dense:
+            if shard.due:
+                shard.settle()
 
-    def saved(self) -> list[Array]:
-        self.settle()
-        return self._arrays
+    # Pulls
 
-    def load(self, arrays: Sequence[Array], start: int) -> None:
-        """Take what is ours from a saved shard that began at flat index ``start``."""
-        low, high = max(start, self.start), min(start + len(arrays[0]), self.stop)
-        for own, saved in zip(self._arrays, arrays, strict=True) if low < high else ():
-            own[low - self.start : high - self.start] = saved[low - start : high - start]
+    def pull(
+        self, client: int, entries: Sequence[Entry], arrays: Sequence[Array], creates: bool
+    ) -> list[Array]:
+        """A dense shard may give its own values, with an update still due."""
+        pulled = []
+        for name, _, ids_at in entries:
+            shard = self.by_name[name]
+            began, ids = perf_counter() - shard.busy, None
+            shard.pulled_at[client] = shard.updates
+            if isinstance(shard, DenseShard):
+                if shard.table.wire:
+                    shard.settle()
+                values = shard.values
+            else:
+                ids = arrays[ids_at]
+                values = shard.pull(ids, self.now) if creates else shard.look_up(ids)
+            if self.edits:
+                values = self._with_own_edits(client, shard, values, ids)
+            if shard.table.wire:
+                values = wire.narrowed(values, shard.table.wire, self.pool)
+            pulled.append(values)
+            shard.busy = perf_counter() - began
+        return pulled
+
+    def _with_own_edits(self, client: int, shard: AnyShard, values: Array, ids: Any) -> Array:
+        """A worker sees what it has assigned or removed, before the others do."""
+        for edit in self.edits:
+            if (edit.client, edit.table, edit.unused_since) != (client, shard.name, None):
+                continue
+            if ids is None:
+                values = edit.values
+                continue
+            both, places, rows = np.intersect1d(ids, edit.ids, True, return_indices=True)
+            if edit.values is None:
+                values[places] = initial_values(shard.table, shard.name, both)
+            else:
+                values[places] = edit.values[rows]
+        return values
+
+    # Pushes
+
+    def push(
+        self, client: int, entries: Sequence[Entry], arrays: Sequence[Array], step: int | None
+    ) -> None:
+        """Apply them as pushes of that ``step``. With None, hold them."""
+        for name, values_at, ids_at in entries:
+            shard, values = self.by_name[name], arrays[values_at]
+            if shard.table.wire:
+                values = wire.widened(values, shard.table.wire, shard.table.dtype, self.pool)
+            push = (values, None if ids_at is None else arrays[ids_at])
+            if step is not None:
+                missed = shard.updates - shard.pulled_at.get(client, shard.updates)
+                self._apply(shard, [push], step, missed)
+            elif (held := shard.held.get(client)) is None:
+                shard.held[client], self._holding[shard] = [push], None
+            else:
+                held.append(push)
+                if ids_at is None or len(held) >= _MOST_HELD:
+                    held[:] = [shard.merged(held)]
+
+    def _apply(self, shard: AnyShard, pushes: Sequence[Push], step: int, staleness: int) -> None:
+        began = perf_counter() - shard.busy
+        shard.updates += 1
+        self.push_staleness[staleness] += 1
+        shard.apply(pushes, self.weight, Update(step, shard.updates, staleness), self.now)
+        shard.busy = perf_counter() - began
+
+    def release(self, step: int, positions: Mapping[int, int] | None = None) -> None:
+        """Make the held edits, up to each client's position, and then apply the held pushes.
+
+        Both go in the order of ranks, so the bits never vary.
+        """
+        if self.edits:
+            edits, self.edits = sorted(self.edits, key=lambda edit: edit[:2]), []
+            for edit in edits:
+                if positions is None or edit.position <= positions.get(edit.client, 0):
+                    self._make(edit)
+                else:
+                    self.edits.append(edit)
+        holding, self._holding = self._holding, {}
+        for shard in holding:
+            held, shard.held = shard.held, {}
+            if pushes := [push for client in sorted(held) for push in held[client]]:
+                self._apply(shard, pushes, step, 0)
+
+    def drop_held(self, clients: Collection[int]) -> None:
+        for shard in self._holding:
+            shard.held = {each: held for each, held in shard.held.items() if each not in clients}
+
+    # Edits
+
+    def edit(self, edit: Edit, is_held: bool) -> int:
+        """Returns how many rows it would evict now."""
+        shard, count = self.by_name[edit.table], 0
+        if edit.unused_since is not None:
+            assert isinstance(shard, SparseShard)
+            count = sum(map(len, shard.unused_since(edit.unused_since, self.now)))
+        elif held := shard.held.get(edit.client):  # what it pushed before is overwritten
+            held[:] = [] if edit.ids is None else [_without(push, edit.ids) for push in held]
+        if is_held:
+            self.edits.append(edit)
+        else:
+            self._make(edit)
+        return count
+
+    def _make(self, edit: Edit) -> None:
+        shard = self.by_name[edit.table]
+        began = perf_counter() - shard.busy
+        if isinstance(shard, DenseShard):
+            shard.assign(edit.values)
+        elif edit.unused_since is not None:
+            for rows in shard.unused_since(edit.unused_since, self.now):
+                shard.index.free(rows)
+        elif edit.values is None:
+            shard.remove(edit.ids)
+        else:
+            shard.assign(edit.ids, edit.values, self.now)
+        shard.busy = perf_counter() - began
 
 
-class SparseShard:
-    def __init__(self, name: str, table: Table, server: int, servers: int) -> None:
-        self.table = table
-        self.updates = 0
-        self.index = RowIndex()
-        self._name, self._server, self._servers = name, server, servers
-        self._arrays = [Growing(table.dtype, table.shape) for _ in range(1 + table.optimizer.slots)]
-
-    def rooms(self, is_push: bool, rows: int) -> list[Array]:
-        values = [np.empty((rows, *self.table.shape), self.table.dtype)] if is_push else []
-        return [np.empty(rows, np.int64), *values]
-
-    def pull(self, arrays: Sequence[Array]) -> Iterable[Array]:
-        rows = self._rows(arrays[0])
-        return [self._arrays[0].take(rows)]
-
-    def merged(self, pushes: Sequence[Push]) -> Push:
-        """One row for each id. Repeats are added in the order given, whatever the other ids."""
-        ids, values = (
-            pushes[0] if len(pushes) == 1 else map(np.concatenate, zip(*pushes, strict=True))
-        )
-        order = ids.argsort()
-        in_order = ids.take(order)
-        repeats = np.flatnonzero(in_order[1:] == in_order[:-1])
-        if not repeats.size:
-            return [ids, values]
-        places = np.unique(order.take(np.concatenate([repeats, repeats + 1])))
-        _, firsts, groups = np.unique(ids[places], return_index=True, return_inverse=True)
-        heads = places[firsts][groups]
-        later = places != heads
-        np.add.at(values, heads[later], values[places[later]])
-        is_kept = np.ones(ids.size, bool)
-        is_kept[places[later]] = False
-        return [ids[is_kept], values.compress(is_kept, axis=0)]
-
-    def apply(self, push: Push, weight: float, info: Update) -> None:
-        ids, gradient = push
-        if not ids.size:
-            return
-        rows = self._rows(ids)
-        if weight != 1:
-            gradient *= weight
-        taken = [array.take(rows) for array in self._arrays]
-        self.table.optimizer.update(taken[0], gradient, taken[1:], info)
-        for array, values in zip(self._arrays, taken, strict=True):
-            array.put(rows, values)
-
-    def _rows(self, ids: Array) -> Array:
-        rows, new = self.index.rows(ids)
-        for array in self._arrays if new.size else ():
-            array.reserve(self.index.size)
-        first, batch = self.index.size - new.size, max(1, _BATCH // self.table.shape[0])
-        for at in range(0, new.size, batch):
-            part = new[at : at + batch]
-            initial = initial_values(self.table, self._name, part)
-            self._arrays[0].view()[first + at : first + at + part.size] = initial
-        return rows
-
-    def saved(self) -> list[Array]:
-        return [self.index.ids(), *(array.view()[: self.index.size] for array in self._arrays)]
-
-    def load(self, arrays: Sequence[Array], start: int) -> None:
-        batch = max(1, _BATCH // self.table.shape[0])
-        for at in range(0, len(arrays[0]), batch):
-            ids, *saved = (array[at : at + batch] for array in arrays)
-            ids = np.array(ids, np.int64)
-            is_ours = hashing.owners(ids, self._servers) == self._server
-            rows = self._rows(ids[is_ours])
-            for own, values in zip(self._arrays, saved, strict=True):
-                own.view()[rows] = values[is_ours]
-
-
-Shard = DenseShard | SparseShard
+def _without(push: Push, unwanted: Array) -> Push:
+    values, ids = push
+    is_kept = ~np.isin(ids, unwanted)
+    return values[is_kept], ids[is_kept]

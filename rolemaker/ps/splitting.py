@@ -1,182 +1,224 @@
 """Checking a client's arguments, and dividing them among the servers."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from rolemaker._util.wording import listed
 from rolemaker.collectives import buffers, staging
 from rolemaker.collectives.buffers import Array, share_bounds
 from rolemaker.errors import ConfigError
-from rolemaker.ps import hashing
-from rolemaker.ps.connection import Part
-from rolemaker.ps.engine import Op
+from rolemaker.ps import arguments, wire
+from rolemaker.ps.memory import Pool
+from rolemaker.ps.request import Request
+from rolemaker.ps.routing import Route, take_rows
+from rolemaker.ps.shards import Entry
 from rolemaker.ps.tables import TableSpec
 
 Names = str | Sequence[str] | Mapping[str, Any]
-Pulls = tuple[Names, Any, Any] | tuple[Names, Any, Any, Mapping[str, Any]]  # for ``split_pulls``
+Pushes = dict[str, tuple[Any, Any]]  # by table, values and ids
 
 
-class Splitter:
-    def __init__(self, forms: Mapping[str, TableSpec], servers: int) -> None:
-        self.forms, self._servers = forms, servers
+class ServedTable:
+    """What a client knows of a table."""
 
-    def push(self, name: str, values: Any, ids: Any) -> list[Part]:
-        form, ids = self._checked(name, ids)
-        values, shape = _as_array(values), self._shape(form, ids)
-        if values.shape != shape:
-            raise ConfigError(f"The push to {name!r} has shape {values.shape}. Push {shape}.")
-        if values.dtype.kind in "iu" and np.dtype(form.dtype).kind in "iu":
-            limits = np.iinfo(form.dtype)
-            if int(values.min(initial=0)) < limits.min or int(values.max(initial=0)) > limits.max:
-                raise ConfigError(
-                    f"The push to {name!r} does not fit {form.dtype}. Widen the table."
-                )
-        elif not np.can_cast(values.dtype, form.dtype, "same_kind"):
-            raise ConfigError(f"The push to {name!r} is {values.dtype}. Push {form.dtype}.")
-        values = np.ascontiguousarray(values, form.dtype)
+    def __init__(self, name: str, spec: TableSpec, wire: str | None, servers: int) -> None:
+        self.name, self.spec, self.wire = name, spec, wire
+        self.is_sparse, self.shape, self.dtype = spec.is_sparse, spec.shape, np.dtype(spec.dtype)
+        size = math.prod(spec.shape)
+        self.cuts = [slice(*share_bounds(size, servers, at)) for at in range(servers)]  # if dense
+
+
+class Splitter(Request):
+    """A request that is put together from a call's arguments. Nothing is sent if one is bad."""
+
+    def __init__(
+        self, tables: Mapping[str, ServedTable], servers: Sequence[int], pool: Pool, is_change: bool
+    ) -> None:
+        super().__init__(servers, [])
+        self.is_change = is_change
+        self._tables, self._pool = tables, pool
+        self._routes: dict[int, tuple[Any, Route, tuple[int, ...], int]] = {}  # by id() of the ids
+
+    def _table(self, name: str, ids: Any) -> ServedTable:
+        table = named_table(self._tables, name)
+        if table.is_sparse == (ids is None):
+            fix = "Give ids" if table.is_sparse else "Give no ids"
+            raise ConfigError(f"The table {name!r} is {table.spec}. {fix}.")
+        return table
+
+    def _route(self, table: ServedTable, ids: Any) -> tuple[Route, tuple[int, ...], int]:
+        """With the shape of the rows, and the ids' place. Ids that are given twice travel once."""
+        if id(ids) not in self._routes:
+            array = arguments.as_ids(table.name, ids)
+            route = Route(array.ravel(), len(self.servers), self._pool)
+            place = self.add(_cut(route.ids, route.cuts))
+            self._routes[id(ids)] = ids, route, array.shape, place
+        _, route, shape, place = self._routes[id(ids)]
+        return route, shape + table.shape, place
+
+    # Changes
+
+    def push(self, pushes: Pushes) -> None:
+        entries = []
+        for name, (values, ids) in pushes.items():
+            entries.append(self._add_values("push", name, values, ids))
+        self.ops.append(("push", entries))
+        self.pushes = True
+
+    def end_step(self) -> None:
+        self.ops.append(("step", None))
+        self.ends_step = True
+
+    def assign(self, name: str, values: Any, ids: Any) -> None:
+        self.ops.append(("edit", self._add_values("assign", name, values, ids)))
+
+    def remove(self, table: ServedTable, ids: Any) -> None:
+        self.ops.append(("edit", (table.name, None, self._route(table, ids)[2])))
+
+    def _add_values(self, call: str, name: str, given: Any, ids: Any) -> Entry:
+        table, ids_at = self._table(name, ids), None
         if ids is None:
-            return [Part(Op("push", name), [share]) for share in self._shares(values)]
-        ids, order, cuts = self._by_server(ids)
-        rows = values.reshape(ids.size, *form.shape)
-        rows = rows if order is None else rows.take(order, axis=0)
-        return [Part(Op("push", name, len(ids[cut])), [ids[cut], rows[cut]]) for cut in cuts]
+            values, cuts = (
+                arguments.as_values(call, name, given, table.shape, table.dtype),
+                table.cuts,
+            )
+            is_callers = True
+        else:
+            route, shape, ids_at = self._route(table, ids)
+            rows = arguments.as_values(call, name, given, shape, table.dtype).reshape(-1, shape[-1])
+            values, cuts = route.summed(rows) if call == "push" else route.last(rows), route.cuts
+            is_callers = values is rows
+        if table.wire and call == "push":
+            values = self._narrowed(name, values, table.wire)
+        elif is_callers:
+            self.has_callers_memory = True
+        return name, self.add(_cut(values, cuts)), ids_at
+
+    def _narrowed(self, name: str, values: Array, kind: str) -> Array:
+        bits = wire.narrowed(values, kind, self._pool)
+        if wire.has_overflowed(values, bits, kind):
+            raise ConfigError(
+                f"The push to {name!r} has a value too large for {kind}. Clip it, or give the "
+                "table a wire with a wider range."
+            )
+        return bits
+
+    # Pulls
 
     def pull(
-        self, name: str, ids: Any, out: Any, may_fill_out: bool, like: Any = None
-    ) -> tuple[list[Part], Callable[[], Any]]:
-        """The parts, and a function that gives the result once they have landed.
+        self, names: Names, ids: Any, out: Any, creates: bool, pushes: Pushes, may_lend: bool
+    ) -> Callable[[], Any]:
+        """Returns what gives the result, once the rooms are filled."""
+        entries: list[Entry] = []
+        self.ops.append(("pull", (entries, creates)))
+        self.pulls = True
+        if type(names) is str or not isinstance(names, Mapping | list | tuple):
+            return self._pull_one(entries, names, ids, out, pushes, may_lend)  # type: ignore[arg-type]
+        if ids is not None or out is not None:
+            raise ConfigError(
+                "ids and out go with one table. For several, pass {name: ids or None}."
+            )
+        if isinstance(names, Mapping):
+            by_name = {
+                name: self._pull_one(entries, name, its_ids, None, pushes, False)
+                for name, its_ids in names.items()
+            }
+            return lambda: {name: result() for name, result in by_name.items()}
+        results = [self._pull_one(entries, name, None, None, pushes, False) for name in names]
+        return lambda: [result() for result in results]
 
-        With no ``out``, that takes the kind of ``like``, else of ``ids``, if either needs staging.
-        """
-        try:
-            staged = staging.stage("recv", staging.unsent(like) or staging.unsent(ids), out)
-            out = staged.out if staged else out
-            target = None if out is None else buffers.writable(out)[0]
-        except buffers.Unusable as error:
-            raise ConfigError(f"{error}.") from None
-        form, ids = self._checked(name, ids)
-        shape = self._shape(form, ids)
-        if target is not None and (target.shape, target.dtype) != (shape, form.dtype):
-            raise ConfigError(f"out is {target.dtype} {target.shape}. Pass {form.dtype} {shape}.")
-        order = None
+    def _pull_one(
+        self, entries: list[Entry], name: str, ids: Any, out: Any, pushes: Pushes, may_lend: bool
+    ) -> Callable[[], Any]:
+        table, route, ids_at = self._table(name, ids), None, None
+        shape, cuts = table.shape, table.cuts
         if ids is not None:
-            ids, order, cuts = self._by_server(ids)
-        is_direct = (
-            may_fill_out and order is None and target is not None and target.flags.c_contiguous
-        )
-        room = target if is_direct and target is not None else np.empty(shape, form.dtype)
-        if ids is None:
-            parts = [Part(Op("pull", name), (), share) for share in self._shares(room)]
+            route, shape, ids_at = self._route(table, ids)
+            cuts = route.cuts
+        entries.append((name, None, ids_at))
+        # With no out, a table comes back like the values pushed to it, else like the first pushed.
+        like = (pushes.get(name) or next(iter(pushes.values())))[0] if pushes else None
+        staged = None
+        if not (_is_plain(like) and _is_plain(ids) and _is_plain(out)):
+            staged = _staged(like, ids, out)
+            out = staged.out if staged else out
+        if out is None:
+            out = target = np.empty(shape, table.dtype)
+            is_direct = True
         else:
-            rows = room.reshape(ids.size, *form.shape)
-            parts = [Part(Op("pull", name, len(ids[cut])), [ids[cut]], rows[cut]) for cut in cuts]
+            target = _target(out, shape, table.dtype)
+            is_direct = may_lend and target.flags.c_contiguous
+            self.has_lent_out |= is_direct
+        room_shape = (route.ids.size, shape[-1]) if route else (target.size,)
+        if is_direct and not table.wire and (route is None or route.keeps_order):
+            self.rooms.append(_cut(target.reshape(room_shape), cuts))
+            return functools.partial(staged.finish, out) if staged else lambda: out
+        room = self._pool.empty(room_shape, wire.BITS if table.wire else table.dtype)
+        self.rooms.append(_cut(room, cuts))
+        pool = self._pool
 
         def result() -> Any:
-            values = room
-            if order is not None:
-                places = np.empty_like(order)
-                places[order] = np.arange(order.size)
-                values = rows.take(places, axis=0).reshape(shape)
-            if target is not None and target is not values:
-                target[...] = values
-            values = values if out is None else out
-            return staged.finish(values) if staged else values
+            values = wire.widened(room, table.wire, table.dtype, pool) if table.wire else room
+            if route is None:
+                target[...] = values.reshape(shape)
+            elif target.flags.c_contiguous:
+                take_rows(target, values, route.places)
+            else:
+                target[...] = values[route.places].reshape(shape)
+            return staged.finish(out) if staged else out
 
-        return parts, result
-
-    def _checked(self, name: str, ids: Any) -> tuple[TableSpec, Array | None]:
-        form = self.forms.get(name) if isinstance(name, str) else None
-        if form is None:
-            raise ConfigError(f"There is no table {name!r}. Use one of: {', '.join(self.forms)}.")
-        if form.is_sparse != (ids is not None):
-            fix = "Give ids" if form.is_sparse else "Give no ids"
-            raise ConfigError(f"The table {name!r} is {form}. {fix}.")
-        if ids is None:
-            return form, None
-        ids = _as_array(ids)
-        is_whole = ids.dtype.kind == "i" or (ids.dtype.kind == "u" and ids.max(initial=0) < 2**63)
-        if ids.size and not is_whole:
-            raise ConfigError(
-                f"The ids for {name!r} are {ids.dtype}. Give integers that fit int64."
-            )
-        return form, ids.astype(np.int64, copy=False)
-
-    def _shape(self, form: TableSpec, ids: Array | None) -> tuple[int, ...]:
-        return form.shape if ids is None else (*ids.shape, *form.shape)
-
-    def _shares(self, array: Array) -> list[Array]:
-        flat, size = array.reshape(-1), math.prod(array.shape)
-        return [flat[slice(*share_bounds(size, self._servers, at))] for at in range(self._servers)]
-
-    def _by_server(self, ids: Array) -> tuple[Array, Array | None, list[slice]]:
-        """The flat ids sorted by server, the order that does so, and each server's run."""
-        ids = ids.ravel()
-        if self._servers == 1:
-            return ids, None, [slice(None)]
-        owners = hashing.owners(ids, self._servers)
-        order = owners.argsort(kind="stable")
-        stops = np.bincount(owners, minlength=self._servers).cumsum().tolist()
-        return ids.take(order), order, list(map(slice, [0, *stops], stops))
+        return result
 
 
-def named_pushes(name: Any, values: Any, ids: Any) -> dict[str, tuple[Any, Any]]:
-    if isinstance(name, str):
-        return {name: (values, ids)}
-    if not isinstance(name, Mapping) or values is not None or ids is not None:
-        raise ConfigError("push takes (name, values, ids), or one dict of tables and nothing else.")
-    is_pair = {key: isinstance(item, tuple) and len(item) == 2 for key, item in name.items()}
-    return {key: item if is_pair[key] else (item, None) for key, item in name.items()}
-
-
-def pulls_after(
-    name: Any, ids: Any, pushes: Mapping[str, tuple[Any, Any]], pull: Names | None, out: Any
-) -> Pulls:
-    pushed = {key: values for key, (values, _) in pushes.items()}
-    if pull is not None:
-        return pull, None, out, pushed
-    if isinstance(name, str):
-        return name, ids, out, pushed
-    return {key: its_ids for key, (_, its_ids) in pushes.items()}, None, out, pushed
-
-
-def split_pulls(
-    splitter: Splitter,
-    names: Names,
-    ids: Any,
-    out: Any,
-    pushed: Mapping[str, Any] | None = None,
-    *,
-    may_fill_out: bool,
-) -> tuple[list[list[Part]], Callable[[], Any]]:
-    """A table comes back like the values ``pushed`` to it, else like the first that were pushed."""
-
-    def like(name: Any) -> Any:
-        if not (pushed and isinstance(name, str)):
-            return None
-        return pushed.get(name, next(iter(pushed.values())))
-
-    if not isinstance(names, Mapping | list | tuple):
-        parts, result = splitter.pull(names, ids, out, may_fill_out, like(names))  # type: ignore[arg-type]
-        return [parts], result
-    if ids is not None or out is not None:
-        raise ConfigError("ids and out go with one table. For several, pass {name: ids or None}.")
-    wanted = list(names.items()) if isinstance(names, Mapping) else [(name, None) for name in names]
-    split = [splitter.pull(name, its_ids, None, False, like(name)) for name, its_ids in wanted]
-
-    def results() -> Any:
-        values = [result() for _, result in split]
-        return dict(zip(names, values, strict=True)) if isinstance(names, Mapping) else values
-
-    return [parts for parts, _ in split], results
-
-
-def _as_array(value: Any) -> Array:
+def named_table(tables: Mapping[str, ServedTable], name: Any) -> ServedTable:
     try:
-        if staged := staging.stage("push", value, None):
-            value = staged.x
-        array, form = buffers.view(value)
-    except (buffers.Unusable, ValueError) as error:
-        raise ConfigError(f"An array was expected, not {error}.") from None
-    return value.detach().float().numpy() if form == buffers.BFLOAT16 else array
+        return tables[name]
+    except (KeyError, TypeError):
+        raise ConfigError(f"There is no table {name!r}. Use one of: {listed(tables)}.") from None
+
+
+def named_pushes(tables: Mapping[str, ServedTable], name: Any, values: Any, ids: Any) -> Pushes:
+    if isinstance(name, str):
+        pushes = {name: (values, ids)}
+    elif not isinstance(name, Mapping) or values is not None or ids is not None:
+        raise ConfigError("push takes (name, values, ids), or one dict of tables and nothing else.")
+    else:
+        pushes = {
+            key: item if isinstance(item, tuple) and len(item) == 2 else (item, None)
+            for key, item in name.items()
+        }
+    for key, (its_values, its_ids) in pushes.items():
+        if its_ids is None and type(its_values) is not np.ndarray:  # noqa: SIM102
+            if arguments.is_sparse_tensor(its_values) and named_table(tables, key).is_sparse:
+                pushes[key] = arguments.rows_and_ids(key, its_values)
+    return pushes
+
+
+def _cut(array: Array, cuts: Sequence[slice]) -> Sequence[Array]:
+    return (array,) if len(cuts) == 1 else [array[cut] for cut in cuts]
+
+
+def _is_plain(value: Any) -> bool:
+    """A quick test that it needs no staging."""
+    return value is None or (type(value) is np.ndarray and value.dtype.kind != "V")
+
+
+def _staged(like: Any, ids: Any, out: Any) -> staging.Staged | None:
+    try:
+        return staging.stage("recv", staging.unsent(like) or staging.unsent(ids), out)
+    except buffers.Unusable as error:
+        raise ConfigError(f"{error}.") from None
+
+
+def _target(out: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    try:
+        target = buffers.writable(out)[0]
+    except buffers.Unusable as error:
+        raise ConfigError(f"{error}.") from None
+    if target.shape != shape or target.dtype != dtype:
+        raise ConfigError(f"out is {target.dtype} {target.shape}. Pass {dtype} {shape}.")
+    return target

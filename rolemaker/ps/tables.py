@@ -3,15 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from rolemaker._util.digests import digest
+from rolemaker.collectives import buffers
 from rolemaker.collectives.buffers import Array
 from rolemaker.errors import ConfigError
-from rolemaker.ps import hashing
-from rolemaker.ps.optimizers import Adagrad, Adam, Add, Optimizer
+from rolemaker.ps import arguments, hashing
+from rolemaker.ps.optimizers import FTRL, Adagrad, Adam, Add, Optimizer
+from rolemaker.ps.wire import KERNEL_NAMES
+
+Wire = Literal["float16", "bfloat16"] | None
 
 
 @dataclass(frozen=True)
@@ -46,12 +50,18 @@ class TableSpec(NamedTuple):
 
 class Table:
     def __init__(
-        self, shape: Sequence[int], optimizer: Optimizer | None, dtype: Any, init: Any, seed: int
+        self,
+        shape: Sequence[int],
+        optimizer: Optimizer | None,
+        dtype: Any,
+        init: Any,
+        seed: int,
+        wire: Wire = None,
     ) -> None:
         if not all(isinstance(length, int | np.integer) and length > 0 for length in shape):
             raise ConfigError(f"A table's size is {shape!r}. Give whole numbers from 1 up.")
         self.shape = tuple(map(int, shape))
-        self.dtype = np.dtype(dtype).newbyteorder("=")
+        self.dtype = arguments.as_dtype(dtype)
         self.optimizer: Optimizer = Add() if optimizer is None else optimizer
         self.seed = int(seed)
         if isinstance(optimizer, type):
@@ -64,10 +74,15 @@ class Table:
             raise ConfigError(
                 f"A table cannot be {self.dtype}. Use a float, or an integer for plain counting."
             )
-        if self.dtype == np.float16 and isinstance(optimizer, Adagrad | Adam):
+        if self.dtype == np.float16 and isinstance(optimizer, Adagrad | Adam | FTRL):
             raise ConfigError(f"{type(optimizer).__name__} underflows in float16. Use float32.")
+        self.wire = _checked_wire(wire, self.dtype)
+        if buffers.is_tensor(init):
+            init = arguments.as_array(init)
         try:
-            self.init = init if is_random else np.broadcast_to(np.array(init, dtype), self.shape)
+            self.init = (
+                init if is_random else np.broadcast_to(np.array(init, self.dtype), self.shape)
+            )
         except (ValueError, TypeError):
             raise ConfigError(
                 f"init is {init!r:.60}. Give a number, an array of shape {self.shape}, "
@@ -78,11 +93,23 @@ class Table:
         return f"<{spec_of(self)}>"
 
 
+def _checked_wire(wire: object, dtype: np.dtype) -> str | None:
+    if wire is None:
+        return None
+    name = str(getattr(wire, "__name__", wire)).removeprefix("torch.")  # np.float16 has a name
+    if name not in KERNEL_NAMES:
+        raise ConfigError(f"wire is {wire!r:.60}. Use 'float16', 'bfloat16' or None.")
+    if dtype.kind != "f":
+        raise ConfigError(f"A table of {dtype} cannot travel as {name}. Give no wire.")
+    return None if name == dtype.name else name
+
+
 class Dense(Table):
     """An array of ``shape``, split evenly over the servers.
 
     With no ``optimizer``, pushes are added. ``init`` is a number, an array, ``Normal`` or
-    ``Uniform``; random values depend only on ``seed`` and the table's name.
+    ``Uniform``; random values depend only on ``seed`` and the table's name. ``wire`` rounds
+    pushes and pulls to 16 bits in transit.
     """
 
     def __init__(
@@ -93,10 +120,10 @@ class Dense(Table):
         dtype: Any = np.float32,
         init: Any = 0,
         seed: int = 0,
+        wire: Wire = None,
     ) -> None:
-        super().__init__(
-            shape if isinstance(shape, Sequence) else [shape], optimizer, dtype, init, seed
-        )
+        lengths = shape if isinstance(shape, Sequence) else [shape]
+        super().__init__(lengths, optimizer, dtype, init, seed, wire)
 
 
 class Sparse(Table):
@@ -110,8 +137,9 @@ class Sparse(Table):
         dtype: Any = np.float32,
         init: Any = 0,
         seed: int = 0,
+        wire: Wire = None,
     ) -> None:
-        super().__init__([width], optimizer, dtype, init, seed)
+        super().__init__([width], optimizer, dtype, init, seed, wire)
 
 
 def spec_of(table: Table) -> TableSpec:

@@ -23,6 +23,7 @@ from rolemaker.transport import backoff
 from rolemaker.transport.doorbell import Doorbell
 from rolemaker.transport.message import Address, Message
 from rolemaker.transport.messenger import Messenger
+from rolemaker.transport.packets import ONCE
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -34,6 +35,8 @@ LOAN_PATIENCE = 5.0  # for which an interrupt is held while MPI writes to the ca
 _QUICK_POLLS = 128  # in one hold of the messenger's lock: 10 µs or more
 _SHARED_POLLS = 16  # for a message, where processes share cores: about as long as one yield
 _QUICK_WAIT = 100e-6  # most messages that are expected come within this
+_SWEEPS = range(64)  # over the sources of ``take_soon``
+_MOST_POLLED = 16  # sources; for more, one test of them all is cheaper
 
 _kept_for_mpi: list[object] = []  # memory that abandoned requests may still use
 
@@ -159,6 +162,23 @@ class Context:
         work, has_come = get_work(), functools.partial(messenger.peek, address, sources)
         while not messenger.take(address, sources, taken):
             self.wait(work, has_come, sources)
+
+    def take_soon(self, address: Address, sources: Collection[int], taken: list[Message]) -> bool:
+        """Poll a few ``sources`` for a moment, which costs far less to begin than a wait.
+
+        Once any has sent a message, this moves the next of each to ``taken``.
+        """
+        messenger, until = self.messenger, time.monotonic() + backoff.AWAKE
+        polls = self.message_polls if len(sources) == 1 else ONCE
+        for _ in _SWEEPS if len(sources) <= _MOST_POLLED else ():
+            if messenger.awake_until or messenger.expected:
+                messenger.progress()
+            for source in sources:
+                messenger.poll(address, source, taken, polls)
+            if taken or time.monotonic() > until:
+                break
+            os.sched_yield()
+        return bool(taken)
 
     def flushes_soon(self, peer: int) -> bool:
         """Whether MPI takes the packets for ``peer`` within a few polls, so no wait is needed."""

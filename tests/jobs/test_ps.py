@@ -13,6 +13,7 @@ from support import caught, mpirun, succeeded, write_script
 
 import rolemaker
 from rolemaker import ps
+from rolemaker.ps import parts
 from rolemaker.testing import run
 
 IDS = np.array([3, -7, 2**60 + 1, 2**60, 3, 0])
@@ -320,16 +321,14 @@ def test_checkpoints_are_consistent_while_others_push(path, tmp_path):
 def test_a_kill_while_saving_leaves_the_last_checkpoint_whole(tmp_path):
     def body(job):
         if job.is_server():
-            save = np.save
+            as_bytes = parts.as_bytes
 
-            def die_in_the_second(file, array, **options):
-                if array[0] == 2 and job.role_rank == 1:
-                    file.write(b"half")
-                    file.flush()
+            def die_in_the_second(batch):
+                if batch[0] == 2 and job.role_rank == 1:
                     os.kill(os.getpid(), signal.SIGKILL)
-                save(file, array, **options)
+                return as_bytes(batch)
 
-            np.save = die_in_the_second
+            parts.as_bytes = die_in_the_second
             ps.serve(job, {"w": ps.Dense(2)})
         with ps.connect(job) as client:
             for _ in range(2):

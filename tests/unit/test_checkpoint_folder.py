@@ -13,7 +13,8 @@ from support import ROOT
 
 import rolemaker
 from rolemaker import ConfigError, ps
-from rolemaker.ps import checkpoint, checkpoint_folder
+from rolemaker.ps import checkpoint, checkpoint_folder, parts
+from rolemaker.ps.manifest import Manifest
 
 TABLES = {"a": ps.Dense(3), "b": ps.Dense(2)}
 
@@ -46,17 +47,17 @@ def has_locks(request, monkeypatch):
     return request.param == "locks"
 
 
-def interpose(monkeypatch, name, action):
-    """Run ``action`` once, just after the next call of that function of ``checkpoint``."""
-    real = getattr(checkpoint, name)
+def interpose(monkeypatch, name, action, module=checkpoint):
+    """Run ``action`` once, just after the next call of that function."""
+    real = getattr(module, name)
 
     def once(*arguments, **keywords):
-        monkeypatch.setattr(checkpoint, name, real)
+        monkeypatch.setattr(module, name, real)
         result = real(*arguments, **keywords)
         action()
         return result
 
-    monkeypatch.setattr(checkpoint, name, once)
+    monkeypatch.setattr(module, name, once)
 
 
 def test_a_whole_save_in_the_middle_of_another(tmp_path, monkeypatch, has_locks):
@@ -82,7 +83,7 @@ def test_savers_that_always_overlap_do_not_starve_each_other(tmp_path, monkeypat
 
 def test_a_save_in_the_middle_of_a_restore(tmp_path, monkeypatch, has_locks):
     save(tmp_path, 1)
-    interpose(monkeypatch, "_read_array", lambda: save(tmp_path, 2))
+    interpose(monkeypatch, "read", lambda: save(tmp_path, 2), parts)
     assert restored(tmp_path) == (1 if has_locks else 2)
     save(tmp_path, 3)
     assert len(contents(tmp_path)) == 3
@@ -132,7 +133,7 @@ def test_a_damaged_checkpoint_is_replaced_and_a_newer_one_is_not(tmp_path):
     folder = shutil.copytree(ROOT / "tests/data/checkpoint-format-1", tmp_path / "copy")
     path = folder / "manifest.json"
     whole = path.read_text()
-    path.write_text(json.dumps(json.loads(whole) | {"format": 2}))
+    path.write_text(json.dumps(json.loads(whole) | {"format": 3}))
     before = contents(folder)
     with pytest.raises(ConfigError, match="Upgrade rolemaker"):
         save(folder, 1)
@@ -164,4 +165,4 @@ def test_a_copied_draft_does_not_condemn_the_checkpoint_that_it_became(tmp_path)
 
 def test_the_manifest_has_the_bytes_of_format_1():
     folder = ROOT / "tests/data/checkpoint-format-1"
-    assert checkpoint.Manifest.read(folder).encode() == (folder / "manifest.json").read_bytes()
+    assert Manifest.read(folder).encode() == (folder / "manifest.json").read_bytes()

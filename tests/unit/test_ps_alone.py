@@ -14,7 +14,8 @@ from support import ROOT, need
 import rolemaker
 from rolemaker import ConfigError, ps
 from rolemaker.ps import hashing
-from rolemaker.ps.engine import Engine, Op
+from rolemaker.ps.engine import Engine
+from rolemaker.ps.start import Options, start
 
 
 def connect(tables, **options):
@@ -113,14 +114,16 @@ def test_bad_arguments_change_nothing(call, message):
     assert not client.pull("w").any()
 
 
-def test_a_checkpoint_waits_for_the_cut(tmp_path):
-    engine = Engine({"w": ps.Dense(1)}, [1, 2], (0, 1), None, "sum", None)
+def test_a_checkpoint_waits_for_the_cut():
+    options = Options(staleness=None)
+    begun = start({"w": ps.Dense(1)}, options, (0, 1), lambda item: [item])
+    engine = Engine(begun, options, [1, 2])
     for client in (1, 2):
-        engine.perform(client, Op("hello", detail={"readonly": False}), [])
-    assert engine.perform(1, Op("freeze"), []) == {1: 1, 2: 1}
-    push, write = Op("push", "w"), Op("caught_up")
+        engine.perform(client, ("hello", False), [])
+    assert engine.perform(1, ("freeze", None), []) == {1: 1, 2: 1}
+    push, write = ("push", [("w", 0, None)]), ("caught_up", None)
     assert not engine.allows(2, push)
-    engine.perform(1, Op("catch_up", detail={1: 1, 2: 2}), [])
+    engine.perform(1, ("catch_up", {1: 1, 2: 2}), [])
     assert not engine.allows(1, write)  # another server has had one push more
     assert engine.allows(2, push)
     engine.perform(2, push, [np.ones(1, np.float32)])
@@ -164,8 +167,8 @@ def test_a_damaged_or_newer_checkpoint_is_refused_by_name(tmp_path):
         ConfigError, match=r"'w' is Dense.* with SGD .* here it is Dense.* with Add"
     ):
         connect(fixture_tables() | {"w": ps.Dense((3, 2))}, restore=folder)
-    (folder / "manifest.json").write_text(json.dumps(manifest | {"format": 2}))
-    with pytest.raises(ConfigError, match=r"manifest\.json has format 2"):
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"format": 3}))
+    with pytest.raises(ConfigError, match=r"manifest\.json has format 3"):
         connect(fixture_tables(), restore=folder)
 
 
@@ -177,7 +180,7 @@ def test_saving_replaces_only_its_own_files(tmp_path):
     for _ in range(2):
         client.push_pull("w", [1, 2], step=True)
         client.save(tmp_path)
-    assert len(list(tmp_path.iterdir())) == 5
+    assert len(list(tmp_path.iterdir())) == 6
     assert connect({"w": ps.Dense(2), "unused": ps.Sparse(1)}, restore=tmp_path).pull(
         "w"
     ).tolist() == [2, 4]

@@ -10,7 +10,10 @@ import re
 from support import RELEASE, ROOT
 
 MODULES = ["", ".cluster", ".launch", ".ps", ".rendezvous", ".testing"]
-MADE_BY_THE_LIBRARY = {"Client", "Group", "Optimizer", "Pending", "Request", "SendRequest"}
+MADE_BY_THE_LIBRARY = {
+    *("Checkpoint", "Client", "Group", "Optimizer", "Pending", "Request", "SavedTable"),
+    "SendRequest",
+}
 NO_SIGNATURE = {
     "rolemaker.rendezvous.RendezvousHandlerCreator",
     "rolemaker.rendezvous.rendezvous_handler_registry",

@@ -1,0 +1,172 @@
+"""Issuing a client's requests, and following its step."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rolemaker._util import interrupts
+from rolemaker.collectives.point_to_point import PointToPoint, Work
+from rolemaker.errors import RoleMakerError
+from rolemaker.ps.connection import Local, Remote
+from rolemaker.ps.engine import Op
+from rolemaker.ps.request import Request
+
+_MOST_BLIND_PULLS = 20  # more than a step that accumulates gradients is likely to make
+
+
+class Dispatcher:
+    def __init__(self, connection: Remote | Local, is_readonly: bool) -> None:
+        self.connection, self.is_readonly = connection, is_readonly
+        self.servers = range(connection.count)
+        self.is_closed = self.is_synchronous = self.has_quorum = False
+        # Every server must get this client's requests in one order, whichever threads make them.
+        self.issuing = interrupts.Section()
+        self._has_held_push = False
+        self._blind_pulls = 0  # in a row, after a push that only a step would apply
+        self._present = 0  # with a quorum: the latest step that every server is known to have begun
+        self._fresh: Request | None = None  # the latest request, if a jump may follow it
+
+    def work(self, call: str, timeout: float | None) -> Work:
+        if self.is_closed:
+            raise RoleMakerError(f"ps.{call} is refused: the client is closed. Connect again.")
+        return self.connection.work(call, timeout)
+
+    # Requests with arrays
+
+    def run(self, work: Work, request: Request, needs_reply: bool) -> None:
+        """Send it, and return once the caller's arrays may be reused."""
+        connection = self.connection
+        needs_reply = needs_reply or (self.has_quorum and request.ends_step)
+        # A timed push does not wait for a server to be ready for it, so it needs a copy.
+        request.is_borrowed = needs_reply or PointToPoint.may_lend(work)
+        try:
+            self.start(work, request)
+            if needs_reply:
+                connection.wait(work, request)
+            if request.sends and request.is_borrowed:
+                connection.wait_until_sent(work, request)
+        except BaseException:
+            connection.abandon(work, request)
+            raise
+        if needs_reply:
+            self.finish(request)
+        else:
+            connection.leave_to_monitor()
+
+    def start(self, work: Work, request: Request) -> None:
+        connection = self.connection
+        connection.make_room(work, request)
+        with self.issuing.lock, self.issuing.entry(work.call):
+            if self.is_readonly and connection.count > 1:
+                # It counts in no step, so each server might otherwise show it a different one.
+                self.while_frozen(work, lambda: connection.start(request))
+            elif self.has_quorum and not self.is_readonly:
+                self._start_with_jump(request)
+            else:
+                connection.start(request)
+
+    def _start_with_jump(self, request: Request) -> None:
+        """A late worker may jump ahead only until it has read or pushed anything in its step.
+
+        So a gradient that counts was always made from the values of its own step.
+        """
+        connection, before = self.connection, self._fresh
+        is_unused = before is not None and not (before.pulls or request.pushes)
+        request.ops.insert(0, ("jump", connection.steps))
+        self._fresh = request if request.ends_step or is_unused else None
+        connection.start(request)
+        if request.ends_step:  # one that never waits for its last request must catch up too
+            connection.steps = max(connection.steps, self._present)
+
+    def finish(self, request: Request) -> None:
+        """All its replies have come."""
+        request.fill_rooms()
+        if self.is_readonly:
+            self.connection.steps = request.step()
+        elif self.has_quorum:
+            with self.issuing.lock:
+                self._present = max(self._present, request.step())
+                if request is self._fresh:
+                    self.connection.steps = max(self.connection.steps, self._present)
+
+    def check_steps(self, has_pushed: bool, ends_step: bool, has_pulled: bool) -> None:
+        """Warn a worker that forgets to step. The client's own methods call this."""
+        if ends_step or not self.is_synchronous:
+            self._has_held_push, self._blind_pulls = False, 0
+            return
+        self._has_held_push |= has_pushed
+        if has_pulled and self._has_held_push:
+            self._has_held_push, self._blind_pulls = False, self._blind_pulls + 1
+            if self._blind_pulls == _MOST_BLIND_PULLS:
+                warnings.warn(
+                    "With staleness=0, pulls show no push until step() is called. Call it after "
+                    "each iteration, or serve with staleness=None.",
+                    stacklevel=4,
+                )
+
+    # Requests without
+
+    def ask(self, call: str, timeout: float | None, *ops: Op, to: int | None = None) -> Request:
+        """All servers, or the one that it goes ``to``."""
+        servers = None if to is None else [to]
+        with self.issuing.lock, self.issuing.entry(f"ps.{call}"):
+            return self.ask_in_turn(self.work(call, timeout), *ops, servers=servers)
+
+    def ask_in_turn(self, work: Work, *ops: Op, servers: Sequence[int] | None = None) -> Request:
+        """For a caller that holds ``issuing``."""
+        request = Request(self.servers if servers is None else servers, list(ops))
+        self.connection.make_room(work, request)
+        self.connection.start(request)
+        self.connection.wait(work, request)
+        return request
+
+    def tell_all(self, call: str, op: Op) -> None:
+        """Waits for nothing."""
+        with contextlib.suppress(RoleMakerError):
+            self.work(call, 0)
+            self.connection.start(Request(self.servers, [op]))
+            self.connection.leave_to_monitor()
+
+    def while_frozen(self, work: Work, act: Callable[[], None]) -> None:
+        """Hold all servers still, each with the effect of the same pushes."""
+        first, others = self.servers[:1], self.servers[1:]
+        thaw = functools.partial(self.tell_all, work.call.removeprefix("ps."), ("thaw", None))
+
+        def ask(servers: Sequence[int], *ops: Op) -> list[Any]:
+            return self.ask_in_turn(work, *ops, servers=servers).answers() if servers else []
+
+        try:
+            # The first server is taken first, as a lock against other clients that do this.
+            marks = ask(first, ("freeze", None)) + ask(others, ("freeze", None))
+            catch_up = ("catch_up", {each: max(mark[each] for mark in marks) for each in marks[0]})
+            if self.has_quorum:  # the first server may close steps as it catches up
+                (decided,) = ask(first, catch_up, ("caught_up", None))
+                ask(others, catch_up, ("caught_up", decided))
+            else:
+                ask(self.servers, catch_up, ("caught_up", None))
+            act()
+            thaw()
+        except BaseException:
+            interrupts.shielded(thaw)
+            raise
+
+    def close(self, timeout: float | None) -> None:
+        with self.issuing.lock, self.issuing.entry("ps.close"):
+            if not self.is_closed:
+                try:
+                    self.ask_in_turn(self.work("close", timeout), ("close", None))
+                finally:
+                    self._end()
+                self.connection.unsubscribe()
+
+    def close_at_once(self, failure: str | None) -> None:
+        """With an exception on its way out. The servers may be the trouble, so wait for none."""
+        if not self.is_closed:
+            self.tell_all("close", ("close", failure))
+            self._end()
+
+    def _end(self) -> None:
+        self.is_closed = True
+        self.connection.disconnect()

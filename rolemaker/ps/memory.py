@@ -1,0 +1,100 @@
+"""Memory for rows that keep coming, and for large arrays that come and go."""
+
+import contextlib
+import math
+import mmap
+import weakref
+
+import numpy as np
+
+from rolemaker._util import memory
+from rolemaker.collectives.buffers import Array
+from rolemaker.transport.message import EAGER_BYTES
+
+_HUGE_PAGE = 2 << 20
+_MOST_KEPT = 64  # blocks of a pool
+_MOST_IDLE_TURNS = 256  # allocations for which a block may go unused
+
+
+def zeros(nbytes: int) -> mmap.mmap:
+    """Its pages take memory only once they are used, and go back to the system with it."""
+    return _with_huge_pages(mmap.mmap(-1, _rounded(nbytes), mmap.MAP_PRIVATE))
+
+
+def _rounded(nbytes: int) -> int:
+    unit = _HUGE_PAGE if nbytes > _HUGE_PAGE else mmap.PAGESIZE
+    return -(-max(1, nbytes) // unit) * unit
+
+
+def _with_huge_pages(mapping: mmap.mmap) -> mmap.mmap:
+    with contextlib.suppress(AttributeError, OSError):  # makes random access cheaper
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
+def check_available(nbytes: int) -> None:
+    """Past this the kernel would not refuse, but kill a process."""
+    if nbytes >= _HUGE_PAGE and nbytes > (available := memory.available()):
+        raise MemoryError(f"{nbytes:,} more bytes are needed, and {available:,} are free")
+
+
+class Growing:
+    """An array that grows without being copied, and whose unused end takes no memory."""
+
+    def __init__(self, dtype: np.dtype, row_shape: tuple[int, ...] = ()) -> None:
+        self._dtype, self._row_shape = dtype, row_shape
+        self.row_bytes = dtype.itemsize * math.prod(row_shape)
+        self._memory = zeros(self.row_bytes)
+        self._view: Array | None = None
+
+    def reserve(self, rows: int) -> None:
+        """Make room, filled with zeros."""
+        if (nbytes := _rounded(rows * self.row_bytes)) > len(self._memory):
+            self._view = None
+            try:
+                self._memory.resize(nbytes)
+            except BufferError:  # a view is alive, as in the traceback of an interrupt
+                old, new = self._memory, zeros(nbytes)
+                new[: len(old)], self._memory = old, new
+            _with_huge_pages(self._memory)
+
+    def view(self) -> Array:
+        if self._view is None:
+            shape = (len(self._memory) // self.row_bytes, *self._row_shape)
+            self._view = np.frombuffer(self._memory, self._dtype, math.prod(shape)).reshape(shape)
+        return self._view
+
+
+class Pool:
+    """Arrays whose memory is used again once nothing refers to them.
+
+    Fresh memory costs a page fault for every 4 KiB, which is more than filling it does.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, tuple[Array, weakref.ref[Array]]] = {}  # by the turn of last use
+        self._turn = 0
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype | str) -> Array:
+        dtype = np.dtype(dtype)
+        count = math.prod(shape)
+        nbytes = count * dtype.itemsize
+        if nbytes <= EAGER_BYTES:
+            return np.empty(shape, dtype)
+        self._turn = turn = self._turn + 1
+        block = self._free_block(nbytes, turn)
+        # Through a memoryview, so that all further views have this one as their base.
+        array = np.frombuffer(block.data, dtype, count)
+        if len(self._blocks) < _MOST_KEPT:
+            self._blocks[turn] = block, weakref.ref(array)
+        return array.reshape(shape)
+
+    def _free_block(self, nbytes: int, turn: int) -> Array:
+        """The latest is likeliest to be cached. Taking one is a single step, as threads need."""
+        for used_at, (block, user) in reversed(list(self._blocks.items())):
+            if turn - used_at > _MOST_IDLE_TURNS:
+                self._blocks.pop(used_at, None)
+            elif nbytes <= block.size <= 2 * nbytes and user() is None:  # noqa: SIM102
+                if self._blocks.pop(used_at, None):
+                    return block
+        return np.empty(nbytes + nbytes // 8, np.uint8)  # a sparse request's size varies

@@ -1,0 +1,96 @@
+"""Backup workers: a synchronous step that closes with the first few.
+
+Servers hear the workers in different orders. So the first server, the leader, decides when each
+step closes and who was late, and the others follow its decisions.
+"""
+
+from collections import Counter, deque
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from rolemaker.ps.engine import Arrays, Engine
+from rolemaker.ps.start import Options, Start
+
+
+class Decision(NamedTuple):
+    """The close of a step, or of a ``sync``."""
+
+    step: int  # the one that begins
+    ends_sync: bool
+    late: frozenset[int]  # their pushes are dropped
+    positions: dict[int, int]  # by client, how many of its ops a follower must first perform
+
+
+class QuorumEngine(Engine):
+    def __init__(self, start: Start, options: Options, clients: Collection[int]) -> None:
+        super().__init__(start, options, clients)
+        self.is_leader = start.server == 0
+        self.decisions: deque[Decision] = deque()  # to send, or to follow
+        self._decided = 0
+        self._quorum = options.quorum or 0
+        self._ended: set[int] = set()  # the workers that have ended the present step
+        self._held: Counter[int] = Counter()  # pushes, by worker
+        self._handlers |= {"jump": self._jump, "caught_up": lambda *_: self._decided}
+
+    def _jump(self, client: int, step: int, _: Arrays) -> None:
+        """A late worker has moved on to a step that every server had begun."""
+        self._clocks[client] = max(step, self._clocks[client])
+
+    def _push(self, client: int, entries: Any, arrays: Arrays) -> None:
+        if self._clocks[client] < self.step:
+            self._workers[client].dropped += 1
+        else:
+            self._held[client] += 1
+            super()._push(client, entries, arrays)
+
+    def _end_step(self, client: int, *_: object) -> None:
+        if self._clocks[client] == self.step:
+            self._ended.add(client)
+        super()._end_step(client)
+
+    def _at_work(self) -> set[int]:
+        return self._clocks.keys() - self._ended - self._syncing
+
+    def holding_up(self, client: int, kind: str) -> set[int]:
+        """A worker that has failed holds nobody up while enough others remain."""
+        others = self._at_work() - self.failures.keys()
+        if kind != "synced" and not self._unheard and len(others | self._ended) >= self._quorum:
+            return others
+        return super().holding_up(client, kind)
+
+    def _advance(self) -> None:
+        if not self.is_leader:
+            self.follow()
+            return
+        late = frozenset(self._at_work())
+        if late and len(self._ended) < self._quorum:
+            return
+        ends_sync = self._clocks.keys() <= self._syncing
+        editors = {edit.client for edit in self.shards.edits}  # an edit is never dropped
+        counted = (self._workers.keys() - late) | self._syncing | editors
+        positions = {client: self._performed[client] for client in counted}
+        self.decisions.append(Decision(self.step + bool(self._ended), ends_sync, late, positions))
+        self._carry_out(self.decisions[-1])
+
+    def follow(self) -> bool:
+        """Carry out the leader's decisions whose ops have all been performed. False if none."""
+        before = self._decided
+        while self.decisions and all(
+            self._performed[client] >= position or client not in self.open
+            for client, position in self.decisions[0].positions.items()
+        ):
+            self._carry_out(self.decisions.popleft())
+        return self._decided > before
+
+    def _carry_out(self, decision: Decision) -> None:
+        for client in decision.late:
+            self._workers[client].dropped += self._held[client]
+        self.shards.drop_held(decision.late)
+        self._held.clear()
+        self._ended.clear()
+        self._decided += 1
+        self._begin_step(decision.step, decision.ends_sync, decision.positions)
+
+    def _has_caught_up(self, decided: int | None) -> bool:
+        """A follower is told how many decisions the leader has made."""
+        return super()._has_caught_up(None) and self._decided >= (decided or 0)

@@ -1,0 +1,48 @@
+"""Floats of 16 bits in transit, for a table that has ``wire=``."""
+
+import numpy as np
+
+from rolemaker._util.compiled import core
+from rolemaker.collectives.buffers import Array
+from rolemaker.ps.memory import Pool
+
+KERNEL_NAMES = {"float16": "f2", "bfloat16": "h2"}
+BITS = np.dtype(np.uint16)
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def narrowed(values: Array, wire: str, pool: Pool) -> Array:
+    """The bits of the nearest such floats. A float64 is rounded to float32 first, as in torch."""
+    bits = pool.empty(values.shape, BITS)
+    with np.errstate(over="ignore"):
+        values = np.require(values, _FLOAT32, ["C", "A"])
+        if core:
+            core.cast(bits, values, core.KERNELS[f"f4 {KERNEL_NAMES[wire]}"])
+        elif wire == "float16":
+            bits.view(np.float16)[...] = values
+        else:
+            whole = values.view(np.uint32)
+            rounded = (whole + 0x7FFF + (whole >> 16 & 1)) >> 16  # a tie goes to the even one
+            bits[...] = np.where(np.isnan(values), 0x7FC0, rounded)
+    return bits
+
+
+def widened(bits: Array, wire: str, dtype: np.dtype, pool: Pool) -> Array:
+    values = pool.empty(bits.shape, _FLOAT32)
+    if core:
+        core.cast(values, bits, core.KERNELS[f"{KERNEL_NAMES[wire]} f4"])
+    elif wire == "float16":
+        values[...] = bits.view(np.float16)
+    else:
+        values.view(np.uint32)[...] = bits.astype(np.uint32) << 16
+    return values.astype(dtype, copy=False)
+
+
+def has_overflowed(values: Array, bits: Array, wire: str) -> bool:
+    """Whether ``narrowed`` made a finite value infinite."""
+    infinity = 0x7C00 if wire == "float16" else 0x7F80
+    # Read with a sign, the largest bits are the largest positive float's; without, a negative's.
+    if bits.view(np.int16).max(initial=0) < infinity and bits.max(initial=0) < 0x8000 + infinity:
+        return False
+    return bool(np.isfinite(values[bits & 0x7FFF == infinity]).any())
