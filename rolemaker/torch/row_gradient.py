@@ -1,0 +1,49 @@
+"""Where autograd leaves the gradient of rows that live on the servers."""
+
+from typing import Any
+
+import torch
+
+
+class RowGradient(torch.nn.Parameter):
+    """An empty parameter whose ``grad`` has one row for each of ``ids``.
+
+    Since it is among the model's parameters, torch's own ways to zero, clip, freeze and cast
+    them reach the rows too.
+    """
+
+    grad: Any = None  # hides torch's own attribute, which must have the parameter's shape
+    ids: Any = None
+
+    def track(self, ids: Any, rows: Any) -> Any:
+        """``rows``, such that a backward pass through them adds to ``grad``."""
+        return _Track.apply(self, ids, rows)
+
+    def has_rows(self) -> bool:
+        # zero_grad(set_to_none=False) leaves zeros, whose ids would otherwise pile up for ever.
+        return self.grad is not None and bool(self.grad.any())
+
+    def accumulate(self, ids: Any, grad: Any) -> None:
+        """``ids`` has no repeats."""
+        ids, grad = ids.to(self.device), grad.detach().to(self.device)
+        if self.has_rows():
+            ids, places = torch.cat([self.ids.to(self.device), ids]).unique(return_inverse=True)
+            both = torch.cat([self.grad, grad])
+            grad = grad.new_zeros(len(ids), grad.shape[1]).index_add_(0, places, both)
+        self.ids, self.grad = ids, grad
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """torch would bring it back as a plain parameter."""
+        return RowGradient, (self.data, self.requires_grad)
+
+
+class _Track(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, gradient: RowGradient, ids: Any, rows: Any) -> Any:
+        context.gradient, context.ids = gradient, ids
+        return rows
+
+    @staticmethod
+    def backward(context: Any, grad: Any) -> tuple[None, None, None]:
+        context.gradient.accumulate(context.ids, grad)
+        return None, None, None
