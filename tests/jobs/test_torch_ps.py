@@ -323,6 +323,7 @@ def on_servers(job):
                 before = list(client.stats.requests)
                 optimizer.step()
                 assert client.stats.requests == [count + 1 for count in before]
+                assert_twins(net, client, twin)
         client.sync()
         optimizer.pull()
         assert_twins(net, client, twin)
