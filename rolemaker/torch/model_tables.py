@@ -33,8 +33,7 @@ def tables(
     made: dict[str, ps.Dense | ps.Sparse] = {}
     for name, parameter in parameters.items():
         dtype = _table_dtype(name, parameter)
-        values = parameter.detach().cpu().double().numpy()
-        made[name] = ps.Dense(values.shape, dense, dtype=dtype, init=values, wire=wire)
+        made[name] = ps.Dense(parameter.shape, dense, dtype=dtype, init=parameter, wire=wire)
     for name, module in embeddings.items():
         dtype, width = _table_dtype(name, module.rows), module.embedding_dim
         made[name] = ps.Sparse(
