@@ -1,127 +1,220 @@
-"""rolemaker.ps beside a hand-written mpi4py server and torch RPC, in the same processes.
+"""The parameter server, beside its first release and a hand-written server, in the same processes.
 
-python benchmarks/parameter_server.py [--torch]
+python benchmarks/parameter_server.py [--parts sparse small ...] [--ranks 2 8] [--torch]
 
---torch listens on every interface: run it in a network namespace. Each round is one push, applied
-by SGD, and one pull, with no limit on staleness.
+The part "tcp" makes two network namespaces, and so needs root. --torch adds torch RPC, which
+listens on every interface: run it in a network namespace. A round is one push, applied by SGD, and
+one pull. The ways take turns, and a ratio is the median over the turns.
 """
 
+import argparse
+import functools
+import importlib
+import itertools
 import statistics
 import sys
+import tempfile
 import time
 
 import numpy as np
 import ps_baselines as baselines
+from against_commit import build
+from placements import options_for
 
 from rolemaker import ps
 from rolemaker.bench.timing import interleaved
 from rolemaker.testing import run
 
+RELEASE = "a77ae86"
 DENSE, WIDTH, BATCH, ROWS = (16 << 20) // 4, 16, 10_000, 1_000_000
+MODES = {"asynchronous": None, "synchronous": 0}
 
 
-def ours(job, table, work):
+def served(package, job, tables, work, staleness=None, **options):
     if job.is_server():
-        ps.serve(job, {"t": table}, staleness=None)
+        package.serve(job, tables, staleness, **options)
         return None
-    with ps.connect(job) as client:
+    with package.connect(job) as client:
         return work(client)
 
 
-def seconds_per_round(job, round_trip):
-    return interleaved(job.workers, {"": round_trip}, seconds=0.5)[""].typical
+def seconds_per_round(job, round_trip, seconds=0.4):
+    return interleaved(job.workers, {"": round_trip}, seconds)[""].typical
 
 
-def dense(job, with_torch):
+def in_turn(ways, turns=5):
+    """By name, the seconds of each turn. Servers have zeros."""
+    times = [[way() or 0 for way in ways.values()] for _ in range(turns)]
+    return dict(zip(ways, np.transpose(times), strict=True))
+
+
+def with_release(job, folder, way, turns=5):
+    """``way(package, job)`` for this version, and for the release."""
+    sys.path.append(folder)
+    with importlib.import_module("other").init(f"server:{job.server_num()},worker:*") as other:
+        ways = {
+            "rolemaker": functools.partial(way, ps, job),
+            RELEASE: functools.partial(way, importlib.import_module("other.ps"), other),
+        }
+        return in_turn(ways, turns)
+
+
+def sparse_way(package, job, rows=ROWS, staleness=None):
+    gradient, random = np.ones((BATCH, WIDTH), np.float32), np.random.default_rng(job.rank)
+
+    def work(client):
+        # Drawn beforehand, and so many that no row is still cached when it comes round again.
+        batches = itertools.cycle(random.integers(0, rows, (500, BATCH)) * 7919)
+        for start in job.workers.shard(range(0, rows, 100_000)):
+            client.pull("t", np.arange(start, start + 100_000) * 7919)
+        return seconds_per_round(
+            job, lambda: client.push_pull("t", gradient, next(batches), step=staleness == 0)
+        )
+
+    table = package.Sparse(WIDTH, package.SGD(baselines.RATE))
+    return served(package, job, {"t": table}, work, staleness)
+
+
+def sparse(job, folder, **_):
+    return {
+        f"sparse, {mode}": with_release(job, folder, functools.partial(sparse_way, staleness=k))
+        for mode, k in MODES.items()
+    }
+
+
+def growth(job, **_):
+    ways = {f"{n:,} rows": functools.partial(sparse_way, ps, job, n) for n in (ROWS, 10 * ROWS)}
+    times = in_turn(ways, 3)
+    with open("/proc/self/status") as status:
+        peak = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
+    ratio = job.all_reduce(peak * job.is_server()) / (10 * ROWS * (4 * WIDTH + 8))
+    return {"sparse": times, "the servers' peak memory": f"{ratio:.2f}x the rows and ids"}
+
+
+def small_way(package, job, count=1, is_sparse=False):
+    """Each table moves 4 KB each way."""
+    make, size = (package.Sparse, WIDTH) if is_sparse else (package.Dense, 1000)
+    tables = {str(at): make(size, package.SGD(baselines.RATE)) for at in range(count)}
+    pushes = {
+        name: (np.ones((64, WIDTH), "f4"), np.arange(64)) if is_sparse else np.ones(size, "f4")
+        for name in tables
+    }
+    arguments = ("0", pushes["0"]) if count == 1 and not is_sparse else (pushes,)
+
+    def work(client):
+        return seconds_per_round(job, lambda: client.push_pull(*arguments, step=True), 0.2)
+
+    return served(package, job, tables, work, 0)
+
+
+def small(job, folder, **_):
+    results = {"4 KB with a step": with_release(job, folder, small_way, 9)}
+    for kind, is_sparse in (("dense", False), ("sparse", True)):
+        counts = (2, 10, 200)
+        times = in_turn({n: functools.partial(small_way, ps, job, n, is_sparse) for n in counts})
+        costs = (f"{np.median(times[n] - times[2]) / (n - 2) * 1e6:.1f} µs" for n in counts[1:])
+        results[f"each further {kind} table"] = "{} up to 10, {} up to 200".format(*costs)
+    return results
+
+
+def dense(job, with_torch, **_):
     gradient, weights = np.ones((2, DENSE), np.float32)
 
     def work(client):
         return seconds_per_round(job, lambda: client.push_pull("t", gradient, out=weights))
 
     ways = {
-        "rolemaker": lambda: ours(job, ps.Dense(DENSE, ps.SGD(baselines.RATE)), work),
+        "rolemaker": lambda: served(ps, job, {"t": ps.Dense(DENSE, ps.SGD(baselines.RATE))}, work),
         "hand-written": lambda: baselines.dense(job, gradient, weights, seconds_per_round),
     }
     times = in_turn(ways)
     if with_torch:  # last, since its threads would run beside the other two
         times |= in_turn({"torch RPC": baselines.torch_rpc(job, gradient, seconds_per_round)})
-    return times
+    return {"dense 16 MiB": times}
 
 
-def sparse_rounds(job, rows):
-    random = np.random.default_rng(job.rank)
-    return lambda: random.integers(0, rows, BATCH) * 7919
+def quorum(job, step_time=0.01, steps=100, **_):
+    """The last worker is the one too many. Sleep stands for computing, which would need cores."""
+    is_slow = job.is_worker() and job.role_rank == job.worker_num() - 1
+    without = job.world.split(None if is_slow else 0)
+    gradient = np.ones(1000, np.float32)
+
+    def way(group, steps, **options):
+        job.barrier()
+        if job.is_server():
+            ps.serve(job, {"t": ps.Dense(1000, ps.SGD(0.01))}, group=group, **options)
+        elif group is not None:
+            with ps.connect(job, group=group) as client:
+                client.pull("t")
+                began = time.perf_counter()
+                while client.steps < steps:
+                    time.sleep(step_time * (10 if is_slow else 1))
+                    client.push_pull("t", gradient, step=True)
+                return (time.perf_counter() - began) / steps
+        return None
+
+    ways = {
+        "without the slow worker": lambda: way(without, steps),
+        "with it and a quorum": lambda: way(job.world, steps, quorum=job.worker_num() - 1),
+        "with it and none": lambda: way(job.world, steps // 20),
+    }
+    return {"a step": in_turn(ways, 3)}
 
 
-def our_sparse(job, rows):
-    gradient, next_ids = np.ones((BATCH, WIDTH), np.float32), sparse_rounds(job, rows)
-
-    def work(client):
-        for start in job.workers.shard(range(0, rows, 100_000)):
-            client.pull("t", np.arange(start, start + 100_000) * 7919)
-        return seconds_per_round(job, lambda: client.push_pull("t", gradient, next_ids()))
-
-    return ours(job, ps.Sparse(WIDTH, ps.SGD(baselines.RATE)), work)
-
-
-def sparse(job):
-    gradient, next_ids = np.ones((BATCH, WIDTH), np.float32), sparse_rounds(job, ROWS)
-    all_ids = np.arange(ROWS) * 7919
-    return in_turn(
-        {
-            "rolemaker": lambda: our_sparse(job, ROWS),
-            "dict of rows": lambda: baselines.sparse(
-                job, all_ids, gradient, next_ids, seconds_per_round
-            ),
-        }
-    )
-
-
-def growth(job):
-    times = in_turn({rows: lambda rows=rows: our_sparse(job, rows) for rows in (ROWS, 10 * ROWS)})
-    with open("/proc/self/status") as status:
-        peak = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
-    return times, job.all_reduce(peak if job.is_server() else 0)
-
-
-def waking(job):
+def idle(job, **_):
     def work(client):
         delays = []
         for _ in range(15):
             time.sleep(0.4)
             start = time.perf_counter()
             client.pull("t")
-            delays.append(time.perf_counter() - start)
-        return statistics.median(delays), max(delays)
+            delays.append((time.perf_counter() - start) * 1e3)
+        return f"{statistics.median(delays):.2f} ms, worst {max(delays):.2f}"
 
-    return ours(job, ps.Dense(1), work)
-
-
-def in_turn(ways):
-    times = {name: [] for name in ways}
-    for _ in range(3):
-        for name, way in ways.items():
-            times[name].append(way() or 0)
-    return {name: statistics.median(kept) for name, kept in times.items()}
+    return {"a pull from an idle server": served(ps, job, {"t": ps.Dense(1)}, work)}
 
 
-def show(title, times):
-    first = next(iter(times.values()))
-    cells = (
-        f"{name} {seconds * 1e3:.2f} ms ({seconds / first:.2f}x)" for name, seconds in times.items()
+# By name: what is measured, where, and how many workers there are beyond the servers' number.
+PARTS = {
+    "sparse": (sparse, "shm", 0),
+    "growth": (growth, "shm", 0),
+    "small": (small, "shm", 0),
+    "dense": (dense, "shm", 0),
+    "tcp": (dense, "tcp", 0),
+    "quorum": (quorum, "shm", 1),
+    "idle": (idle, "shm", 0),
+    "idle-polling": (idle, "mpi", 0),
+}
+
+
+def shown(result):
+    if isinstance(result, str):
+        return result
+    first = next(iter(result.values()))
+    return ", ".join(
+        f"{name} {np.median(times) * 1e3:.3f} ms ({np.median(times / first):.2f}x)"
+        for name, times in result.items()
     )
-    print(f"{title}: {', '.join(cells)}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--ranks", nargs="+", type=int, default=[2, 8], help="half are servers")
+    parser.add_argument("--torch", action="store_true", help="also time torch RPC")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        build(RELEASE, folder)
+        for name in args.parts:
+            part, placement, spare = PARTS[name]
+            for n in args.ranks:
+                with_torch = args.torch and placement == "shm"
+                task = functools.partial(part, folder=folder, with_torch=with_torch)
+                with options_for(placement) as options:
+                    results = run(task, n + spare, f"server:{n // 2},worker:*", 900, **options)
+                for title, result in results[n // 2].items():
+                    print(f"{n // 2}+{n // 2} {name}: {title}: {shown(result)}", flush=True)
 
 
 if __name__ == "__main__":
-    with_torch = "--torch" in sys.argv
-    for n in (2, 8):
-        name = f"{n // 2}+{n // 2}"
-        show(f"{name} dense", run(lambda job: dense(job, with_torch), n, "symmetric", 900)[1])
-        show(f"{name} sparse", run(sparse, n, "symmetric", 900)[1])
-        times, peak = run(growth, n, "symmetric", 900)[1]
-        show(f"{name} by rows", times)
-        print(f"{name} peak memory: {peak / (10 * ROWS * (4 * WIDTH + 8)):.2f}x the rows and ids")
-    for transport in ("auto", "mpi"):
-        median, worst = run(waking, 2, "symmetric", transport=transport)[1]
-        print(f"idle server ({transport}): {median * 1e3:.2f} ms, worst {worst * 1e3:.2f}")
+    main()

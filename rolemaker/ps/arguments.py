@@ -33,12 +33,12 @@ def as_array(value: Any) -> Array:
 def as_dtype(dtype: Any) -> np.dtype:
     """NumPy's, for its own or torch's."""
     name = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
+    if isinstance(name, str) and name == "bfloat16":
+        raise ConfigError("A table cannot be bfloat16. Use float32, with wire='bfloat16'.")
     try:
         return np.dtype(np.dtype(name).type)  # in this machine's byte order
     except TypeError:
-        raise ConfigError(
-            f"A table cannot be {dtype}. Use float32; wire= makes it travel in 16 bits."
-        ) from None
+        raise ConfigError(f"dtype is {dtype!r:.60}. Give one of NumPy's or torch's.") from None
 
 
 def as_ids(name: str, ids: Any) -> Array:

@@ -32,8 +32,6 @@ class DenseShard(Shard):
         super().__init__(name, table, pool)
         self.start, self.stop = share_bounds(math.prod(table.shape), servers, server)
         size, piece = self.stop - self.start, PIECE // table.dtype.itemsize
-        self._pieces = [slice(at, at + piece) for at in range(0, size, piece)]
-        self._is_put_off = len(self._pieces) > 1 and self._rule is not None
         self.due: _Change | None = None
         self._readers: list[Transfer] = []
         try:
@@ -45,6 +43,8 @@ class DenseShard(Shard):
                 f"The table {name!r} does not fit in memory, with {size:,} values on server "
                 f"{server} ({error}). Add servers, or use an optimizer with less state."
             ) from None
+        self._pieces = [slice(at, at + piece) for at in range(0, size, piece)]
+        self._is_put_off = len(self._pieces) > 1 and self._rule is not None
         for at in range(0, size, BATCH):
             indexes = np.arange(self.start + at, min(self.start + at + BATCH, self.stop))
             self.values[at : at + BATCH] = initial_values(table, name, indexes)

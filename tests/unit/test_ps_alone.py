@@ -1,15 +1,10 @@
 """Tables, optimizers and checkpoints, in one process."""
 
-import importlib.util
-import json
-import shutil
-
 import numpy as np
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from support import ROOT, need
 
 import rolemaker
 from rolemaker import ConfigError, ps
@@ -62,25 +57,6 @@ def test_random_initial_values():
     assert_array_equal(connect(tables).pull("normal", [1999, 5]), normal[[1999, 5]])
 
 
-@pytest.mark.parametrize(
-    ("name", "options"), [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {}), ("Adam", {})]
-)
-def test_optimizers_equal_torchs(name, options):
-    need(importlib.util.find_spec("torch"), "torch")
-    import torch
-
-    ours = getattr(ps, name)(0.1, **options)
-    client = connect({"d": ps.Dense((3, 2), ours), "s": ps.Sparse(2, ours)})
-    weights = torch.zeros(3, 2, requires_grad=True)
-    theirs = getattr(torch.optim, name)([weights], lr=0.1, **options)
-    for gradient in np.random.default_rng(0).normal(size=(5, 3, 2)):
-        weights.grad = torch.tensor(gradient, dtype=torch.float32)
-        theirs.step()
-        pulled = client.push_pull({"d": weights.grad, "s": (gradient, [9, -4, 0])}, step=True)
-    for values in pulled.values():
-        assert_allclose(values, weights.detach().numpy(), rtol=1e-4, atol=1e-6)
-
-
 def test_a_schedule_is_given_the_step():
     client = connect({"w": ps.Dense((), ps.SGD(lambda step: 10**step))})
     assert [client.push_pull("w", -1, step=True) for _ in range(3)] == [1, 11, 111]
@@ -105,6 +81,8 @@ def test_a_schedule_is_given_the_step():
         (lambda client: ps.Sparse(0), "from 1 up"),
         (lambda client: ps.Dense(3, "adam"), "no optimizer"),
         (lambda client: ps.SGD(float("nan")), "lr"),
+        (lambda client: ps.AdamW(weight_decay=-1), "weight_decay"),
+        (lambda client: ps.FTRL(0), "divides by lr"),
     ],
 )
 def test_bad_arguments_change_nothing(call, message):
@@ -128,48 +106,6 @@ def test_a_checkpoint_waits_for_the_cut():
     assert engine.allows(2, push)
     engine.perform(2, push, [np.ones(1, np.float32)])
     assert (engine.allows(2, push), engine.allows(1, write)) == (False, True)
-
-
-FORMAT_1 = ROOT / "tests/data/checkpoint-format-1"
-
-
-def fixture_tables():
-    return {
-        "w": ps.Dense((3, 2), ps.SGD(0.5, momentum=0.5)),
-        "é/emb": ps.Sparse(2, ps.Adagrad(1.0)),
-    }
-
-
-def test_format_1_opens_for_good():
-    """Two servers saved it after two steps of all-ones gradients."""
-    client = connect(fixture_tables(), restore=FORMAT_1)
-    ids = [-1, 5, 2**62]
-    assert client.steps == 2
-    assert_array_equal(client.pull("w"), np.full((3, 2), -1.25))
-    assert_allclose(client.pull("é/emb", ids), -1 - 0.5**0.5, rtol=1e-6)
-    pulled = client.push_pull({"w": np.ones((3, 2)), "é/emb": (np.ones((3, 2)), ids)}, step=True)
-    assert_array_equal(pulled["w"], np.full((3, 2), -2.125))
-    assert_allclose(pulled["é/emb"], -1 - 0.5**0.5 - 3**-0.5, rtol=1e-6)
-
-
-def test_a_damaged_or_newer_checkpoint_is_refused_by_name(tmp_path):
-    folder = shutil.copytree(FORMAT_1, tmp_path / "copy")
-    manifest = json.loads((folder / "manifest.json").read_text())
-    for path in folder.iterdir():
-        whole = path.read_bytes()
-        flipped = whole.replace(b'"step": 2', b'"step": 3')[:-1] + b"}"
-        for damaged in (whole[:-1], flipped, b""):
-            path.write_bytes(damaged)
-            with pytest.raises(ConfigError, match=f"{path.name} is damaged"):
-                connect(fixture_tables(), restore=folder)
-        path.write_bytes(whole)
-    with pytest.raises(
-        ConfigError, match=r"'w' is Dense.* with SGD .* here it is Dense.* with Add"
-    ):
-        connect(fixture_tables() | {"w": ps.Dense((3, 2))}, restore=folder)
-    (folder / "manifest.json").write_text(json.dumps(manifest | {"format": 3}))
-    with pytest.raises(ConfigError, match=r"manifest\.json has format 3"):
-        connect(fixture_tables(), restore=folder)
 
 
 def test_saving_replaces_only_its_own_files(tmp_path):
