@@ -1,5 +1,7 @@
 """The calls of workers and evaluators."""
 
+import functools
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -7,20 +9,18 @@ from typing import TYPE_CHECKING, Any
 from rolemaker.collectives import requests
 from rolemaker.collectives.buffers import Array
 from rolemaker.collectives.group import typed_as
-from rolemaker.collectives.point_to_point import PointToPoint, Work, failure_of
+from rolemaker.collectives.point_to_point import Work, failure_of
 from rolemaker.errors import ConfigError
-from rolemaker.ps import arguments, saving
+from rolemaker.ps import saving
 from rolemaker.ps.checkpoint_folder import as_folder
 from rolemaker.ps.dispatch import Dispatcher
 from rolemaker.ps.extra import Extra
 from rolemaker.ps.request import Request
-from rolemaker.ps.splitting import Names, Pushes, ServedTable, Splitter, named_pushes, named_table
+from rolemaker.ps.splitting import Names, Pulls, Pushes, ServedTables, Splitter
 from rolemaker.ps.stats import ClientStats, ServerStats
 
 if TYPE_CHECKING:
     from rolemaker.ps.overloads import ClientCalls
-
-_Pulls = tuple[Names, Any, Any, bool]  # names, ids, out, and whether rows are created
 
 
 class Pending(requests.Request[Any]):
@@ -36,7 +36,8 @@ class Pending(requests.Request[Any]):
         return self._connection.test(self._request)
 
     def _work(self, timeout: float | None, started: float) -> Work:
-        work = self._connection.work("wait", timeout)
+        self._connection.check_usable("wait")
+        work = self._connection.new_work("wait", timeout)
         work.started = started or work.started
         return work
 
@@ -44,9 +45,9 @@ class Pending(requests.Request[Any]):
         self._connection.watch(waiter, self._request, self._work)
 
     def _finish(self, timeout: float | None, started: float) -> Any:
-        self._connection.wait(self._work(timeout, started), self._request)
+        self._connection.wait(self._request, self._work(timeout, started))
         if not self._results:
-            self._dispatcher.finish(self._request)
+            self._dispatcher.note_replies(self._request)
             self._results.append(self._result())
         return self._results[0]
 
@@ -61,10 +62,8 @@ class Client:
     def __init__(self, dispatcher: Dispatcher, greeting: Mapping[str, Any]) -> None:
         """``greeting`` is the first server's answer to its hello."""
         self._dispatcher, self._connection = dispatcher, dispatcher.connection
-        self._tables = {
-            name: ServedTable(name, spec, wire, self._connection.count)
-            for name, (spec, wire) in greeting["tables"].items()
-        }
+        connection = self._connection
+        self._tables = ServedTables(greeting["tables"], connection.pool, connection.maps_arena)
         self._connection.steps = greeting["step"]
         dispatcher.is_synchronous = greeting["options"]["staleness"] == 0
         dispatcher.has_quorum = bool(greeting["options"]["quorum"])
@@ -114,7 +113,7 @@ class Client:
         timeout: float | None = None,
     ) -> None:
         """Send a gradient, or values to add. Returns once the arrays may be reused."""
-        self._call("push", timeout, named_pushes(self._tables, name, values, ids), False, None)
+        self._call("push", timeout, self._tables.pushes(name, values, ids), False, None)
 
     @typed_as(lambda: ClientCalls.push_pull)
     def push_pull(
@@ -133,7 +132,7 @@ class Client:
 
         It pulls what it pushed, or else what ``pull`` names.
         """
-        pushes = named_pushes(self._tables, name, values, ids)
+        pushes = self._tables.pushes(name, values, ids)
         pulls = _pulls_after(name, pushes, pull, out, create)
         return self._call("push_pull", timeout, pushes, step, pulls)
 
@@ -143,7 +142,7 @@ class Client:
 
     def ipush(self, name: str | Mapping[str, Any], values: Any = None, ids: Any = None) -> Pending:
         """Start a ``push`` of copies of the arrays."""
-        return self._start("ipush", named_pushes(self._tables, name, values, ids), False, None)
+        return self._start("ipush", self._tables.pushes(name, values, ids), False, None)
 
     def ipush_pull(
         self,
@@ -156,7 +155,7 @@ class Client:
         create: bool = True,
     ) -> Pending:
         """Start a ``push_pull`` of copies of the arrays."""
-        pushes = named_pushes(self._tables, name, values, ids)
+        pushes = self._tables.pushes(name, values, ids)
         pulls = _pulls_after(name, pushes, pull, None, create)
         return self._start("ipush_pull", pushes, step, pulls)
 
@@ -176,38 +175,30 @@ class Client:
         timeout: float | None,
         pushes: Pushes | None,
         step: bool,
-        pulls: _Pulls | None,
+        pulls: Pulls | None,
     ) -> Any:
-        dispatcher = self._dispatcher
-        work = dispatcher.work(call, timeout)
-        request, result = self._request(call, pushes, step, pulls, PointToPoint.may_lend(work))
-        dispatcher.run(work, request, request.pulls)
-        dispatcher.check_steps(request.pushes, step, request.pulls)
+        request = self._new_request(call, timeout, pushes is not None)
+        result = request.fill(pushes, step, pulls)
+        self._dispatcher.run(request, request.pulls)
+        self._dispatcher.check_steps(request.pushes, step, request.pulls)
         return result()
 
-    def _start(self, call: str, pushes: Pushes | None, step: bool, pulls: _Pulls | None) -> Pending:
-        dispatcher = self._dispatcher
-        work = dispatcher.work(call, None)
-        request, result = self._request(call, pushes, step, pulls, False)
-        dispatcher.start(work, request)
+    def _start(self, call: str, pushes: Pushes | None, step: bool, pulls: Pulls | None) -> Pending:
+        request = self._new_request(call, None, pushes is not None)
+        result = request.fill(pushes, step, pulls)
+        self._dispatcher.start(request)
         self._connection.leave_to_monitor()
-        dispatcher.check_steps(request.pushes, step, request.pulls)
-        return Pending(dispatcher, request, result)
+        self._dispatcher.check_steps(request.pushes, step, request.pulls)
+        return Pending(self._dispatcher, request, result)
 
-    def _request(
-        self, call: str, pushes: Pushes | None, step: bool, pulls: _Pulls | None, may_lend: bool
-    ) -> tuple[Request, Callable[[], Any]]:
-        request = self._new_request(call, pushes is not None)
-        if pushes:
-            request.push(pushes)
-        if step:
-            request.end_step()
-        return request, request.pull(*pulls, pushes or {}, may_lend) if pulls else type(None)
-
-    def _new_request(self, call: str, is_change: bool) -> Splitter:
+    def _new_request(self, call: str, timeout: float | None, is_change: bool) -> Splitter:
+        self._dispatcher.check_usable(call)
         if is_change and self._dispatcher.is_readonly:
             raise ConfigError(f"A read-only client called {call}. Connect with readonly=False.")
-        return Splitter(self._tables, self._dispatcher.servers, self._connection.pool, is_change)
+        request = Splitter(call, timeout, self._tables)
+        request.is_change = is_change
+        request.is_untimed = self._connection.time_limit(timeout) == math.inf
+        return request
 
     # A table's rows
 
@@ -219,57 +210,39 @@ class Client:
         In a synchronous run, other workers see an assignment, removal or eviction once the step
         has closed, or after ``sync``.
         """
-        request = self._new_request("assign", True)
+        request = self._new_request("assign", timeout, True)
         request.assign(name, values, ids)
-        self._edit("assign", timeout, request)
+        self._dispatcher.run(request, needs_reply=True)
 
     def remove(self, name: str, ids: Any, *, timeout: float | None = None) -> None:
         """Free these rows and their state, for reuse. An id that has no row is passed over."""
-        request = self._new_request("remove", True)
-        request.remove(self._sparse_table("remove", name), ids)
-        self._edit("remove", timeout, request)
+        request = self._new_request("remove", timeout, True)
+        request.remove(name, ids)
+        self._dispatcher.run(request, needs_reply=True)
 
     def evict(self, name: str, unused_for: int, *, timeout: float | None = None) -> int:
         """Free the rows that were used neither in this step, nor in the last ``unused_for`` steps.
 
         Returns how many there are.
         """
-        request = self._new_request("evict", True)
-        self._sparse_table("evict", name)
-        if not arguments.is_count(unused_for):
-            raise ConfigError(f"unused_for is {unused_for!r}. Give a number of steps from 0 up.")
-        request.ops.append(("evict", (name, int(unused_for))))
-        self._edit("evict", timeout, request)
+        request = self._new_request("evict", timeout, True)
+        request.evict(name, unused_for)
+        self._dispatcher.run(request, needs_reply=True)
         return sum(request.answers())
-
-    def _edit(self, call: str, timeout: float | None, request: Request) -> None:
-        self._dispatcher.run(self._dispatcher.work(call, timeout), request, needs_reply=True)
 
     def items(self, name: str, *, timeout: float | None = None) -> Iterator[tuple[Array, Array]]:
         """A sparse table's ``(ids, rows)``, in batches of about a million bytes, in no order.
 
         A row that exists throughout comes exactly once. ``timeout`` is for each batch.
         """
-        self._sparse_table("items", name)
+        return self._batches(self._tables.sparse("items", name).name, timeout)
 
-        def batches() -> Iterator[tuple[Array, Array]]:
-            for server in self._dispatcher.servers:
-                ask, start = self._dispatcher.ask, 0
-                while batch := ask("items", timeout, ("items", (name, start)), to=server).answers()[
-                    0
-                ]:
-                    ids, rows, start = batch
-                    yield ids, rows
-
-        return batches()
-
-    def _sparse_table(self, call: str, name: str) -> ServedTable:
-        table = named_table(self._tables, name)
-        if not table.is_sparse:
-            raise ConfigError(
-                f"{call} is for sparse tables, and {name!r} is {table.spec}. Use pull or assign."
-            )
-        return table
+    def _batches(self, name: str, timeout: float | None) -> Iterator[tuple[Array, Array]]:
+        for server in self._dispatcher.servers:
+            ask, start = functools.partial(self._dispatcher.ask, "items", timeout, to=server), 0
+            while batch := ask(("items", (name, start))).answers()[0]:
+                ids, rows, start = batch
+                yield ids, rows
 
     # The run
 
@@ -318,7 +291,7 @@ class Client:
             self._dispatcher.close_at_once(failure_of(error))
 
 
-def _pulls_after(name: Any, pushes: Pushes, pull: Names | None, out: Any, create: bool) -> _Pulls:
+def _pulls_after(name: Any, pushes: Pushes, pull: Names | None, out: Any, create: bool) -> Pulls:
     if pull is not None:
         return pull, None, out, create
     if isinstance(name, str):

@@ -1,5 +1,6 @@
 """Making a client, and checking that it and its servers agree."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +12,10 @@ from rolemaker.errors import ConfigError
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.makers.maker import GroupSpec
 from rolemaker.ps.client import Client
-from rolemaker.ps.connection import Local, Remote
+from rolemaker.ps.connection import Remote
 from rolemaker.ps.dispatch import Dispatcher
 from rolemaker.ps.engine import Engine
+from rolemaker.ps.local import Local
 from rolemaker.ps.session import Session
 from rolemaker.ps.start import Options, start
 from rolemaker.ps.tables import Dense, Sparse, Table, spec_of
@@ -58,10 +60,13 @@ def connect(
         connection = Local(Engine(begun, options, [job.rank]), session)
     dispatcher = Dispatcher(connection, bool(readonly))
     try:
-        answers = dispatcher.ask("connect", timeout, ("hello", bool(readonly))).answers()
+        with contextlib.ExitStack() as until_mapped:
+            hello = {"readonly": bool(readonly), "arena": connection.offer_arena(until_mapped)}
+            answers = dispatcher.ask("connect", timeout, ("hello", hello)).answers()
     except BaseException:
         session.disconnect()
         raise
+    connection.maps_arena = [answer.pop("maps_arena", False) for answer in answers]
     folders = [answer.pop("folder") for answer in answers]  # may differ, if the data is equal
     client = Client(dispatcher, answers[0])
     own = {name: options.summary()[name] for name in given}

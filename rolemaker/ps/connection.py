@@ -1,20 +1,22 @@
-"""A client's requests on their way to the servers, or to an engine in its own process.
+"""A client's requests on their way to the servers, and their replies.
 
 A request is one message to each server: its id and its ops, with their arrays. Each sends one
 reply, which carries that id.
 """
 
+import contextlib
 import functools
 import itertools
-import pickle
+import marshal
 import time
 from collections.abc import Callable
+from typing import Any
 
 from rolemaker._util import interrupts
+from rolemaker.collectives.buffers import Array
 from rolemaker.collectives.point_to_point import Work
 from rolemaker.collectives.requests import Waiter
-from rolemaker.ps import packing
-from rolemaker.ps.engine import Engine
+from rolemaker.ps import arena, packing
 from rolemaker.ps.memory import Pool
 from rolemaker.ps.request import Reply, Request
 from rolemaker.ps.session import LONGEST_SLEEP, Session
@@ -36,51 +38,68 @@ class Remote:
         self.steps = 0
         self.stats = ClientStats(0.0, *([0] * self.count for _ in range(3)))
         self.pool = Pool()
+        self.maps_arena = [False] * self.count  # by server
+        self.time_limit, self.check_usable = session.peers.time_limit, session.peers.check_usable
         self._session, self._peers, self._ranks = session, session.peers, session.servers
         self._messenger = session.peers.messenger
         self._indexes = {rank: server for server, rank in enumerate(session.servers)}
         self._ids = itertools.count()
         self._unanswered: dict[int, Request] = {}
+        # By server and request: arrays in the arena, for as long as that server may use them.
+        self._lent: list[dict[int, tuple[Array, ...]]] = [{} for _ in session.servers]
         self._began = time.monotonic()
         self._messenger.subscribe(session.replies, self._handle_reply)
 
-    def work(self, call: str, timeout: float | None) -> Work:
-        """One deadline for all the waits of a call."""
-        self._peers.check_usable(call)
-        work = self._peers.work(f"ps.{call}", timeout, True)
-        work.advice = _ADVICE
+    def offer_arena(self, until_mapped: contextlib.ExitStack) -> tuple[str, str] | None:
+        """For the servers that share memory with this process, if there are any."""
+        is_any_near = not self._messenger.bells.keys().isdisjoint(self._ranks)
+        self.pool, offer = (is_any_near and arena.offered(until_mapped)) or (self.pool, None)
+        return offer
+
+    def new_work(self, call: str, timeout: float | None) -> Work:
+        work = self._peers.work(f"ps.{call}", timeout, is_watchful=True)
+        work.advice, work.sleeps_early = _ADVICE, True
         return work
 
-    def make_room(self, work: Work, request: Request) -> None:
-        """Wait until another request may be sent."""
-        if self._unanswered:
-            work.advice = _NOT_SENT if request.is_change else _ADVICE
-            self._forget_answered()
-            while len(self._unanswered) >= WINDOW:
-                for oldest in list(self._unanswered.values())[:1]:
-                    self.wait(work, oldest)
-                self._forget_answered()
-        work.advice = _SENT if request.is_change else _ADVICE
+    def _work(self, request: Request) -> Work:
+        """One deadline for all the waits of a call."""
+        work = request.work = request.work or self.new_work(request.call, request.timeout)
+        if request.is_change:
+            work.advice = _NOT_SENT if request.id < 0 else _SENT
+        return work
 
-    def _forget_answered(self) -> None:
-        """They hold the caller's arrays, or copies."""
+    # Sending
+
+    def make_room(self, request: Request) -> None:
+        """Wait until another request may be sent."""
+        while self._unanswered and self._count_unanswered() >= WINDOW:
+            for oldest in list(self._unanswered.values())[:1]:
+                self.wait(oldest, self._work(request))
+
+    def _count_unanswered(self) -> int:
+        """Forget the others, since they hold the caller's arrays, or copies."""
         for request in list(self._unanswered.values()):
             if request.is_done():
                 self._unanswered.pop(request.id, None)
+        return len(self._unanswered)
 
     def start(self, request: Request) -> None:
         """Send it to all of its servers or, if interrupted early enough, to none."""
-        number, stats, packets = next(self._ids), self.stats, list[_Packet]()
+        number, stats = next(self._ids), self.stats
         computing = time.monotonic() - self._began - stats.waited
+        packets: list[_Packet] = []
         for server in request.servers:
-            layout, block, large = packing.pack([shares[server] for shares in request.arrays])
-            header = pickle.dumps((number, computing, request.ops, layout))
+            layout, block, large = packing.pack(request.arrays[server] if request.arrays else ())
+            rooms = request.arena_rooms[server] if request.in_arena else None
+            content: Any = (number, computing, request.ops, layout, rooms)
+            header, rank = marshal.dumps(content, packing.MARSHAL_VERSION), self._ranks[server]
             if large or len(block) > EAGER_BYTES:
-                rank, address = self._ranks[server], self._session.requests
-                message = packing.outgoing(rank, address, header, block, large)
-                request.sends.append(_lent_or_copied(message, request) if large else message)
+                message = packing.outgoing(rank, self._session.requests, header, block, large)
+                request.sends += (_lent_or_copied(message, request) if large else message,)
             else:
-                packets.append((self._ranks[server], header, block))
+                packets.append((rank, header, block))
+            if request.in_arena:
+                self._lent[server][number] = request.in_arena
             stats.requests[server] += 1
             stats.bytes_sent[server] += layout[2]
         steps = self.steps + request.ends_step
@@ -101,45 +120,87 @@ class Remote:
             self._messenger.post(rank, self._session.requests, header, block)
             del packets[0]
 
-    def _handle_reply(self, message: Message) -> None:
-        number, step, results, layout = pickle.loads(message.header)
-        request, server = self._unanswered.get(number), self._indexes[message.source]
-        if request is None or not request.is_wanted:
-            self._messenger.drop(message)
-            if request:
-                request.replies.setdefault(server, Reply(step, results, [], message, []))
-            return
-        if server not in request.replies:  # after an interrupt, a message is handled again
-            rooms = [shares[server] for shares in request.rooms] if message.payload else ()
-            arrays, buffers = packing.unpack(message, layout, self.pool, rooms)
-            request.has_payloads |= bool(buffers)
-            request.replies[server] = Reply(step, results, arrays, message, buffers)
-            self.stats.bytes_received[server] += layout[2]
-        if message.payload:
-            self._messenger.receive_into(message, request.replies[server].buffers)
-
-    def wait_until_sent(self, work: Work, request: Request) -> None:
+    def wait_until_sent(self, request: Request) -> None:
         began = time.monotonic()
         try:
             for message in request.sends:
-                self._peers.await_sent(work, message)
+                self._peers.await_sent(self._work(request), message)
         finally:
             self.stats.waited += time.monotonic() - began
 
-    def wait(self, work: Work, request: Request) -> None:
-        """After a timeout this may be tried again."""
+    def leave_to_monitor(self) -> None:
+        """The caller will not wait for its request."""
+        if self._messenger.has_sends_pending():
+            self._peers.wake_monitor()
+
+    # Receiving
+
+    def _handle_reply(self, message: Message) -> None:
+        """After an interrupt, a message may be handled a second time."""
+        number, step, answer, layout, in_use = marshal.loads(message.header)
+        request, server = self._unanswered.get(number), self._indexes[message.source]
+        if lent := self._lent[server]:
+            for earlier in [each for each in list(lent) if each <= number and each not in in_use]:
+                lent.pop(earlier, None)
+        if request is not None and server not in request.replies:
+            reply = Reply(message, step, answer)
+            if message.payload is None:
+                reply.arrays = packing.unpack(layout[0], message.eager)
+            elif request.is_wanted:
+                rooms = {at: shares[server] for at, shares in request.rooms.items()}
+                reply.arrays, reply.buffers = packing.unpack_payload(layout, self.pool, rooms)
+                request.incoming += (message.payload,)
+            request.replies[server] = reply
+            self.stats.bytes_received[server] += layout[2]
+        if message.payload is None:
+            return
+        if request is not None and request.is_wanted:
+            self._messenger.receive_into(message, request.replies[server].buffers)
+        else:
+            self._messenger.drop(message)
+
+    def wait(self, request: Request, work: Work | None = None) -> None:
+        """After a timeout this may be tried again. ``work`` is for another call than its own."""
         began, peers, replies = time.monotonic(), self._peers, request.replies
         try:
-            for server in request.servers:
-                if server not in replies:
-                    is_answered = functools.partial(replies.__contains__, server)
-                    rank = self._ranks[server]
-                    peers.wait(work, is_answered, (rank,), False, None, LONGEST_SLEEP)
-            for reply in list(replies.values()) if request.has_payloads else ():
-                peers.await_received(work, reply.message)
+            if not request.sends:
+                self._poll(request)
+            for server in () if request.is_answered() else request.servers:
+                is_answered, rank = (
+                    functools.partial(replies.__contains__, server),
+                    self._ranks[server],
+                )
+                if not is_answered():
+                    work = work or self._work(request)
+                    peers.wait(work, is_answered, (rank,), longest_sleep=LONGEST_SLEEP)
+            for reply in list(replies.values()) if request.incoming else ():
+                if reply.buffers:
+                    peers.await_received(work or self._work(request), reply.message)
             self._unanswered.pop(request.id, None)
         finally:
             self.stats.waited += time.monotonic() - began
+
+    def _poll(self, request: Request) -> None:
+        """Most replies come soon enough to need no wait."""
+        taken: list[Message] = []
+        address, replies = self._session.replies, request.replies
+        try:
+            for server in request.servers:
+                while server not in replies:
+                    is_in = functools.partial(replies.__contains__, server)
+                    if not self._peers.take_soon(address, (self._ranks[server],), taken, is_in):
+                        return
+                    self._handle_taken(taken, server in replies or len(self._unanswered) == 1)
+        except BaseException:
+            interrupts.shielded(lambda: self._handle_taken(taken, False))
+            raise
+
+    def _handle_taken(self, taken: list[Message], is_own: bool) -> None:
+        while taken:
+            self._handle_reply(taken[-1])
+            taken.pop()
+        if not is_own:  # another thread may be asleep, waiting for it
+            self._messenger.ring(self._peers.rank)
 
     def _silent(self, request: Request) -> list[int]:
         return [self._ranks[server] for server in request.servers if server not in request.replies]
@@ -155,21 +216,18 @@ class Remote:
         for rank in self._silent(request):
             self._peers.follow([rank])
             if rank in left:
-                self._peers.raise_if_left(lambda: self.work("test", 0), rank)
+                self._peers.raise_if_left(lambda: self.new_work("test", 0), rank)
         return request.is_done()
 
-    def leave_to_monitor(self) -> None:
-        """The caller will not wait for its request."""
-        if self._messenger.has_sends_pending():
-            self._peers.wake_monitor()
+    # Ending
 
-    def abandon(self, work: Work, request: Request) -> None:
+    def abandon(self, request: Request) -> None:
         """With an exception on its way out: the request goes on, without the caller's arrays."""
         request.is_wanted = False
         self._peers.give_back(request.sends)
         if request.has_lent_out:
-            nbytes = sum(room.nbytes for shares in request.rooms for room in shares)
-            self._peers.see_through(work, request.has_all_payloads, nbytes)
+            nbytes = sum(room.nbytes for shares in request.rooms.values() for room in shares)
+            self._peers.see_through(self._work(request), request.has_all_payloads, nbytes)
 
     def disconnect(self) -> None:
         self._session.disconnect()
@@ -185,47 +243,3 @@ def _lent_or_copied(message: Outgoing, request: Request) -> Outgoing:
     elif request.has_callers_memory:
         message.copy_payload()
     return message
-
-
-class Local:
-    """The same calls on tables in this process. A request is done as soon as it is started."""
-
-    count = 1
-
-    def __init__(self, engine: Engine, session: Session) -> None:
-        self.steps = 0
-        self.stats = ClientStats(0.0, [0], [0], [0])
-        self.pool = engine.shards.pool
-        self._engine, self._peers = engine, session.peers
-        self._began = time.monotonic()
-
-    def work(self, call: str, timeout: float | None) -> Work:
-        return self._peers.work(call, timeout)
-
-    def start(self, request: Request) -> None:
-        engine, rank, results = self._engine, self._peers.rank, []
-        arrays = [shares[0].copy() for shares in request.arrays]
-        engine.computing[rank] = time.monotonic() - self._began - engine.busy()
-        for op in request.ops:
-            results.append(engine.perform(rank, op, arrays))
-        if request.pulls:
-            engine.shards.settle()
-            for (room,), pulled in zip(request.rooms, results.pop(), strict=True):
-                room[...] = pulled
-        request.replies[0] = Reply(engine.step, results, [], _NO_MESSAGE, [])
-        self.stats.bytes_sent[0] += sum(array.nbytes for array in arrays)
-        self.stats.bytes_received[0] += sum(room.nbytes for (room,) in request.rooms)
-        self.stats.requests[0] += 1
-        self.steps += request.ends_step
-
-    def test(self, request: Request) -> bool:
-        return True
-
-    def _nothing_to_do(self, *_: object) -> None:
-        pass
-
-    make_room = wait_until_sent = wait = watch = _nothing_to_do
-    leave_to_monitor = abandon = disconnect = unsubscribe = _nothing_to_do
-
-
-_NO_MESSAGE = Message(0, b"", bytearray(), None)

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rolemaker._util import interrupts
-from rolemaker.collectives.point_to_point import PointToPoint, Work
+from rolemaker.collectives.point_to_point import Work
 from rolemaker.errors import RoleMakerError
-from rolemaker.ps.connection import Local, Remote
+from rolemaker.ps.connection import Remote
 from rolemaker.ps.engine import Op
+from rolemaker.ps.local import Local
 from rolemaker.ps.request import Request
 
 _MOST_BLIND_PULLS = 20  # more than a step that accumulates gradients is likely to make
@@ -28,40 +29,45 @@ class Dispatcher:
         self._present = 0  # with a quorum: the latest step that every server is known to have begun
         self._fresh: Request | None = None  # the latest request, if a jump may follow it
 
-    def work(self, call: str, timeout: float | None) -> Work:
+    def check_usable(self, call: str) -> None:
         if self.is_closed:
             raise RoleMakerError(f"ps.{call} is refused: the client is closed. Connect again.")
-        return self.connection.work(call, timeout)
+        self.connection.check_usable(call)
+
+    def work(self, call: str, timeout: float | None) -> Work:
+        self.check_usable(call)
+        return self.connection.new_work(call, timeout)
 
     # Requests with arrays
 
-    def run(self, work: Work, request: Request, needs_reply: bool) -> None:
+    def run(self, request: Request, needs_reply: bool) -> None:
         """Send it, and return once the caller's arrays may be reused."""
         connection = self.connection
         needs_reply = needs_reply or (self.has_quorum and request.ends_step)
         # A timed push does not wait for a server to be ready for it, so it needs a copy.
-        request.is_borrowed = needs_reply or PointToPoint.may_lend(work)
+        request.is_borrowed = needs_reply or request.is_untimed
         try:
-            self.start(work, request)
+            self.start(request)
             if needs_reply:
-                connection.wait(work, request)
+                connection.wait(request)
             if request.sends and request.is_borrowed:
-                connection.wait_until_sent(work, request)
+                connection.wait_until_sent(request)
         except BaseException:
-            connection.abandon(work, request)
+            connection.abandon(request)
             raise
-        if needs_reply:
-            self.finish(request)
-        else:
+        if not needs_reply:
             connection.leave_to_monitor()
+        elif self.is_readonly or self.has_quorum:
+            self.note_replies(request)
 
-    def start(self, work: Work, request: Request) -> None:
+    def start(self, request: Request) -> None:
         connection = self.connection
-        connection.make_room(work, request)
-        with self.issuing.lock, self.issuing.entry(work.call):
+        connection.make_room(request)
+        with self.issuing.lock, self.issuing.entry("ps." + request.call):
             if self.is_readonly and connection.count > 1:
                 # It counts in no step, so each server might otherwise show it a different one.
-                self.while_frozen(work, lambda: connection.start(request))
+                request.work = request.work or self.work(request.call, request.timeout)
+                self.while_frozen(request.work, lambda: connection.start(request))
             elif self.has_quorum and not self.is_readonly:
                 self._start_with_jump(request)
             else:
@@ -80,9 +86,8 @@ class Dispatcher:
         if request.ends_step:  # one that never waits for its last request must catch up too
             connection.steps = max(connection.steps, self._present)
 
-    def finish(self, request: Request) -> None:
-        """All its replies have come."""
-        request.fill_rooms()
+    def note_replies(self, request: Request) -> None:
+        """Once all have come, they may show a later step."""
         if self.is_readonly:
             self.connection.steps = request.step()
         elif self.has_quorum:
@@ -116,17 +121,18 @@ class Dispatcher:
 
     def ask_in_turn(self, work: Work, *ops: Op, servers: Sequence[int] | None = None) -> Request:
         """For a caller that holds ``issuing``."""
-        request = Request(self.servers if servers is None else servers, list(ops))
-        self.connection.make_room(work, request)
+        request = Request("", None, self.servers if servers is None else servers, list(ops))
+        request.work = work
+        self.connection.make_room(request)
         self.connection.start(request)
-        self.connection.wait(work, request)
+        self.connection.wait(request)
         return request
 
     def tell_all(self, call: str, op: Op) -> None:
         """Waits for nothing."""
         with contextlib.suppress(RoleMakerError):
-            self.work(call, 0)
-            self.connection.start(Request(self.servers, [op]))
+            self.check_usable(call)
+            self.connection.start(Request(call, 0, self.servers, [op]))
             self.connection.leave_to_monitor()
 
     def while_frozen(self, work: Work, act: Callable[[], None]) -> None:

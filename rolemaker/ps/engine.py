@@ -4,6 +4,7 @@ import copy
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from rolemaker.collectives.buffers import Array
@@ -97,9 +98,9 @@ class Engine:
             self._performed[client] += 1
         return self._handlers[kind](client, detail, arrays)
 
-    def _hello(self, client: int, is_readonly: bool, _: Arrays) -> Any:
+    def _hello(self, client: int, detail: Mapping[str, Any], _: Arrays) -> Any:
         self._unheard.remove(client)
-        if not is_readonly:
+        if not detail["readonly"]:
             self._clocks[client], self._workers[client] = self.step, WorkerStats()
             if self._options.combine == "mean":
                 self.shards.weight = 1 / min(len(self._workers), self._options.quorum or 2**63)
@@ -115,10 +116,10 @@ class Engine:
     # Tables
 
     def _pull(self, client: int, detail: Any, arrays: Arrays) -> list[Array]:
-        entries, creates = detail
-        if client in self._clocks:
-            self.stats.staleness[max(0, self._clocks[client] - self.step)] += len(entries)
-        return self.shards.pull(client, entries, arrays, creates and client in self._clocks)
+        entries, creates, rooms = detail
+        if (clock := self._clocks.get(client)) is not None:
+            self.stats.staleness[clock - self.step if clock > self.step else 0] += len(entries)
+        return self.shards.pull(client, entries, arrays, creates and clock is not None, rooms)
 
     def _push(self, client: int, entries: Any, arrays: Arrays) -> None:
         step = None if self._staleness == 0 else self._clocks[client]
@@ -214,7 +215,7 @@ class Engine:
         began, shards = time.perf_counter() - self.busy(), self.shards.by_name
         folder, token = detail
         try:
-            return self.step, checkpoint.write_part(folder, token, self._start.server, shards)
+            return self.step, checkpoint.write_part(Path(folder), token, self._start.server, shards)
         except OSError as error:
             return error
         finally:

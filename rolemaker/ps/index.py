@@ -1,6 +1,8 @@
 """Finding the row of an id, for whole batches at once. ``csrc/rows.c`` has the same loops."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,9 @@ MOST_ROWS = LAST_STAMP = 2**32 - 2
 _BATCH = 1 << 16  # bounds the temporary arrays of a pass over all rows
 _FEWEST_SLOTS = 1024
 _FULLEST = 0.7  # the share of slots in use, past which probes grow long
+
+# The latest ids that were all found, weakly; their rows; and the stamp that they got.
+_NOTHING_FOUND: tuple[Callable[[], Any], Any, int] = (type(None), None, 0)
 
 
 def stamp_of(step: int) -> int:
@@ -35,6 +40,7 @@ class RowIndex:
         self._filled = 0  # of the slots
         self._free: list[Array] = []  # a stack of batches of rows
         self._free_count = 0
+        self._latest = _NOTHING_FOUND
 
     def __len__(self) -> int:
         return self.end - self._free_count
@@ -56,8 +62,16 @@ class RowIndex:
 
     def find(self, ids: Array, stamp: int = 0) -> tuple[Array, int]:
         """Each id's row, or -1, and how many are absent. A ``stamp`` is set on those found."""
+        known, rows, its_stamp = self._latest
+        if known() is ids:  # as when a pull follows a push
+            if stamp > its_stamp:
+                self.keys()["stamp"][rows] = stamp
+            return rows, 0
         rows = np.empty(ids.size, np.int64)
-        return rows, _find_rows(self._slots, self.keys(), ids, rows, stamp)
+        absent = _find_rows(self._slots, self._keys.view(), ids, rows, stamp)
+        if not absent:
+            self._latest = weakref.ref(ids), rows, stamp
+        return rows, absent
 
     def end_after_adding(self, count: int) -> int:
         return self.end + max(0, count - self._free_count)
@@ -94,6 +108,7 @@ class RowIndex:
         _insert_rows(self._slots, keys, rows)
 
     def free(self, rows: Array) -> None:
+        self._latest = _NOTHING_FOUND
         self.keys()["stamp"][rows] = 0
         self._free += [rows.astype(np.uint32)] if rows.size else []
         self._free_count += rows.size

@@ -89,6 +89,14 @@ class Pool:
             self._blocks[turn] = block, weakref.ref(array)
         return array.reshape(shape)
 
+    def shareable(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        """For an array that a server will read or fill. See ``Arena``."""
+        return self.empty(shape, dtype)
+
+    def offset_of(self, array: Array) -> int | None:
+        """In the arena, if it is there."""
+        return None
+
     def _free_block(self, nbytes: int, turn: int) -> Array:
         """The latest is likeliest to be cached. Taking one is a single step, as threads need."""
         for used_at, (block, user) in reversed(list(self._blocks.items())):

@@ -1,42 +1,51 @@
 """The arrays of a request or a reply, as one message.
 
 Small arrays are joined in a block, so that many tables cost one transfer. Large ones are moved
-from where they lie to where they are wanted.
+from where they lie to where they are wanted. Those in a client's arena stay there.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from rolemaker.collectives.buffers import Array, as_bytes
 from rolemaker.ps.memory import Pool
-from rolemaker.transport.message import EAGER_BYTES, Address, Message, Outgoing
+from rolemaker.transport.message import EAGER_BYTES, Address, Outgoing
 from rolemaker.transport.wire import Bytes
 
-Spec = tuple[str, tuple[int, ...], int]  # dtype, shape, and offset in the block or _LARGE
+# Headers hold only plain values, and for those marshal takes a third of pickle's time.
+MARSHAL_VERSION = 2
+
+IN_BLOCK, IN_PAYLOAD, IN_ARENA = range(3)
+
+Spec = tuple[str, tuple[int, ...], int, int, int]  # dtype, shape, where it is, its offset, bytes
 Layout = tuple[list[Spec], int, int]  # with the bytes of the block, and of all the arrays
 
-_LARGE = -1
 _ALIGNMENT = 16
 
 
-def pack(arrays: Sequence[Array]) -> tuple[Layout, bytes, list[Array]]:
-    """Their layout, the block and the large ones. They must be contiguous."""
-    specs, large, offset, total = [], [], 0, 0
-    small: list[Array | bytes] = []
+def pack(arrays: Sequence[Any]) -> tuple[Layout, bytes, list[Array]]:
+    """Their layout, the block and the large ones. Each is contiguous, or a spec in the arena."""
+    specs, small, large, offset, total = [], [], [], 0, 0
     for array in arrays:
+        if type(array) is tuple:
+            specs.append(array)
+            total += array[-1]
+            continue
         nbytes = array.nbytes
         total += nbytes
         if nbytes > EAGER_BYTES:
-            specs.append((array.dtype.char, array.shape, _LARGE))
+            specs.append((array.dtype.char, array.shape, IN_PAYLOAD, 0, nbytes))
             large.append(array)
             continue
         if padding := -offset % _ALIGNMENT:
             small.append(bytes(padding))
-        specs.append((array.dtype.char, array.shape, offset + padding))
+            offset += padding
+        specs.append((array.dtype.char, array.shape, IN_BLOCK, offset, nbytes))
         small.append(array)
-        offset += padding + nbytes
-    return (specs, offset, total), b"".join(small), large  # type: ignore[arg-type]
+        offset += nbytes
+    return (specs, offset, total), b"".join(small), large
 
 
 def outgoing(
@@ -45,22 +54,27 @@ def outgoing(
     return Outgoing(dest, address, header, [np.frombuffer(block, np.uint8), *map(as_bytes, large)])
 
 
-def unpack(
-    message: Message, layout: Layout, pool: Pool, rooms: Sequence[Array] = ()
-) -> tuple[list[Array], list[Bytes]]:
-    """The arrays, and the buffers that a message with a payload must first be received into.
+def unpack(specs: Sequence[Spec], block: Any, arena: Array | None = None) -> list[Any]:
+    """The arrays in the block, and in the ``arena`` if that is given. None stands for any other."""
+    arrays: list[Any] = []
+    for dtype, shape, where, offset, _ in specs:
+        memory = block if where == IN_BLOCK else arena if where == IN_ARENA else None
+        arrays.append(None if memory is None else np.ndarray(shape, dtype, memory, offset))
+    return arrays
 
-    A large array is the one at its place in ``rooms``, if those are given.
+
+def unpack_payload(
+    layout: Layout, pool: Pool, rooms: Mapping[int, Array], arena: Array | None = None
+) -> tuple[list[Any], list[Bytes]]:
+    """The arrays of a message that has a payload, and the buffers to receive that into.
+
+    A large array is the one for its place in ``rooms``, if there is one.
     """
     specs, block_bytes, _ = layout
-    if not message.payload:
-        eager = message.eager
-        return [np.ndarray(shape, dtype, eager, offset) for dtype, shape, offset in specs], []
-    arrays, buffers = [], [pool.empty((block_bytes,), "B")]
-    for at, (dtype, shape, offset) in enumerate(specs):
-        if offset == _LARGE:
-            arrays.append(rooms[at] if rooms else pool.empty(shape, dtype))
-            buffers.append(as_bytes(arrays[-1]))
-        else:
-            arrays.append(np.ndarray(shape, dtype, buffers[0], offset))
+    buffers = [pool.empty((block_bytes,), "B")]
+    arrays = unpack(specs, buffers[0], arena)
+    for at, (dtype, shape, where, _, _) in enumerate(specs):
+        if where == IN_PAYLOAD:
+            arrays[at] = rooms[at] if at in rooms else pool.empty(shape, dtype)
+            buffers.append(as_bytes(arrays[at]))
     return arrays, buffers

@@ -1,64 +1,65 @@
 """One call of a client, as ops and arrays for the servers."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rolemaker.collectives.buffers import Array
+from rolemaker.collectives.point_to_point import Work
 from rolemaker.ps.engine import Op
-from rolemaker.transport.message import Message, Outgoing
+from rolemaker.ps.packing import Spec
+from rolemaker.transport.message import Incoming, Message, Outgoing
 from rolemaker.transport.wire import Bytes
 
 
-class Reply(NamedTuple):
-    step: int  # the server's
-    results: list[Any]  # by op
-    arrays: list[Array]
-    message: Message
-    buffers: list[Bytes]  # for its payload
+class Reply:
+    arrays: Sequence[Any] = ()  # those pulled. None for one that was written to the arena
+    buffers: Sequence[Bytes] = ()  # for the message's payload
+
+    def __init__(self, message: Message, step: int, answer: bytes | None) -> None:
+        """``step`` is the server's, and ``answer`` the pickled result of the last op."""
+        self.message, self.step, self.answer = message, step, answer
 
 
 class Request:
     """Each of its ``servers`` gets the same ops, with its own share of each array."""
 
     id = -1  # until it is certain to be sent
+    work: Work | None = None  # for all its waits, once it has had to wait
     pushes = pulls = ends_step = is_change = False
+    is_untimed = False  # its caller waits with no deadline, so MPI may write to that one's arrays
     has_callers_memory = False  # among its arrays
     is_borrowed = False  # then the caller waits while that memory is read
     has_lent_out = False  # a reply may be received straight into the caller's array
-    has_payloads = False  # among the replies
     is_wanted = True
+    sends: tuple[Outgoing, ...] = ()  # the messages that have a payload
+    incoming: tuple[Incoming, ...] = ()  # the replies' payloads
+    arrays: Sequence[list[Array | Spec]] = ()  # by server
+    in_arena: tuple[Array, ...] = ()  # the arrays that its specs stand for
+    # Where pulled arrays go, by their place in the replies.
+    rooms: Mapping[int, Sequence[Array]] = {}  # each cut by server
+    arena_rooms: Sequence[dict[int, Spec]] = ()  # by server: those that it fills itself
 
-    def __init__(self, servers: Sequence[int], ops: list[Op]) -> None:
-        self.servers, self.ops = servers, ops
-        self.arrays: list[Sequence[Array]] = []  # each cut by server
-        self.rooms: list[Sequence[Array]] = []  # likewise, for the arrays of the replies
-        self.sends: list[Outgoing] = []  # the messages that have a payload
+    def __init__(
+        self, call: str, timeout: float | None, servers: Sequence[int], ops: list[Op]
+    ) -> None:
+        self.call, self.timeout, self.servers, self.ops = call, timeout, servers, ops
         self.replies: dict[int, Reply] = {}  # by server
 
-    def add(self, shares: Sequence[Array]) -> int:
-        """Send an array. Returns its place, by which ops refer to it."""
-        self.arrays.append(shares)
-        return len(self.arrays) - 1
-
     def has_all_payloads(self) -> bool:
-        payloads = [reply.message.payload for reply in list(self.replies.values())]
-        return all(payload is None or payload.is_done for payload in payloads)
+        return all(payload.is_done for payload in self.incoming)
+
+    def is_answered(self) -> bool:
+        return len(self.replies) == len(self.servers)
 
     def is_done(self) -> bool:
-        is_answered = len(self.replies) == len(self.servers)
-        return is_answered and (not self.has_payloads or self.has_all_payloads())
+        return self.is_answered() and self.has_all_payloads()
 
     def answers(self) -> list[Any]:
         """Each server's result of the last op."""
-        return [self.replies[server].results[-1] for server in self.servers]
+        pickles = (self.replies[server].answer for server in self.servers)
+        return [each and pickle.loads(each) for each in pickles]
 
     def step(self) -> int:
         """The latest step that all its servers had begun when they replied."""
         return min([reply.step for reply in self.replies.values()])
-
-    def fill_rooms(self) -> None:
-        """With the small arrays of the replies. The large ones were received there."""
-        for server, reply in self.replies.items():
-            for shares, array in zip(self.rooms, reply.arrays):  # noqa: B905
-                if shares[server] is not array:
-                    shares[server][...] = array

@@ -7,6 +7,7 @@ import numpy as np
 from rolemaker._util.compiled import core
 from rolemaker.collectives.buffers import Array
 from rolemaker.ps import hashing
+from rolemaker.ps.arguments import INT64
 from rolemaker.ps.memory import Pool
 
 COMPILED_DTYPES = frozenset(map(np.dtype, ("float32", "float64") if core else ()))
@@ -16,21 +17,22 @@ class Route:
     """The distinct ones among some flat, contiguous ids, in a run for each server."""
 
     def __init__(self, given: Array, servers: int, pool: Pool) -> None:
-        distinct, self.places = pool.empty((2, given.size), np.dtype(np.int64))
+        distinct, self.places = pool.shareable(given.shape, INT64), np.empty(given.size, INT64)
         bounds = np.zeros(servers + 1, np.int64)
         _route(given, distinct, self.places, bounds)  # so that distinct[places] == given
         self.cuts = list(itertools.starmap(slice, itertools.pairwise(bounds.tolist())))
         self.ids: Array = distinct[: self.cuts[-1].stop]
-        self.keeps_order = servers == 1 and self.ids.size == given.size
+        self.has_repeats = self.ids.size < given.size
         self._pool = pool
 
     def summed(self, rows: Array) -> Array:
         """A row for each distinct id. Repeats are added in the order given."""
-        if self.keeps_order:
-            return rows
-        totals = self._pool.empty((self.ids.size, rows.shape[1]), rows.dtype)
+        totals = self._pool.shareable((self.ids.size, rows.shape[1]), rows.dtype)
         if rows.dtype in COMPILED_DTYPES:
             core.sum_rows(totals, rows, self.places)
+            return totals
+        if not self.has_repeats:
+            totals[self.places] = rows
             return totals
         firsts = np.unique(self.places, return_index=True)[1]
         take_rows(totals, rows, firsts)

@@ -15,7 +15,7 @@ def save(dispatcher: Dispatcher, work: Work, folder: Path, extra: Extra) -> None
     issuing = dispatcher.issuing
 
     def write(draft: checkpoint_folder.Draft, extra_entry: dict[str, object]) -> None:
-        written = dispatcher.ask_in_turn(work, ("write", (folder, draft.token))).answers()
+        written = dispatcher.ask_in_turn(work, ("write", (str(folder), draft.token))).answers()
         for answer in written:
             if isinstance(answer, OSError):
                 raise answer

@@ -1,6 +1,7 @@
 """A server's loop. It never waits for one client while another could be served."""
 
 import functools
+import marshal
 import os
 import pickle
 import time
@@ -13,15 +14,17 @@ from rolemaker.collectives.point_to_point import FAILURE_GRACE, warn
 from rolemaker.errors import ConfigError, PeerError
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.makers.maker import GroupSpec
-from rolemaker.ps import packing
+from rolemaker.ps import arena, packing
 from rolemaker.ps.dense import DenseShard
 from rolemaker.ps.engine import Engine, Op
-from rolemaker.ps.quorum import QuorumEngine
+from rolemaker.ps.quorum import Decision, QuorumEngine
 from rolemaker.ps.session import LONGEST_SLEEP, Session
 from rolemaker.ps.start import Options, start
 from rolemaker.ps.stats import ServerStats
 from rolemaker.ps.tables import Dense, Sparse
 from rolemaker.transport.message import EAGER_BYTES, Message, Outgoing, pieces_of
+
+_NO_OP: Op = ("", None)
 
 
 def serve(
@@ -74,14 +77,26 @@ def serve(
 
 class _Request:
     arrays: list[Array] | None = None  # once they are being received
-    pulled: Sequence[Array] = ()
+    done = 0  # of its ops
+    result: Any = None  # of the latest
     held_since = busy_when_held = 0.0
 
     def __init__(
-        self, number: int, ops: Sequence[Op], layout: packing.Layout, message: Message
+        self,
+        message: Message,
+        number: int,
+        ops: Sequence[Op],
+        layout: packing.Layout,
+        rooms: Mapping[int, packing.Spec] | None,
     ) -> None:
-        self.id, self.ops, self.layout, self.message = number, ops, layout, message
-        self.results: list[Any] = []
+        """``rooms`` are in the arena, by the pulled arrays' places. None if it uses no arena."""
+        self.message, self.id, self.ops, self.layout, self.rooms = (
+            message,
+            number,
+            ops,
+            layout,
+            rooms,
+        )
 
     @property
     def is_arriving(self) -> bool:
@@ -90,10 +105,11 @@ class _Request:
 
 class _Server:
     def __init__(self, session: Session, engine: Engine) -> None:
-        self._session, self._engine = session, engine
+        self._session, self._engine, self._pool = session, engine, engine.shards.pool
         self._peers, self._messenger = session.peers, session.peers.messenger
         self._queues: dict[int, deque[_Request]] = {}  # of the clients that have requests
         self._latest: dict[int, int] = {}  # by client, the id of its last request
+        self._arenas: dict[int, arena.MappedArena] = {}  # by client
         self._left: set[int] = set()
         self._is_first = session.peers.rank == session.servers[0]
         self._may_warn = self._is_first  # once, and on one server
@@ -116,7 +132,8 @@ class _Server:
                     self._take_all(taken)
                 for message in taken:
                     self._accept(message)
-                self._work()
+                if self._queues or self._leader:
+                    self._work()
                 if peers.departures():
                     self._close_for_those_that_left()
             if self._quorum and self._is_first:
@@ -133,26 +150,26 @@ class _Server:
         return taken
 
     def _accept(self, message: Message) -> None:
-        sender, content = message.source, pickle.loads(message.header)
+        sender, content = message.source, marshal.loads(message.header)
         if sender in self._leader:
             assert self._quorum
             if content is None:
                 self._leader.clear()
                 self._senders.remove(sender)
             else:
-                self._quorum.decisions.append(content)
+                self._quorum.decisions.append(Decision(*content))
             return
-        number, self._engine.computing[sender], ops, layout = content
+        number, self._engine.computing[sender], ops, layout, rooms = content
         if self._latest.get(sender) != number:  # an interrupted client may send one twice
             self._latest[sender] = number
-            self._enqueue(_Request(number, ops, layout, message))
             self._engine.stats.requests += 1
+            self._take_up(_Request(message, number, ops, layout, rooms))
 
-    def _enqueue(self, request: _Request) -> None:
+    def _take_up(self, request: _Request) -> None:
         client = request.message.source
         if client in self._queues:
             self._queues[client].append(request)
-        else:
+        elif not self._advance(client, request):
             self._queues[client] = deque((request,))
 
     def _newly_left(self) -> set[int]:
@@ -161,15 +178,15 @@ class _Server:
 
     def _close_for_those_that_left(self) -> None:
         newly_left = self._newly_left()  # first, so that all they sent is taken below
+        self._left |= newly_left
         for message in self._take_all([]):
             self._accept(message)
         for client in newly_left:
-            self._left.add(client)
             departure = self._peers.departures()[client]
             close = ("close", departure.how if departure.is_failure else None)
-            self._enqueue(
-                _Request(-1, [close], ([], 0, 0), Message(client, b"", bytearray(), None))
-            )
+            if client in self._engine.open:
+                nothing = Message(client, b"", bytearray(), None)
+                self._take_up(_Request(nothing, -1, [close], ([], 0, 0), None))
         self._work()
 
     def _drop_requests(self, client: int) -> None:
@@ -179,6 +196,7 @@ class _Server:
 
     def _wait(self, timeout: float) -> None:
         engine, work = self._engine, self._peers.work("ps.serve", timeout)
+        work.sleeps_early = True
         work.advice = (
             "Each must connect and step, connect with readonly=True, or be left out of group=."
         )
@@ -211,49 +229,53 @@ class _Server:
         while has_worked:
             has_worked = bool(self._quorum and self._leader and self._quorum.follow())
             for client, queue in list(self._queues.items()):
-                if self._advance(client, queue[0]):
-                    has_worked = True
+                request, done = queue[0], queue[0].done
+                if self._advance(client, request):
+                    queue.popleft()
+                    if not queue or client not in self._engine.open:
+                        self._drop_requests(client)
+                has_worked |= request.done > done or not request.ops
 
     def _advance(self, client: int, request: _Request) -> bool:
-        """Perform the ops that are allowed, and reply after the last. False if none was."""
-        engine, results = self._engine, request.results
-        done = len(results)
-        for op in request.ops[done:]:
+        """Perform the ops that are allowed. After the last, reply and return True."""
+        engine = self._engine
+        for op in request.ops[request.done :]:
             if not engine.allows(client, op):
                 self._hold(client, request, op[0])
-                return len(results) > done
+                return False
             if request.held_since:
                 held = time.monotonic() - request.held_since
                 engine.stats.waited[client] += max(0, held + request.busy_when_held - engine.busy())
                 request.held_since = 0.0
-            if not results and not self._has_arrays(client, request):
+            if not request.done and not self._has_arrays(client, request):
                 return False
-            result = engine.perform(client, op, request.arrays or ())
-            if op[0] == "pull":  # always the last op
-                request.pulled, result = result, None
-            results.append(result)
+            request.result = engine.perform(client, op, request.arrays or ())
+            request.done += 1
             if self._quorum and self._is_first:
                 while self._quorum.decisions:
-                    self._tell_followers(self._quorum.decisions.popleft())
+                    self._tell_followers(tuple(self._quorum.decisions.popleft()))
         if client not in self._left:
             self._reply(client, request)
-        queue = self._queues[client]
-        queue.popleft()
         if client not in engine.open:
             self._senders.remove(client)
-            self._drop_requests(client)
-        elif not queue:
-            del self._queues[client]
+            self._arenas.pop(client, None)
         return True
 
     def _has_arrays(self, client: int, request: _Request) -> bool:
         """They are asked for only now, so that requests which wait take no memory here."""
-        message, engine = request.message, self._engine
+        message, layout = request.message, request.layout
         if request.arrays is None:
-            request.arrays, buffers = packing.unpack(message, request.layout, engine.shards.pool)
-            engine.stats.bytes_received += request.layout[2]
-            if not buffers:
+            self._engine.stats.bytes_received += layout[2]
+            shared = None
+            if request.rooms is not None and client in self._arenas:
+                shared = self._arenas[client].view(request.id)
+            if request.rooms:
+                rooms = packing.unpack(list(request.rooms.values()), None, shared)
+                request.ops[-1][1][2] = dict(zip(request.rooms, rooms, strict=True))
+            if message.payload is None:
+                request.arrays = packing.unpack(layout[0], message.eager, shared)
                 return True
+            request.arrays, buffers = packing.unpack_payload(layout, self._pool, {}, shared)
             self._messenger.receive_into(message, buffers)
         if request.is_arriving:
             self._arriving[client] = request
@@ -288,25 +310,44 @@ class _Server:
 
     # Sending
 
-    def _tell_followers(self, decision: object) -> None:
-        header = pickle.dumps(decision)
+    def _tell_followers(self, decision: Any) -> None:
+        header = marshal.dumps(decision, packing.MARSHAL_VERSION)
         for server in self._session.servers[1:]:
             self._messenger.post(server, self._session.requests, header)
 
     def _reply(self, client: int, request: _Request) -> None:
         engine, address = self._engine, self._session.replies
-        layout, block, large = packing.pack(request.pulled)
-        header = pickle.dumps((request.id, engine.step, request.results, layout))
+        kind, detail = request.ops[-1] if request.ops else _NO_OP
+        result: Any = request.result
+        pulled: list[Any] = []
+        if kind == "pull":  # always the last op
+            result, pulled = None, result
+        elif kind == "hello":
+            result |= {"maps_arena": self._map_arena(client, detail["arena"])}
+        if request.rooms is not None:  # let go of the arena's arrays, so that they are free at once
+            request.arrays = request.result = None
+            for place, spec in request.rooms.items():
+                pulled[place], detail[2] = spec, None
+        in_use = self._arenas[client].requests_in_use() if client in self._arenas else ()
+        layout, block, large = packing.pack(pulled)
+        answer = None if result is None else pickle.dumps(result)
+        content = (request.id, engine.step, answer, layout, in_use)
+        header = marshal.dumps(content, packing.MARSHAL_VERSION)
         if large or len(block) > EAGER_BYTES:
             message = packing.outgoing(client, address, header, block, large)
-            shards = (engine.shards.by_name[name] for name, _, _ in request.ops[-1][1][0])
+            shards = (engine.shards.by_name[name] for name, _, _ in detail[0])
             dense = {id(each.values): each for each in shards if isinstance(each, DenseShard)}
             self._send_payload(message, [dense.get(id(array)) for array in large])
         else:
             self._messenger.post(client, address, header, block, self._peers.message_polls)
-        if request.pulled:
+        if pulled:
             engine.stats.bytes_sent += layout[2]
             self._pulled_at[client] = time.monotonic()
+
+    def _map_arena(self, client: int, offer: tuple[str, str] | None) -> bool:
+        if offer and client in self._messenger.bells and (mapped := arena.mapped(offer)):
+            self._arenas[client] = mapped
+        return client in self._arenas
 
     def _send_payload(self, message: Outgoing, owners: list[DenseShard | None]) -> None:
         """``owners`` has, for each large array, the shard whose own values it is, if any.

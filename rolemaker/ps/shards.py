@@ -61,26 +61,33 @@ class Shards:
     # Pulls
 
     def pull(
-        self, client: int, entries: Sequence[Entry], arrays: Sequence[Array], creates: bool
+        self,
+        client: int,
+        entries: Sequence[Entry],
+        arrays: Sequence[Array],
+        creates: bool,
+        rooms: Mapping[int, Array] | None,
     ) -> list[Array]:
-        """A dense shard may give its own values, with an update still due."""
-        pulled = []
+        """A dense shard may give its own values, with an update still due.
+
+        Rows go to the room for their entry's place, if there is one.
+        """
+        pulled: list[Array] = []
         for name, _, ids_at in entries:
             shard = self.by_name[name]
-            began, ids = perf_counter() - shard.busy, None
+            began, ids, narrow = perf_counter() - shard.busy, None, shard.table.wire
+            room = rooms.get(len(pulled)) if rooms else None
             shard.pulled_at[client] = shard.updates
             if isinstance(shard, DenseShard):
-                if shard.table.wire:
+                if narrow:
                     shard.settle()
                 values = shard.values
             else:
-                ids = arrays[ids_at]
-                values = shard.pull(ids, self.now) if creates else shard.look_up(ids)
+                ids, into = arrays[ids_at], None if narrow else room
+                values = shard.pull(ids, self.now, into) if creates else shard.look_up(ids, into)
             if self.edits:
                 values = self._with_own_edits(client, shard, values, ids)
-            if shard.table.wire:
-                values = wire.narrowed(values, shard.table.wire, self.pool)
-            pulled.append(values)
+            pulled.append(wire.narrowed(values, narrow, self.pool, room) if narrow else values)
             shard.busy = perf_counter() - began
         return pulled
 

@@ -50,13 +50,14 @@ class SparseShard(Shard):
 
     # Reading
 
-    def pull(self, ids: Array, now: int) -> Array:
-        return self._take(self._arrays[0], self._rows(ids, now))
+    def pull(self, ids: Array, now: int, into: Array | None) -> Array:
+        rows = self._rows(ids, now)
+        return self._take(self._arrays[0], rows, into)
 
-    def look_up(self, ids: Array) -> Array:
+    def look_up(self, ids: Array, into: Array | None) -> Array:
         """As ``pull``, but it creates no row, and counts as no use."""
         rows, absent = self.index.find(ids)
-        values = self._take(self._arrays[0], np.maximum(rows, 0))
+        values = self._take(self._arrays[0], np.maximum(rows, 0) if absent else rows, into)
         for places in self._batches(np.flatnonzero(rows < 0)) if absent else ():
             values[places] = initial_values(self.table, self.name, ids[places])
         return values
@@ -71,10 +72,11 @@ class SparseShard(Shard):
         ids: Array = self.index.keys()["id"][rows]
         return ids
 
-    def _take(self, array: memory.Growing, rows: Array) -> Array:
-        taken = self._pool.empty((rows.size, *self.table.shape), self.table.dtype)
-        take_rows(taken, array.view(), rows)
-        return taken
+    def _take(self, array: memory.Growing, rows: Array, into: Array | None = None) -> Array:
+        if into is None:
+            into = self._pool.empty((rows.size, *self.table.shape), self.table.dtype)
+        take_rows(into, array.view(), rows)
+        return into
 
     def _batches(self, array: Array) -> Iterator[Array]:
         return (array[at : at + self._batch] for at in range(0, len(array), self._batch))
@@ -183,7 +185,7 @@ class SparseShard(Shard):
         for its_ids, steps, *given in zip(*batches, strict=True):
             is_ours = hashing.owners(its_ids.astype(np.int64), self._servers) == self._server
             new = its_ids[is_ours].astype(np.int64)
-            if self.index.find(new)[1] < new.size or not Route(new, 1, self._pool).keeps_order:
+            if self.index.find(new)[1] < new.size or Route(new, 1, self._pool).has_repeats:
                 raise RepeatedIds
             self._reserve(new.size)
             stamps = np.minimum(steps[is_ours].astype(np.int64) + 1, LAST_STAMP)

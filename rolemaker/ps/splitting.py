@@ -1,9 +1,9 @@
-"""Checking a client's arguments, and dividing them among the servers."""
+"""Checking a client's arguments, dividing them among the servers, and joining what they reply."""
 
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,198 +13,314 @@ from rolemaker.collectives.buffers import Array, share_bounds
 from rolemaker.errors import ConfigError
 from rolemaker.ps import arguments, wire
 from rolemaker.ps.memory import Pool
-from rolemaker.ps.request import Request
+from rolemaker.ps.packing import IN_ARENA, Spec
+from rolemaker.ps.request import Reply, Request
 from rolemaker.ps.routing import Route, take_rows
 from rolemaker.ps.shards import Entry
 from rolemaker.ps.tables import TableSpec
+from rolemaker.transport.message import EAGER_BYTES
 
 Names = str | Sequence[str] | Mapping[str, Any]
 Pushes = dict[str, tuple[Any, Any]]  # by table, values and ids
+Pulls = tuple[Names, Any, Any, bool]  # names, ids, out, and whether rows are created
+Result = Callable[[], Any]  # gives a pull's result, once the replies have come
 
 
 class ServedTable:
     """What a client knows of a table."""
 
-    def __init__(self, name: str, spec: TableSpec, wire: str | None, servers: int) -> None:
-        self.name, self.spec, self.wire = name, spec, wire
+    def __init__(self, name: str, spec: TableSpec, wire_name: str | None, servers: int) -> None:
+        self.name, self.spec, self.wire = str.__str__(name), spec, wire_name  # not an enum's member
         self.is_sparse, self.shape, self.dtype = spec.is_sparse, spec.shape, np.dtype(spec.dtype)
-        size = math.prod(spec.shape)
-        self.cuts = [slice(*share_bounds(size, servers, at)) for at in range(servers)]  # if dense
+        self.sent_dtype = wire.BITS if wire_name else self.dtype
+        self.size = math.prod(spec.shape)
+        # If it is dense:
+        self.cuts = [slice(*share_bounds(self.size, servers, at)) for at in range(servers)]
+        self.is_large = self.cuts[0].stop * self.sent_dtype.itemsize > EAGER_BYTES
 
 
-class Splitter(Request):
-    """A request that is put together from a call's arguments. Nothing is sent if one is bad."""
+class ServedTables(dict[str, ServedTable]):
+    """With what the requests to them have in common."""
 
-    def __init__(
-        self, tables: Mapping[str, ServedTable], servers: Sequence[int], pool: Pool, is_change: bool
-    ) -> None:
-        super().__init__(servers, [])
-        self.is_change = is_change
-        self._tables, self._pool = tables, pool
-        self._routes: dict[int, tuple[Any, Route, tuple[int, ...], int]] = {}  # by id() of the ids
+    def __init__(self, specs: Mapping[str, Any], pool: Pool, maps_arena: Sequence[bool]) -> None:
+        self.servers, self.pool, self.maps_arena = range(len(maps_arena)), pool, maps_arena
+        for name, (spec, wire_name) in specs.items():
+            self[name] = ServedTable(name, spec, wire_name, len(maps_arena))
 
-    def _table(self, name: str, ids: Any) -> ServedTable:
-        table = named_table(self._tables, name)
+    def checked(self, name: Any, ids: Any) -> ServedTable:
+        try:
+            table = self[name]
+        except TypeError:
+            self.__missing__(name)
         if table.is_sparse == (ids is None):
             fix = "Give ids" if table.is_sparse else "Give no ids"
             raise ConfigError(f"The table {name!r} is {table.spec}. {fix}.")
         return table
 
+    def sparse(self, call: str, name: Any) -> ServedTable:
+        table = self[name] if isinstance(name, str) else self.__missing__(name)
+        if not table.is_sparse:
+            raise ConfigError(
+                f"{call} is for sparse tables, and {name!r} is {table.spec}. Use pull or assign."
+            )
+        return table
+
+    def __missing__(self, name: Any) -> NoReturn:
+        raise ConfigError(f"There is no table {name!r}. Use one of: {listed(self)}.") from None
+
+    def pushes(self, name: Any, values: Any, ids: Any) -> Pushes:
+        """From the arguments of ``push``."""
+        if isinstance(name, str):
+            pushes = {name: (values, ids)}
+        elif not isinstance(name, Mapping) or values is not None or ids is not None:
+            raise ConfigError(
+                "push takes (name, values, ids), or one dict of tables and nothing else."
+            )
+        else:
+            pushes = {
+                key: item if isinstance(item, tuple) and len(item) == 2 else (item, None)
+                for key, item in name.items()
+            }
+        for key, (given, its_ids) in pushes.items():
+            may_be_rows = its_ids is None and type(given) is not np.ndarray
+            if may_be_rows and arguments.is_sparse_tensor(given) and self[key].is_sparse:
+                pushes[key] = arguments.rows_and_ids(key, given)
+        return pushes
+
+
+class Splitter(Request):
+    """A request that is put together from a call's arguments. Nothing is sent if one is bad."""
+
+    _routes: Mapping[int, tuple[Any, Route, tuple[int, ...], int]] = {}  # by id() of the ids
+
+    def __init__(self, call: str, timeout: float | None, tables: ServedTables) -> None:
+        self.call, self.timeout, self.servers, self._tables = call, timeout, tables.servers, tables
+        self.ops, self.replies = [], {}
+        self.arrays = [[] for _ in tables.servers]
+
+    def _add(self, array: Array, cuts: Sequence[slice]) -> int:
+        """Send each server its cut. Returns the array's place, by which ops refer to it."""
+        arrays = self.arrays
+        if len(cuts) == 1:
+            arrays[0].append(array)
+        else:
+            for its_arrays, cut in zip(arrays, cuts):  # noqa: B905
+                its_arrays.append(array[cut])
+        return len(arrays[0]) - 1
+
+    def _add_shareable(self, array: Array, cuts: Sequence[slice]) -> int:
+        place = self._add(array, cuts)
+        for server, spec in self._arena_specs(array, cuts).items():
+            self.arrays[server][place] = spec
+        return place
+
+    def _arena_specs(self, array: Array, cuts: Sequence[slice]) -> dict[int, Spec]:
+        """If it is in the arena: for each server that maps that, where its cut is."""
+        offset = self._tables.pool.offset_of(array)
+        if offset is None:
+            return {}
+        self.in_arena += (array,)
+        self.arena_rooms = self.arena_rooms or [{} for _ in self.servers]
+        dtype, row, step, specs = array.dtype.char, array.shape[1:], array.strides[0], {}
+        for server, cut in enumerate(cuts):
+            if self._tables.maps_arena[server]:
+                rows = cut.stop - cut.start
+                specs[server] = (
+                    dtype,
+                    (rows, *row),
+                    IN_ARENA,
+                    offset + cut.start * step,
+                    rows * step,
+                )
+        return specs
+
     def _route(self, table: ServedTable, ids: Any) -> tuple[Route, tuple[int, ...], int]:
         """With the shape of the rows, and the ids' place. Ids that are given twice travel once."""
+        if not self._routes:
+            self._routes = {}
         if id(ids) not in self._routes:
             array = arguments.as_ids(table.name, ids)
-            route = Route(array.ravel(), len(self.servers), self._pool)
-            place = self.add(_cut(route.ids, route.cuts))
-            self._routes[id(ids)] = ids, route, array.shape, place
+            route = Route(array.ravel(), len(self.servers), self._tables.pool)
+            place = self._add_shareable(route.ids, route.cuts)
+            self._routes[id(ids)] = ids, route, array.shape, place  # type: ignore[index]
         _, route, shape, place = self._routes[id(ids)]
         return route, shape + table.shape, place
 
+    def fill(self, pushes: Pushes | None, step: bool, pulls: Pulls | None) -> Result:
+        if pushes:
+            entries = []
+            for name, (values, ids) in pushes.items():
+                entries.append(self._add_values("push", name, values, ids))
+            self.ops.append(("push", entries))
+            self.pushes = True
+        if step:
+            self.ops.append(("step", None))
+            self.ends_step = True
+        return self._pull(*pulls, pushes) if pulls else type(None)
+
     # Changes
-
-    def push(self, pushes: Pushes) -> None:
-        entries = []
-        for name, (values, ids) in pushes.items():
-            entries.append(self._add_values("push", name, values, ids))
-        self.ops.append(("push", entries))
-        self.pushes = True
-
-    def end_step(self) -> None:
-        self.ops.append(("step", None))
-        self.ends_step = True
 
     def assign(self, name: str, values: Any, ids: Any) -> None:
         self.ops.append(("edit", self._add_values("assign", name, values, ids)))
 
-    def remove(self, table: ServedTable, ids: Any) -> None:
+    def remove(self, name: str, ids: Any) -> None:
+        table = self._tables.sparse("remove", name)
         self.ops.append(("edit", (table.name, None, self._route(table, ids)[2])))
 
-    def _add_values(self, call: str, name: str, given: Any, ids: Any) -> Entry:
-        table, ids_at = self._table(name, ids), None
-        if ids is None:
-            values, cuts = (
-                arguments.as_values(call, name, given, table.shape, table.dtype),
-                table.cuts,
-            )
-            is_callers = True
-        else:
-            route, shape, ids_at = self._route(table, ids)
-            rows = arguments.as_values(call, name, given, shape, table.dtype).reshape(-1, shape[-1])
-            values, cuts = route.summed(rows) if call == "push" else route.last(rows), route.cuts
-            is_callers = values is rows
-        if table.wire and call == "push":
-            values = self._narrowed(name, values, table.wire)
-        elif is_callers:
-            self.has_callers_memory = True
-        return name, self.add(_cut(values, cuts)), ids_at
+    def evict(self, name: str, unused_for: int) -> None:
+        table = self._tables.sparse("evict", name)
+        if not arguments.is_count(unused_for):
+            raise ConfigError(f"unused_for is {unused_for!r}. Give a number of steps from 0 up.")
+        self.ops.append(("evict", (table.name, int(unused_for))))
 
-    def _narrowed(self, name: str, values: Array, kind: str) -> Array:
-        bits = wire.narrowed(values, kind, self._pool)
-        if wire.has_overflowed(values, bits, kind):
+    def _add_values(self, call: str, name: str, given: Any, ids: Any) -> Entry:
+        table = self._tables.checked(name, ids)
+        is_narrowed = table.wire and call == "push"
+        if ids is None:
+            values = arguments.as_values(call, name, given, table.shape, table.dtype)
+            self.has_callers_memory |= not is_narrowed
+            values = self._narrowed(table, values) if is_narrowed else values
+            return table.name, self._add(values, table.cuts), None
+        route, shape, ids_at = self._route(table, ids)
+        rows = arguments.as_values(call, name, given, shape, table.dtype).reshape(-1, shape[-1])
+        rows = route.summed(rows) if call == "push" else route.last(rows)
+        rows = self._narrowed(table, rows) if is_narrowed else rows
+        return table.name, self._add_shareable(rows, route.cuts), ids_at
+
+    def _narrowed(self, table: ServedTable, values: Array) -> Array:
+        assert table.wire
+        bits = wire.narrowed(values, table.wire, self._tables.pool)
+        if wire.has_overflowed(values, bits, table.wire):
             raise ConfigError(
-                f"The push to {name!r} has a value too large for {kind}. Clip it, or give the "
-                "table a wire with a wider range."
+                f"The push to {table.name!r} has a value too large for {table.wire}. Clip it, or "
+                "give the table a wire with a wider range."
             )
         return bits
 
     # Pulls
 
-    def pull(
-        self, names: Names, ids: Any, out: Any, creates: bool, pushes: Pushes, may_lend: bool
-    ) -> Callable[[], Any]:
-        """Returns what gives the result, once the rooms are filled."""
+    def _pull(
+        self, names: Names, ids: Any, out: Any, creates: bool, pushes: Pushes | None
+    ) -> Result:
         entries: list[Entry] = []
-        self.ops.append(("pull", (entries, creates)))
+        self.ops.append(("pull", [entries, bool(creates), None]))
         self.pulls = True
         if type(names) is str or not isinstance(names, Mapping | list | tuple):
-            return self._pull_one(entries, names, ids, out, pushes, may_lend)  # type: ignore[arg-type]
+            return self._pull_one(entries, names, ids, out, pushes)  # type: ignore[arg-type]
         if ids is not None or out is not None:
             raise ConfigError(
                 "ids and out go with one table. For several, pass {name: ids or None}."
             )
         if isinstance(names, Mapping):
             by_name = {
-                name: self._pull_one(entries, name, its_ids, None, pushes, False)
+                name: self._pull_one(entries, name, its_ids, None, pushes)
                 for name, its_ids in names.items()
             }
             return lambda: {name: result() for name, result in by_name.items()}
-        results = [self._pull_one(entries, name, None, None, pushes, False) for name in names]
+        results = [self._pull_one(entries, name, None, None, pushes) for name in names]
         return lambda: [result() for result in results]
 
     def _pull_one(
-        self, entries: list[Entry], name: str, ids: Any, out: Any, pushes: Pushes, may_lend: bool
-    ) -> Callable[[], Any]:
-        table, route, ids_at = self._table(name, ids), None, None
-        shape, cuts = table.shape, table.cuts
-        if ids is not None:
-            route, shape, ids_at = self._route(table, ids)
-            cuts = route.cuts
-        entries.append((name, None, ids_at))
+        self, entries: list[Entry], name: str, ids: Any, out: Any, pushes: Pushes | None
+    ) -> Result:
+        table = self._tables.checked(name, ids)
         # With no out, a table comes back like the values pushed to it, else like the first pushed.
         like = (pushes.get(name) or next(iter(pushes.values())))[0] if pushes else None
         staged = None
-        if not (_is_plain(like) and _is_plain(ids) and _is_plain(out)):
-            staged = _staged(like, ids, out)
-            out = staged.out if staged else out
-        if out is None:
-            out = target = np.empty(shape, table.dtype)
-            is_direct = True
+        for each in (like, ids, out):
+            if not (each is None or (type(each) is np.ndarray and each.dtype.kind != "V")):
+                staged = _staged(like, ids, out)
+                out = staged.out if staged else out
+                break
+        pull = _Pull(table, len(entries), self.replies, self._tables.pool, out, staged)
+        if ids is None:
+            entries.append((table.name, None, None))
+            if out is not None:
+                pull.target = _target(out, table.shape, table.dtype)
+            if table.is_large:
+                self._add_dense_room(table, pull)
+            return pull.dense
+        route, shape, ids_at = self._route(table, ids)
+        entries.append((table.name, None, ids_at))
+        pull.target = (
+            np.empty(shape, table.dtype) if out is None else _target(out, shape, table.dtype)
+        )
+        room = self._tables.pool.shareable((route.ids.size, shape[-1]), table.sent_dtype)
+        self._add_room(pull, room, route.cuts)
+        for server, spec in self._arena_specs(room, route.cuts).items():
+            self.arena_rooms[server][pull.place] = spec
+        return functools.partial(pull.sparse, route.places)
+
+    def _add_dense_room(self, table: ServedTable, pull: "_Pull") -> None:
+        """MPI writes straight to the result, if it may."""
+        if table.wire:
+            room = self._tables.pool.empty((table.size,), table.sent_dtype)
+        elif pull.target is None:
+            pull.target = np.empty(table.shape, table.dtype)
+            room, pull.is_direct = pull.target.reshape(-1), True
+        elif self.is_untimed and pull.target.flags.c_contiguous:
+            room, pull.is_direct, self.has_lent_out = pull.target.reshape(-1), True, True
         else:
-            target = _target(out, shape, table.dtype)
-            is_direct = may_lend and target.flags.c_contiguous
-            self.has_lent_out |= is_direct
-        room_shape = (route.ids.size, shape[-1]) if route else (target.size,)
-        if is_direct and not table.wire and (route is None or route.keeps_order):
-            self.rooms.append(_cut(target.reshape(room_shape), cuts))
-            return functools.partial(staged.finish, out) if staged else lambda: out
-        room = self._pool.empty(room_shape, wire.BITS if table.wire else table.dtype)
-        self.rooms.append(_cut(room, cuts))
-        pool = self._pool
+            room = self._tables.pool.empty((table.size,), table.dtype)
+        self._add_room(pull, room, table.cuts)
 
-        def result() -> Any:
-            values = wire.widened(room, table.wire, table.dtype, pool) if table.wire else room
-            if route is None:
-                target[...] = values.reshape(shape)
-            elif target.flags.c_contiguous:
-                take_rows(target, values, route.places)
-            else:
-                target[...] = values[route.places].reshape(shape)
-            return staged.finish(out) if staged else out
-
-        return result
+    def _add_room(self, pull: "_Pull", room: Array, cuts: Sequence[slice]) -> None:
+        pull.room, pull.shares = room, [room[cut] for cut in cuts]
+        if not self.rooms:
+            self.rooms = {}
+        self.rooms[pull.place] = pull.shares  # type: ignore[index]
 
 
-def named_table(tables: Mapping[str, ServedTable], name: Any) -> ServedTable:
-    try:
-        return tables[name]
-    except (KeyError, TypeError):
-        raise ConfigError(f"There is no table {name!r}. Use one of: {listed(tables)}.") from None
+class _Pull:
+    """Makes one table's result from the replies. A small dense table needs no room."""
 
+    target: Array | None = None  # the result, or a view of ``out``
+    room: Array | None = None
+    shares: Sequence[Array] = ()  # of the room, by server
+    is_direct = False  # the room is the target
 
-def named_pushes(tables: Mapping[str, ServedTable], name: Any, values: Any, ids: Any) -> Pushes:
-    if isinstance(name, str):
-        pushes = {name: (values, ids)}
-    elif not isinstance(name, Mapping) or values is not None or ids is not None:
-        raise ConfigError("push takes (name, values, ids), or one dict of tables and nothing else.")
-    else:
-        pushes = {
-            key: item if isinstance(item, tuple) and len(item) == 2 else (item, None)
-            for key, item in name.items()
-        }
-    for key, (its_values, its_ids) in pushes.items():
-        if its_ids is None and type(its_values) is not np.ndarray:  # noqa: SIM102
-            if arguments.is_sparse_tensor(its_values) and named_table(tables, key).is_sparse:
-                pushes[key] = arguments.rows_and_ids(key, its_values)
-    return pushes
+    def __init__(
+        self,
+        table: ServedTable,
+        place: int,
+        replies: Mapping[int, Reply],
+        pool: Pool,
+        out: Any,
+        staged: staging.Staged | None,
+    ) -> None:
+        self.place, self._table, self._replies = place, table, replies
+        self._pool, self._out, self._staged = pool, out, staged
 
+    def _joined(self) -> Array:
+        table, replies, place, values = self._table, self._replies, self.place, self.room
+        if values is None and len(replies) == 1:
+            values = replies[0].arrays[place].copy()  # a view would keep the whole reply alive
+        elif values is None:
+            values = np.concatenate([replies[at].arrays[place] for at in range(len(replies))])
+        for server, share in enumerate(self.shares):
+            if (array := replies[server].arrays[place]) is not None and array is not share:
+                share[...] = array
+        return wire.widened(values, table.wire, table.dtype, self._pool) if table.wire else values
 
-def _cut(array: Array, cuts: Sequence[slice]) -> Sequence[Array]:
-    return (array,) if len(cuts) == 1 else [array[cut] for cut in cuts]
+    def dense(self) -> Any:
+        values = self._joined().reshape(self._table.shape)
+        if self.target is None:
+            return self._staged.finish(values) if self._staged else values
+        if not self.is_direct:
+            self.target[...] = values
+        return self._finished()
 
+    def sparse(self, places: Array) -> Any:
+        assert self.target is not None
+        if self.target.flags.c_contiguous:
+            take_rows(self.target, self._joined(), places)
+        else:
+            self.target[...] = self._joined()[places].reshape(self.target.shape)
+        return self._finished()
 
-def _is_plain(value: Any) -> bool:
-    """A quick test that it needs no staging."""
-    return value is None or (type(value) is np.ndarray and value.dtype.kind != "V")
+    def _finished(self) -> Any:
+        result = self.target if self._out is None else self._out
+        return self._staged.finish(result) if self._staged else result
 
 
 def _staged(like: Any, ids: Any, out: Any) -> staging.Staged | None:

@@ -12,9 +12,9 @@ BITS = np.dtype(np.uint16)
 _FLOAT32 = np.dtype(np.float32)
 
 
-def narrowed(values: Array, wire: str, pool: Pool) -> Array:
+def narrowed(values: Array, wire: str, pool: Pool, into: Array | None = None) -> Array:
     """The bits of the nearest such floats. A float64 is rounded to float32 first, as in torch."""
-    bits = pool.empty(values.shape, BITS)
+    bits = pool.shareable(values.shape, BITS) if into is None else into
     with np.errstate(over="ignore"):
         values = np.require(values, _FLOAT32, ["C", "A"])
         if core:

@@ -78,6 +78,7 @@ class Context:
         self._spin = 0.0 if self.is_oversubscribed else backoff.SPIN
         self.quick_polls = range(1 if self.is_oversubscribed else _QUICK_POLLS)
         self.message_polls = range(_SHARED_POLLS if self.is_oversubscribed else _QUICK_POLLS)
+        self._sweeps = range(int(os.environ.get("SW", 64)))
         self.allows_threads = connection.allows_threads
         self.runners: set[Runner] = set()  # those that may have calls queued
         self._is_freed, self._monitor_woken_at = False, 0.0
@@ -119,6 +120,7 @@ class Context:
         will_ring = bell is not None or (not is_moving_data and all(map(bells.__contains__, peers)))
         if will_ring and not (self.drives_users_mpi or messenger.has_sends_pending()):
             longest_sleep = backoff.LONG_SLEEP
+        sleeps_early = work.sleeps_early and will_ring and self.is_oversubscribed
 
         def check() -> None:
             if work.brief:
@@ -136,7 +138,7 @@ class Context:
                 self.rank if bell else next(iter(peers)) if len(peers) == 1 else None,
                 bell or bells.get(self.rank),
                 self._spin,
-                backoff.AWAKE,
+                backoff.BRIEFLY_AWAKE if sleeps_early else backoff.AWAKE,
                 longest_sleep,
                 will_ring,
             )
@@ -163,22 +165,30 @@ class Context:
         while not messenger.take(address, sources, taken):
             self.wait(work, has_come, sources)
 
-    def take_soon(self, address: Address, sources: Collection[int], taken: list[Message]) -> bool:
+    def take_soon(
+        self,
+        address: Address,
+        sources: Collection[int],
+        taken: list[Message],
+        is_ready: Callable[[], object] = bool,
+    ) -> bool:
         """Poll a few ``sources`` for a moment, which costs far less to begin than a wait.
 
-        Once any has sent a message, this moves the next of each to ``taken``.
+        True once any has sent a message, and the next of each is in ``taken``, or if ``is_ready``.
         """
         messenger, until = self.messenger, time.monotonic() + backoff.AWAKE
         polls = self.message_polls if len(sources) == 1 else ONCE
-        for _ in _SWEEPS if len(sources) <= _MOST_POLLED else ():
+        for _ in self._sweeps if len(sources) <= _MOST_POLLED else ():
             if messenger.awake_until or messenger.expected:
                 messenger.progress()
             for source in sources:
                 messenger.poll(address, source, taken, polls)
-            if taken or time.monotonic() > until:
+            if taken or is_ready():
+                return True
+            if time.monotonic() > until:
                 break
             os.sched_yield()
-        return bool(taken)
+        return False
 
     def flushes_soon(self, peer: int) -> bool:
         """Whether MPI takes the packets for ``peer`` within a few polls, so no wait is needed."""

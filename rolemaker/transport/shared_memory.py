@@ -14,7 +14,7 @@ from rolemaker._util import compiled
 IS_SUPPORTED = sys.platform == "linux" and bool(compiled.core or platform.machine() == "x86_64")
 
 
-class _Offer(NamedTuple):
+class Offer(NamedTuple):
     path: str
     name: str  # what the path must resolve to: a peer may be in another pid namespace
 
@@ -31,33 +31,51 @@ def share(
             offer = memory = None
             if is_leader and IS_SUPPORTED:
                 with contextlib.suppress(OSError, AttributeError):  # some builds lack memfd
-                    offer = create(f"rolemaker-{os.urandom(8).hex()}", size, until_mapped)
+                    offer = create(_new_name(), size, until_mapped)
             offer = all_gather(offer)[leader]
             if offer is not None and IS_SUPPORTED:
-                with contextlib.suppress(OSError):
-                    memory = _map(offer, size)
+                memory = accept(offer, size)
             if all(all_gather(memory is not None)):
                 return memory
     return None
 
 
-def _create_anonymous(name: str, size: int, cleanup: contextlib.ExitStack) -> _Offer:
+def _new_name() -> str:
+    return f"rolemaker-{os.urandom(8).hex()}"
+
+
+def _create_anonymous(name: str, size: int, cleanup: contextlib.ExitStack) -> Offer:
     descriptor = os.memfd_create(name)
     cleanup.callback(os.close, descriptor)
     os.posix_fallocate(descriptor, 0, size)  # fail now, not with SIGBUS at the first touch
-    return _Offer(f"/proc/{os.getpid()}/fd/{descriptor}", name)
+    return Offer(f"/proc/{os.getpid()}/fd/{descriptor}", name)
 
 
-def _create_file(name: str, size: int, cleanup: contextlib.ExitStack) -> _Offer:
+def _create_file(name: str, size: int, cleanup: contextlib.ExitStack) -> Offer:
     path = f"/dev/shm/{name}"
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     cleanup.callback(os.unlink, path)
     cleanup.callback(os.close, descriptor)
     os.posix_fallocate(descriptor, 0, size)
-    return _Offer(path, name)
+    return Offer(path, name)
 
 
-def _map(offer: _Offer, size: int) -> mmap.mmap | None:
+def offer_sparse(size: int, until_mapped: contextlib.ExitStack) -> Offer | None:
+    """Memory for any process that will ``accept`` it. A page takes room only once it is used."""
+    with contextlib.suppress(OSError, AttributeError):
+        offer = _create_anonymous(_new_name(), mmap.PAGESIZE, until_mapped)
+        os.truncate(offer.path, size)
+        return offer
+    return None
+
+
+def accept(offer: Offer, size: int) -> mmap.mmap | None:
+    with contextlib.suppress(OSError):
+        return _map(offer, size)
+    return None
+
+
+def _map(offer: Offer, size: int) -> mmap.mmap | None:
     if offer.name not in os.path.realpath(offer.path):
         return None
     with open(offer.path, "r+b", buffering=0) as file:

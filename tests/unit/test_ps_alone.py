@@ -97,7 +97,7 @@ def test_a_checkpoint_waits_for_the_cut():
     begun = start({"w": ps.Dense(1)}, options, (0, 1), lambda item: [item])
     engine = Engine(begun, options, [1, 2])
     for client in (1, 2):
-        engine.perform(client, ("hello", False), [])
+        engine.perform(client, ("hello", {"readonly": False}), [])
     assert engine.perform(1, ("freeze", None), []) == {1: 1, 2: 1}
     push, write = ("push", [("w", 0, None)]), ("caught_up", None)
     assert not engine.allows(2, push)

@@ -1,0 +1,97 @@
+"""A client's memory that the servers on its host map too.
+
+The client builds its sparse pushes there, and servers write pulled rows there. So those arrays are
+never copied between the two, and neither has to be running for the other to reach them.
+"""
+
+import contextlib
+import math
+import mmap
+import threading
+import weakref
+from collections import defaultdict
+
+import numpy as np
+
+from rolemaker.collectives.buffers import Array
+from rolemaker.ps.memory import Pool
+from rolemaker.transport import shared_memory
+
+SIZE = 64 << 20  # only the pages in use take memory. What does not fit travels as between hosts.
+FEWEST_BYTES = 4 << 10  # a smaller array is cheaper to send
+
+
+class _Block(weakref.ref[Array]):
+    __slots__ = ("offset",)
+    offset: int
+
+
+class Arena(Pool):
+    """Blocks have powers of two as sizes, and are free again once nothing refers to their array."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        super().__init__()
+        self._memory, self._address = memory, _address_of(np.frombuffer(memory, np.uint8))
+        self._free: defaultdict[int, list[_Block]] = defaultdict(list)  # by size
+        self._by_offset: dict[int, _Block] = {}  # a reference must outlive its array to call back
+        self._end, self._lock = 0, threading.RLock()
+
+    def shareable(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        count = math.prod(shape)
+        nbytes = count * dtype.itemsize
+        if nbytes < FEWEST_BYTES:
+            return np.empty(shape, dtype)
+        size = 1 << (nbytes - 1).bit_length()
+        free = self._free[size]
+        with self._lock:
+            if free:
+                offset = free.pop().offset
+            elif self._end + size <= SIZE:
+                offset, self._end = self._end, self._end + size
+            else:
+                return self.empty(shape, dtype)
+        array = np.frombuffer(self._memory, dtype, count, offset)  # the base of all its views
+        block = _Block(array, free.append)
+        block.offset, self._by_offset[offset] = offset, block
+        return array.reshape(shape)
+
+    def offset_of(self, array: Array) -> int | None:
+        if array.base is None:
+            return None
+        offset = _address_of(array) - self._address
+        return offset if 0 <= offset < SIZE else None
+
+
+def _address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def offered(until_mapped: contextlib.ExitStack) -> tuple[Arena, tuple[str, str]] | None:
+    """A new arena, and what a server needs to map it. None where the system refuses."""
+    offer = shared_memory.offer_sparse(SIZE, until_mapped)
+    memory = offer and shared_memory.accept(offer, SIZE)
+    return (Arena(memory), (offer.path, offer.name)) if offer and memory else None
+
+
+class MappedArena:
+    """A server's view of one client's arena. The client keeps what the server still refers to."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+        self._views: dict[int, weakref.ref[Array]] = {}
+
+    def view(self, request: int) -> Array:
+        """The whole of it, as the base of that request's arrays."""
+        whole = np.frombuffer(self._memory, np.uint8)
+        self._views[request] = weakref.ref(whole)
+        return whole
+
+    def requests_in_use(self) -> list[int]:
+        if self._views:
+            self._views = {at: view for at, view in self._views.items() if view() is not None}
+        return list(self._views)
+
+
+def mapped(offer: tuple[str, str]) -> MappedArena | None:
+    memory = shared_memory.accept(shared_memory.Offer(*offer), SIZE)
+    return MappedArena(memory) if memory else None
