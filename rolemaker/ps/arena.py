@@ -18,7 +18,7 @@ from rolemaker.ps.memory import Pool
 from rolemaker.transport import shared_memory
 
 SIZE = 64 << 20  # only the pages in use take memory. What does not fit travels as between hosts.
-FEWEST_BYTES = 4 << 10  # a smaller array is cheaper to send
+FEWEST_BYTES = 6 << 10  # a smaller array is cheaper to send
 
 
 class _Block(weakref.ref[Array]):
@@ -31,9 +31,9 @@ class Arena(Pool):
 
     def __init__(self, memory: mmap.mmap) -> None:
         super().__init__()
-        self._memory, self._address = memory, _address_of(np.frombuffer(memory, np.uint8))
+        self._memory = memory
         self._free: defaultdict[int, list[_Block]] = defaultdict(list)  # by size
-        self._by_offset: dict[int, _Block] = {}  # a reference must outlive its array to call back
+        self._blocks_by_offset: dict[int, _Block] = {}  # each must outlive its array, to call back
         self._end, self._lock = 0, threading.RLock()
 
     def shareable(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
@@ -52,18 +52,14 @@ class Arena(Pool):
                 return self.empty(shape, dtype)
         array = np.frombuffer(self._memory, dtype, count, offset)  # the base of all its views
         block = _Block(array, free.append)
-        block.offset, self._by_offset[offset] = offset, block
+        block.offset, self._blocks_by_offset[offset] = offset, block
         return array.reshape(shape)
 
     def offset_of(self, array: Array) -> int | None:
-        if array.base is None:
-            return None
-        offset = _address_of(array) - self._address
-        return offset if 0 <= offset < SIZE else None
-
-
-def _address_of(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+        for reference in () if array.base is None else weakref.getweakrefs(array.base):
+            if isinstance(reference, _Block):
+                return reference.offset
+        return None
 
 
 def offered(until_mapped: contextlib.ExitStack) -> tuple[Arena, tuple[str, str]] | None:

@@ -89,3 +89,10 @@ def rows_and_ids(name: str, gradient: Any) -> tuple[Any, Any]:
 
 def is_count(value: Any) -> bool:
     return hasattr(value, "__index__") and value.__index__() >= 0
+
+
+def needs_staging(value: Any) -> bool:
+    """Whether it is on a GPU, or of another kind that the result of its call takes too."""
+    if value is None or (type(value) is np.ndarray and value.dtype.kind != "V"):
+        return False
+    return staging.unsent(value) is not None

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from rolemaker.collectives import requests
@@ -15,8 +15,11 @@ from rolemaker.ps import saving
 from rolemaker.ps.checkpoint_folder import as_folder
 from rolemaker.ps.dispatch import Dispatcher
 from rolemaker.ps.extra import Extra
+from rolemaker.ps.local import Local
+from rolemaker.ps.prepared import PreparedRequests
 from rolemaker.ps.request import Request
-from rolemaker.ps.splitting import Names, Pulls, Pushes, ServedTables, Splitter
+from rolemaker.ps.served import Names, Pulls, Pushes, ServedTables
+from rolemaker.ps.splitting import Splitter
 from rolemaker.ps.stats import ClientStats, ServerStats
 
 if TYPE_CHECKING:
@@ -26,9 +29,9 @@ if TYPE_CHECKING:
 class Pending(requests.Request[Any]):
     """The request of a client's call that starts with ``i``. It outlasts a timeout."""
 
-    def __init__(self, dispatcher: Dispatcher, request: Request, result: Callable[[], Any]) -> None:
+    def __init__(self, dispatcher: Dispatcher, request: Request) -> None:
         self._dispatcher, self._connection = dispatcher, dispatcher.connection
-        self._request, self._result = request, result
+        self._request = request
         self._results: list[Any] = []  # once it is known
 
     def test(self) -> bool:
@@ -48,7 +51,7 @@ class Pending(requests.Request[Any]):
         self._connection.wait(self._request, self._work(timeout, started))
         if not self._results:
             self._dispatcher.note_replies(self._request)
-            self._results.append(self._result())
+            self._results.append(self._request.result())
         return self._results[0]
 
 
@@ -64,6 +67,7 @@ class Client:
         self._dispatcher, self._connection = dispatcher, dispatcher.connection
         connection = self._connection
         self._tables = ServedTables(greeting["tables"], connection.pool, connection.maps_arena)
+        self._prepared = None if isinstance(connection, Local) else PreparedRequests(self._tables)
         self._connection.steps = greeting["step"]
         dispatcher.is_synchronous = greeting["options"]["staleness"] == 0
         dispatcher.has_quorum = bool(greeting["options"]["quorum"])
@@ -177,27 +181,45 @@ class Client:
         step: bool,
         pulls: Pulls | None,
     ) -> Any:
-        request = self._new_request(call, timeout, pushes is not None)
-        result = request.fill(pushes, step, pulls)
+        request = self._request(call, timeout, pushes, step, pulls)
         self._dispatcher.run(request, request.pulls)
         self._dispatcher.check_steps(request.pushes, step, request.pulls)
-        return result()
+        return request.result()
 
     def _start(self, call: str, pushes: Pushes | None, step: bool, pulls: Pulls | None) -> Pending:
-        request = self._new_request(call, None, pushes is not None)
-        result = request.fill(pushes, step, pulls)
+        request = self._request(call, None, pushes, step, pulls)
         self._dispatcher.start(request)
         self._connection.leave_to_monitor()
         self._dispatcher.check_steps(request.pushes, step, request.pulls)
-        return Pending(self._dispatcher, request, result)
+        return Pending(self._dispatcher, request)
 
-    def _new_request(self, call: str, timeout: float | None, is_change: bool) -> Splitter:
-        self._dispatcher.check_usable(call)
-        if is_change and self._dispatcher.is_readonly:
-            raise ConfigError(f"A read-only client called {call}. Connect with readonly=False.")
-        request = Splitter(call, timeout, self._tables)
+    def _request(
+        self,
+        call: str,
+        timeout: float | None,
+        pushes: Pushes | None,
+        step: bool,
+        pulls: Pulls | None,
+    ) -> Request:
+        is_change, pushes = pushes is not None, pushes or {}
+        self._dispatcher.check_usable(call, timeout, is_change)
+        request: Request | None = None
+        if self._prepared is not None:
+            request = self._prepared.request(call, timeout, pushes, step, pulls)
+        if request is None:
+            request = self._splitter(call, timeout).fill(pushes, step, pulls)
         request.is_change = is_change
+        return request
+
+    def _splitter(self, call: str, timeout: float | None) -> Splitter:
+        request = Splitter(call, timeout, self._tables)
         request.is_untimed = self._connection.time_limit(timeout) == math.inf
+        return request
+
+    def _edit(self, call: str, timeout: float | None) -> Splitter:
+        self._dispatcher.check_usable(call, timeout, is_change=True)
+        request = self._splitter(call, timeout)
+        request.is_change = True
         return request
 
     # A table's rows
@@ -210,13 +232,13 @@ class Client:
         In a synchronous run, other workers see an assignment, removal or eviction once the step
         has closed, or after ``sync``.
         """
-        request = self._new_request("assign", timeout, True)
+        request = self._edit("assign", timeout)
         request.assign(name, values, ids)
         self._dispatcher.run(request, needs_reply=True)
 
     def remove(self, name: str, ids: Any, *, timeout: float | None = None) -> None:
         """Free these rows and their state, for reuse. An id that has no row is passed over."""
-        request = self._new_request("remove", timeout, True)
+        request = self._edit("remove", timeout)
         request.remove(name, ids)
         self._dispatcher.run(request, needs_reply=True)
 
@@ -225,7 +247,7 @@ class Client:
 
         Returns how many there are.
         """
-        request = self._new_request("evict", timeout, True)
+        request = self._edit("evict", timeout)
         request.evict(name, unused_for)
         self._dispatcher.run(request, needs_reply=True)
         return sum(request.answers())

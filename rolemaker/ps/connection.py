@@ -7,10 +7,8 @@ reply, which carries that id.
 import contextlib
 import functools
 import itertools
-import marshal
 import time
 from collections.abc import Callable
-from typing import Any
 
 from rolemaker._util import interrupts
 from rolemaker.collectives.buffers import Array
@@ -18,6 +16,7 @@ from rolemaker.collectives.point_to_point import Work
 from rolemaker.collectives.requests import Waiter
 from rolemaker.ps import arena, packing
 from rolemaker.ps.memory import Pool
+from rolemaker.ps.packing import REPLY_HEAD, REQUEST_HEAD
 from rolemaker.ps.request import Reply, Request
 from rolemaker.ps.session import LONGEST_SLEEP, Session
 from rolemaker.ps.stats import ClientStats
@@ -29,6 +28,7 @@ _ADVICE = "Each server must be in ps.serve, and answers once no slower worker ho
 _NOT_SENT = f"{_ADVICE} Nothing of this call was sent, so it may be made again."
 _SENT = f"{_ADVICE} This call was sent, and will still take effect: do not push its values again."
 
+_NO_ARRAYS: dict[int, Array] = {}
 _Packet = tuple[int, bytes, bytes]  # a message with no payload: to whom, its header and its block
 
 
@@ -88,11 +88,10 @@ class Remote:
         number, stats = next(self._ids), self.stats
         computing = time.monotonic() - self._began - stats.waited
         packets: list[_Packet] = []
+        head = REQUEST_HEAD.pack(number, self.steps, computing, request.is_prepared)
         for server in request.servers:
-            layout, block, large = packing.pack(request.arrays[server] if request.arrays else ())
-            rooms = request.arena_rooms[server] if request.in_arena else None
-            content: Any = (number, computing, request.ops, layout, rooms)
-            header, rank = marshal.dumps(content, packing.MARSHAL_VERSION), self._ranks[server]
+            body, block, large, nbytes = request.packed(server)
+            header, rank = head + body, self._ranks[server]
             if large or len(block) > EAGER_BYTES:
                 message = packing.outgoing(rank, self._session.requests, header, block, large)
                 request.sends += (_lent_or_copied(message, request) if large else message,)
@@ -101,7 +100,7 @@ class Remote:
             if request.in_arena:
                 self._lent[server][number] = request.in_arena
             stats.requests[server] += 1
-            stats.bytes_sent[server] += layout[2]
+            stats.bytes_sent[server] += nbytes
         steps = self.steps + request.ends_step
         try:
             self._unanswered[number], request.id, self.steps = request, number, steps
@@ -137,27 +136,37 @@ class Remote:
 
     def _handle_reply(self, message: Message) -> None:
         """After an interrupt, a message may be handled a second time."""
-        number, step, answer, layout, in_use = marshal.loads(message.header)
+        number, step = REPLY_HEAD.unpack_from(message.header)
         request, server = self._unanswered.get(number), self._indexes[message.source]
-        if lent := self._lent[server]:
-            for earlier in [each for each in list(lent) if each <= number and each not in in_use]:
-                lent.pop(earlier, None)
         if request is not None and server not in request.replies:
-            reply = Reply(message, step, answer)
-            if message.payload is None:
-                reply.arrays = packing.unpack(layout[0], message.eager)
-            elif request.is_wanted:
-                rooms = {at: shares[server] for at, shares in request.rooms.items()}
-                reply.arrays, reply.buffers = packing.unpack_payload(layout, self.pool, rooms)
-                request.incoming += (message.payload,)
+            reply = Reply(message, step)
+            if request.is_prepared and message.payload is None:
+                self.stats.bytes_received[server] += len(message.eager)
+            else:
+                self._read_body(request, server, reply)
             request.replies[server] = reply
-            self.stats.bytes_received[server] += layout[2]
         if message.payload is None:
             return
         if request is not None and request.is_wanted:
             self._messenger.receive_into(message, request.replies[server].buffers)
         else:
             self._messenger.drop(message)
+
+    def _read_body(self, request: Request, server: int, reply: Reply) -> None:
+        message, lent, large = reply.message, self._lent[server], _NO_ARRAYS
+        reply.answer, layout, in_use = packing.decode(message.header[REPLY_HEAD.size :])
+        for number in list(lent) if in_use is not None else ():
+            if number <= request.id and number not in in_use:
+                lent.pop(number, None)
+        self.stats.bytes_received[server] += layout[2]
+        if not request.is_wanted:
+            return
+        if message.payload:
+            rooms = {at: shares[server] for at, shares in request.rooms.items()}
+            reply.buffers, large = packing.rooms_for_payload(layout, self.pool, rooms)
+            reply.block, request.incoming = reply.buffers[0], (*request.incoming, message.payload)
+        if not request.is_prepared:
+            reply.arrays = packing.unpack(layout[0], reply.block, large)
 
     def wait(self, request: Request, work: Work | None = None) -> None:
         """After a timeout this may be tried again. ``work`` is for another call than its own."""
@@ -183,24 +192,26 @@ class Remote:
     def _poll(self, request: Request) -> None:
         """Most replies come soon enough to need no wait."""
         taken: list[Message] = []
-        address, replies = self._session.replies, request.replies
+        address, replies, peers = self._session.replies, request.replies, self._peers
         try:
             for server in request.servers:
+                rank = self._ranks[server]
                 while server not in replies:
-                    is_in = functools.partial(replies.__contains__, server)
-                    if not self._peers.take_soon(address, (self._ranks[server],), taken, is_in):
-                        return
-                    self._handle_taken(taken, server in replies or len(self._unanswered) == 1)
+                    if not self._messenger.poll(address, rank, taken, peers.message_polls):
+                        is_in = functools.partial(replies.__contains__, server)
+                        if not peers.take_soon(address, (rank,), taken, is_in):
+                            return
+                    self._handle_taken(taken)
         except BaseException:
-            interrupts.shielded(lambda: self._handle_taken(taken, False))
+            interrupts.shielded(lambda: self._handle_taken(taken))
             raise
 
-    def _handle_taken(self, taken: list[Message], is_own: bool) -> None:
-        while taken:
-            self._handle_reply(taken[-1])
-            taken.pop()
-        if not is_own:  # another thread may be asleep, waiting for it
-            self._messenger.ring(self._peers.rank)
+    def _handle_taken(self, taken: list[Message]) -> None:
+        if taken:
+            self._handle_reply(taken[0])
+            if len(self._unanswered) > 1:  # it may be for another thread, which is asleep
+                self._messenger.ring(self._peers.rank)
+            del taken[0]
 
     def _silent(self, request: Request) -> list[int]:
         return [self._ranks[server] for server in request.servers if server not in request.replies]

@@ -1,6 +1,7 @@
 """One server's part of a dense table."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from time import perf_counter
 
@@ -16,6 +17,7 @@ from rolemaker.ps.stats import TableStats
 from rolemaker.ps.tables import Table, initial_values
 from rolemaker.transport.message import PIECE, Transfer
 
+_VALUES = operator.itemgetter(0)  # of a push
 _Change = tuple[list[Array], list[Array], float, Update]  # arrays, gradients, weight, info
 
 
@@ -70,10 +72,7 @@ class DenseShard(Shard):
     def apply(self, pushes: Sequence[Push], weight: float, info: Update, now: int) -> None:
         if self.due:
             self.settle()
-        if len(pushes) == 1 or not self._compiled_rule:
-            gradients = [self.merged(pushes)[0]]
-        else:
-            gradients = [values for values, _ in pushes]
+        gradients = list(map(_VALUES, pushes)) if self._compiled_rule else [self.merged(pushes)[0]]
         arrays = [self.values, *self._state]
         if self._readers and self._loses_readers():
             if self._compiled_rule:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rolemaker._util import interrupts
 from rolemaker.collectives.point_to_point import Work
-from rolemaker.errors import RoleMakerError
+from rolemaker.errors import ConfigError, RoleMakerError
 from rolemaker.ps.connection import Remote
 from rolemaker.ps.engine import Op
 from rolemaker.ps.local import Local
@@ -29,9 +29,15 @@ class Dispatcher:
         self._present = 0  # with a quorum: the latest step that every server is known to have begun
         self._fresh: Request | None = None  # the latest request, if a jump may follow it
 
-    def check_usable(self, call: str) -> None:
+    def check_usable(
+        self, call: str, timeout: float | None = None, is_change: bool = False
+    ) -> None:
         if self.is_closed:
             raise RoleMakerError(f"ps.{call} is refused: the client is closed. Connect again.")
+        if is_change and self.is_readonly:
+            raise ConfigError(f"A read-only client called {call}. Connect with readonly=False.")
+        if timeout is not None:
+            self.connection.time_limit(timeout)
         self.connection.check_usable(call)
 
     def work(self, call: str, timeout: float | None) -> Work:
@@ -80,7 +86,6 @@ class Dispatcher:
         """
         connection, before = self.connection, self._fresh
         is_unused = before is not None and not (before.pulls or request.pushes)
-        request.ops.insert(0, ("jump", connection.steps))
         self._fresh = request if request.ends_step or is_unused else None
         connection.start(request)
         if request.ends_step:  # one that never waits for its last request must catch up too

@@ -1,6 +1,7 @@
 """When one server performs its clients' operations, and what each does. It does not communicate."""
 
 import copy
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -21,11 +22,12 @@ Arrays = Sequence[Array]  # all those of the op's request
 _FREEZING = frozenset(("freeze", "catch_up", "caught_up", "write", "thaw"))
 # Every server gets the same sequence of ops from a client, apart from these.
 _UNCOUNTED = _FREEZING | {"items"}
+_TRAINING = frozenset(("push", "step", "pull"))
 _NEVER_AHEAD = frozenset(("sync", "progress", "stats", "close"))
 
 
 class Engine:
-    """Clients are known by world rank. ``perform`` an op only once the engine ``allows`` it."""
+    """Clients are known by world rank."""
 
     def __init__(self, start: Start, options: Options, clients: Collection[int]) -> None:
         self.shards, self.step = start.shards, start.step
@@ -33,7 +35,9 @@ class Engine:
         self.computing = dict.fromkeys(clients, 0.0)  # as each has last reported it
         self.open = set(clients)
         self.failures: dict[int, str] = {}  # workers that left in mid-step, and never end it
-        self._start, self._options, self._staleness = start, options, options.staleness
+        self.has_changed = False  # so that an op which was not allowed may be. Its user resets it.
+        self._start, self._options = start, options
+        self._staleness = math.inf if options.staleness is None else options.staleness
         self._unheard = set(clients)  # nothing happens until it is known who the workers are
         self._workers: dict[int, WorkerStats] = {}
         self._clocks: dict[int, int] = {}  # the steps ended by each open worker
@@ -78,11 +82,7 @@ class Engine:
         return kind == "thaw" or not self._is_ahead(client, kind, self.step)
 
     def _is_ahead(self, client: int, kind: str, step: int) -> bool:
-        return (
-            self._staleness is not None
-            and self._clocks.get(client, step) - step > self._staleness
-            and kind not in _NEVER_AHEAD
-        )
+        return self._clocks.get(client, step) - step > self._staleness and kind not in _NEVER_AHEAD
 
     def holding_up(self, client: int, kind: str) -> set[int]:
         """Those that must move before an op which is not allowed can be."""
@@ -92,11 +92,20 @@ class Engine:
             return self._clocks.keys() - self._syncing
         return {other for other, step in self._clocks.items() if self._is_ahead(client, kind, step)}
 
-    def perform(self, client: int, op: Op, arrays: Arrays) -> Any:
-        kind, detail = op
-        if kind not in _UNCOUNTED:
-            self._performed[client] += 1
-        return self._handlers[kind](client, detail, arrays)
+    def perform(self, client: int, ops: Sequence[Op], arrays: Arrays) -> tuple[int, Any]:
+        """As many of the ops as it ``allows``. Returns how many, and the last one's result."""
+        done, result = 0, None
+        for kind, detail in ops:
+            if kind in _TRAINING and self._saver is None and not self._unheard:  # the usual case
+                if self._clocks.get(client, 0) - self.step > self._staleness:
+                    break
+            elif self.allows(client, (kind, detail)):
+                self.has_changed = True
+            else:
+                break
+            self._performed[client] += kind not in _UNCOUNTED
+            done, result = done + 1, self._handlers[kind](client, detail, arrays)
+        return done, result
 
     def _hello(self, client: int, detail: Mapping[str, Any], _: Arrays) -> Any:
         self._unheard.remove(client)
@@ -190,7 +199,7 @@ class Engine:
         self, step: int, ends_sync: bool = False, positions: Mapping[int, int] | None = None
     ) -> None:
         self.shards.release(self.step, positions)
-        self.step = step
+        self.step, self.has_changed = step, True
         if step > self.shards.now:
             self.shards.now = step
         if ends_sync:
@@ -212,14 +221,15 @@ class Engine:
         return self._performed == self._cut
 
     def _write(self, client: int, detail: Any, _: Arrays) -> Any:
-        began, shards = time.perf_counter() - self.busy(), self.shards.by_name
+        self.shards.settle()
+        began, shards = time.perf_counter(), self.shards.by_name
         folder, token = detail
         try:
             return self.step, checkpoint.write_part(Path(folder), token, self._start.server, shards)
         except OSError as error:
             return error
         finally:
-            self._writing = time.perf_counter() - began - self.shards.busy()
+            self._writing += time.perf_counter() - began
 
     def _thaw(self, client: int, *_: object) -> None:
         if client == self._saver:

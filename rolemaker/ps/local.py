@@ -24,13 +24,12 @@ class Local:
         self._began = time.monotonic()
 
     def start(self, request: Request) -> None:
-        engine, result = self._engine, None
+        engine = self._engine
         arrays = [array.copy() for its in request.arrays for array in its]  # type: ignore[union-attr]
         engine.computing[self._rank] = time.monotonic() - self._began - engine.busy()
-        for op in request.ops:
-            result = engine.perform(self._rank, op, arrays)
-        answer = None if request.pulls else pickle.dumps(result)
-        reply = request.replies[0] = Reply(Message(0, b"", bytearray(), None), engine.step, answer)
+        _, result = engine.perform(self._rank, request.ops, arrays)
+        reply = request.replies[0] = Reply(Message(0, b"", bytearray(), None), engine.step)
+        reply.answer = None if request.pulls else pickle.dumps(result)
         if request.pulls and result:
             engine.shards.settle()
             reply.arrays = [array.copy() for array in result]

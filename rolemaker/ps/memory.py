@@ -94,7 +94,7 @@ class Pool:
         return self.empty(shape, dtype)
 
     def offset_of(self, array: Array) -> int | None:
-        """In the arena, if it is there."""
+        """For a ``shareable`` array, or its first rows: where in the arena it is, if at all."""
         return None
 
     def _free_block(self, nbytes: int, turn: int) -> Array:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, overload
 
 from rolemaker.collectives.buffers import Array
 from rolemaker.collectives.overloads import Out, Seconds
-from rolemaker.ps.splitting import Names
+from rolemaker.ps.served import Names
 
 Pushed = str | Mapping[str, Any]
 

@@ -4,6 +4,8 @@ Small arrays are joined in a block, so that many tables cost one transfer. Large
 from where they lie to where they are wanted. Those in a client's arena stay there.
 """
 
+import marshal
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,15 +16,23 @@ from rolemaker.ps.memory import Pool
 from rolemaker.transport.message import EAGER_BYTES, Address, Outgoing
 from rolemaker.transport.wire import Bytes
 
-# Headers hold only plain values, and for those marshal takes a third of pickle's time.
-MARSHAL_VERSION = 2
+# A request's id, its client's step and seconds of computing, and whether it is a prepared one.
+REQUEST_HEAD = struct.Struct("<qqd?")
+REPLY_HEAD = struct.Struct("<qq")  # the request's id, and the server's step
 
 IN_BLOCK, IN_PAYLOAD, IN_ARENA = range(3)
 
 Spec = tuple[str, tuple[int, ...], int, int, int]  # dtype, shape, where it is, its offset, bytes
 Layout = tuple[list[Spec], int, int]  # with the bytes of the block, and of all the arrays
+Packed = tuple[bytes, bytes, Sequence[Array], int]  # body, block, large arrays, bytes of all arrays
 
-_ALIGNMENT = 16
+
+def encode(body: Any) -> bytes:
+    """What follows a head. It holds only plain values, for which this is faster than pickle."""
+    return marshal.dumps(body, 2)
+
+
+decode = marshal.loads
 
 
 def pack(arrays: Sequence[Any]) -> tuple[Layout, bytes, list[Array]]:
@@ -39,7 +49,7 @@ def pack(arrays: Sequence[Any]) -> tuple[Layout, bytes, list[Array]]:
             specs.append((array.dtype.char, array.shape, IN_PAYLOAD, 0, nbytes))
             large.append(array)
             continue
-        if padding := -offset % _ALIGNMENT:
+        if padding := -offset % array.itemsize:
             small.append(bytes(padding))
             offset += padding
         specs.append((array.dtype.char, array.shape, IN_BLOCK, offset, nbytes))
@@ -54,27 +64,31 @@ def outgoing(
     return Outgoing(dest, address, header, [np.frombuffer(block, np.uint8), *map(as_bytes, large)])
 
 
-def unpack(specs: Sequence[Spec], block: Any, arena: Array | None = None) -> list[Any]:
-    """The arrays in the block, and in the ``arena`` if that is given. None stands for any other."""
+def unpack(
+    specs: Sequence[Spec], block: Any, large: Mapping[int, Array], arena: Array | None = None
+) -> list[Any]:
+    """The arrays. With no ``arena``, None stands for each that is there."""
     arrays: list[Any] = []
     for dtype, shape, where, offset, _ in specs:
-        memory = block if where == IN_BLOCK else arena if where == IN_ARENA else None
-        arrays.append(None if memory is None else np.ndarray(shape, dtype, memory, offset))
+        if where == IN_BLOCK:
+            arrays.append(np.ndarray(shape, dtype, block, offset))
+        elif where == IN_PAYLOAD:
+            arrays.append(large[len(arrays)])
+        else:
+            arrays.append(None if arena is None else np.ndarray(shape, dtype, arena, offset))
     return arrays
 
 
-def unpack_payload(
-    layout: Layout, pool: Pool, rooms: Mapping[int, Array], arena: Array | None = None
-) -> tuple[list[Any], list[Bytes]]:
-    """The arrays of a message that has a payload, and the buffers to receive that into.
+def rooms_for_payload(
+    layout: Layout, pool: Pool, rooms: Mapping[int, Array]
+) -> tuple[list[Bytes], dict[int, Array]]:
+    """The buffers to receive a message into, of which the first is its block, and its large arrays.
 
-    A large array is the one for its place in ``rooms``, if there is one.
+    Each of those is the one for its place in ``rooms``, if there is one.
     """
     specs, block_bytes, _ = layout
-    buffers = [pool.empty((block_bytes,), "B")]
-    arrays = unpack(specs, buffers[0], arena)
+    large = {}
     for at, (dtype, shape, where, _, _) in enumerate(specs):
         if where == IN_PAYLOAD:
-            arrays[at] = rooms[at] if at in rooms else pool.empty(shape, dtype)
-            buffers.append(as_bytes(arrays[at]))
-    return arrays, buffers
+            large[at] = rooms[at] if at in rooms else pool.empty(shape, dtype)
+    return [pool.empty((block_bytes,), "B"), *map(as_bytes, large.values())], large

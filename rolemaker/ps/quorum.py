@@ -30,11 +30,12 @@ class QuorumEngine(Engine):
         self._quorum = options.quorum or 0
         self._ended: set[int] = set()  # the workers that have ended the present step
         self._held: Counter[int] = Counter()  # pushes, by worker
-        self._handlers |= {"jump": self._jump, "caught_up": lambda *_: self._decided}
+        self._handlers["caught_up"] = lambda *_: self._decided
 
-    def _jump(self, client: int, step: int, _: Arrays) -> None:
-        """A late worker has moved on to a step that every server had begun."""
-        self._clocks[client] = max(step, self._clocks[client])
+    def jump(self, client: int, step: int) -> None:
+        """Each request has its worker's step. A late worker skips to one that has begun."""
+        if step > self._clocks.get(client, step):
+            self._clocks[client] = step
 
     def _push(self, client: int, entries: Any, arrays: Arrays) -> None:
         if self._clocks[client] < self.step:
@@ -72,15 +73,13 @@ class QuorumEngine(Engine):
         self.decisions.append(Decision(self.step + bool(self._ended), ends_sync, late, positions))
         self._carry_out(self.decisions[-1])
 
-    def follow(self) -> bool:
-        """Carry out the leader's decisions whose ops have all been performed. False if none."""
-        before = self._decided
+    def follow(self) -> None:
+        """Carry out the leader's decisions whose ops have all been performed."""
         while self.decisions and all(
             self._performed[client] >= position or client not in self.open
             for client, position in self.decisions[0].positions.items()
         ):
             self._carry_out(self.decisions.popleft())
-        return self._decided > before
 
     def _carry_out(self, decision: Decision) -> None:
         for client in decision.late:

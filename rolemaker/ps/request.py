@@ -6,19 +6,22 @@ from typing import Any
 
 from rolemaker.collectives.buffers import Array
 from rolemaker.collectives.point_to_point import Work
+from rolemaker.ps import packing
 from rolemaker.ps.engine import Op
-from rolemaker.ps.packing import Spec
+from rolemaker.ps.packing import Packed, Spec
 from rolemaker.transport.message import Incoming, Message, Outgoing
 from rolemaker.transport.wire import Bytes
 
 
 class Reply:
+    answer: bytes | None = None  # the pickled result of the last op
     arrays: Sequence[Any] = ()  # those pulled. None for one that was written to the arena
     buffers: Sequence[Bytes] = ()  # for the message's payload
 
-    def __init__(self, message: Message, step: int, answer: bytes | None) -> None:
-        """``step`` is the server's, and ``answer`` the pickled result of the last op."""
-        self.message, self.step, self.answer = message, step, answer
+    def __init__(self, message: Message, step: int) -> None:
+        """``step`` is the server's."""
+        self.message, self.step = message, step
+        self.block: Any = message.eager
 
 
 class Request:
@@ -26,7 +29,7 @@ class Request:
 
     id = -1  # until it is certain to be sent
     work: Work | None = None  # for all its waits, once it has had to wait
-    pushes = pulls = ends_step = is_change = False
+    pushes = pulls = ends_step = is_change = is_prepared = False
     is_untimed = False  # its caller waits with no deadline, so MPI may write to that one's arrays
     has_callers_memory = False  # among its arrays
     is_borrowed = False  # then the caller waits while that memory is read
@@ -45,6 +48,14 @@ class Request:
     ) -> None:
         self.call, self.timeout, self.servers, self.ops = call, timeout, servers, ops
         self.replies: dict[int, Reply] = {}  # by server
+
+    def packed(self, server: int) -> Packed:
+        layout, block, large = packing.pack(self.arrays[server] if self.arrays else ())
+        rooms = self.arena_rooms[server] if self.in_arena else None
+        return packing.encode((self.ops, layout, rooms)), block, large, layout[2]
+
+    def result(self) -> Any:
+        """Of its pulls, once it is done."""
 
     def has_all_payloads(self) -> bool:
         return all(payload.is_done for payload in self.incoming)

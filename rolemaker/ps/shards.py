@@ -1,5 +1,6 @@
 """All of one server's shards, and the changes to them that wait for the end of a step."""
 
+import operator
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from time import perf_counter
@@ -19,6 +20,7 @@ from rolemaker.ps.tables import Sparse, Table, initial_values
 AnyShard = DenseShard | SparseShard
 Entry = tuple[str, Any, Any]  # a table, and where a request's arrays have its values and ids
 
+_BUSY = operator.attrgetter("busy")
 _MOST_HELD = 8  # of one worker's pushes to a sparse table in one step, before they are added up
 
 
@@ -50,7 +52,7 @@ class Shards:
         self._dense = [each for each in self.by_name.values() if isinstance(each, DenseShard)]
 
     def busy(self) -> float:
-        return sum([shard.busy for shard in self.by_name.values()])
+        return float(sum(map(_BUSY, self.by_name.values())))
 
     def settle(self) -> None:
         """Make the updates that were put off."""
@@ -149,7 +151,10 @@ class Shards:
         holding, self._holding = self._holding, {}
         for shard in holding:
             held, shard.held = shard.held, {}
-            if pushes := [push for client in sorted(held) for push in held[client]]:
+            pushes: list[Push] = []
+            for client in sorted(held):
+                pushes += held[client]
+            if pushes:
                 self._apply(shard, pushes, step, 0)
 
     def drop_held(self, clients: Collection[int]) -> None:

@@ -1,97 +1,30 @@
 """Checking a client's arguments, dividing them among the servers, and joining what they reply."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from rolemaker._util.wording import listed
 from rolemaker.collectives import buffers, staging
-from rolemaker.collectives.buffers import Array, share_bounds
+from rolemaker.collectives.buffers import Array
 from rolemaker.errors import ConfigError
 from rolemaker.ps import arguments, wire
 from rolemaker.ps.memory import Pool
 from rolemaker.ps.packing import IN_ARENA, Spec
 from rolemaker.ps.request import Reply, Request
 from rolemaker.ps.routing import Route, take_rows
+from rolemaker.ps.served import Names, Pulls, Pushes, ServedTable, ServedTables
 from rolemaker.ps.shards import Entry
-from rolemaker.ps.tables import TableSpec
-from rolemaker.transport.message import EAGER_BYTES
 
-Names = str | Sequence[str] | Mapping[str, Any]
-Pushes = dict[str, tuple[Any, Any]]  # by table, values and ids
-Pulls = tuple[Names, Any, Any, bool]  # names, ids, out, and whether rows are created
 Result = Callable[[], Any]  # gives a pull's result, once the replies have come
-
-
-class ServedTable:
-    """What a client knows of a table."""
-
-    def __init__(self, name: str, spec: TableSpec, wire_name: str | None, servers: int) -> None:
-        self.name, self.spec, self.wire = str.__str__(name), spec, wire_name  # not an enum's member
-        self.is_sparse, self.shape, self.dtype = spec.is_sparse, spec.shape, np.dtype(spec.dtype)
-        self.sent_dtype = wire.BITS if wire_name else self.dtype
-        self.size = math.prod(spec.shape)
-        # If it is dense:
-        self.cuts = [slice(*share_bounds(self.size, servers, at)) for at in range(servers)]
-        self.is_large = self.cuts[0].stop * self.sent_dtype.itemsize > EAGER_BYTES
-
-
-class ServedTables(dict[str, ServedTable]):
-    """With what the requests to them have in common."""
-
-    def __init__(self, specs: Mapping[str, Any], pool: Pool, maps_arena: Sequence[bool]) -> None:
-        self.servers, self.pool, self.maps_arena = range(len(maps_arena)), pool, maps_arena
-        for name, (spec, wire_name) in specs.items():
-            self[name] = ServedTable(name, spec, wire_name, len(maps_arena))
-
-    def checked(self, name: Any, ids: Any) -> ServedTable:
-        try:
-            table = self[name]
-        except TypeError:
-            self.__missing__(name)
-        if table.is_sparse == (ids is None):
-            fix = "Give ids" if table.is_sparse else "Give no ids"
-            raise ConfigError(f"The table {name!r} is {table.spec}. {fix}.")
-        return table
-
-    def sparse(self, call: str, name: Any) -> ServedTable:
-        table = self[name] if isinstance(name, str) else self.__missing__(name)
-        if not table.is_sparse:
-            raise ConfigError(
-                f"{call} is for sparse tables, and {name!r} is {table.spec}. Use pull or assign."
-            )
-        return table
-
-    def __missing__(self, name: Any) -> NoReturn:
-        raise ConfigError(f"There is no table {name!r}. Use one of: {listed(self)}.") from None
-
-    def pushes(self, name: Any, values: Any, ids: Any) -> Pushes:
-        """From the arguments of ``push``."""
-        if isinstance(name, str):
-            pushes = {name: (values, ids)}
-        elif not isinstance(name, Mapping) or values is not None or ids is not None:
-            raise ConfigError(
-                "push takes (name, values, ids), or one dict of tables and nothing else."
-            )
-        else:
-            pushes = {
-                key: item if isinstance(item, tuple) and len(item) == 2 else (item, None)
-                for key, item in name.items()
-            }
-        for key, (given, its_ids) in pushes.items():
-            may_be_rows = its_ids is None and type(given) is not np.ndarray
-            if may_be_rows and arguments.is_sparse_tensor(given) and self[key].is_sparse:
-                pushes[key] = arguments.rows_and_ids(key, given)
-        return pushes
 
 
 class Splitter(Request):
     """A request that is put together from a call's arguments. Nothing is sent if one is bad."""
 
     _routes: Mapping[int, tuple[Any, Route, tuple[int, ...], int]] = {}  # by id() of the ids
+    _result: Result | None = None
 
     def __init__(self, call: str, timeout: float | None, tables: ServedTables) -> None:
         self.call, self.timeout, self.servers, self._tables = call, timeout, tables.servers, tables
@@ -146,17 +79,20 @@ class Splitter(Request):
         _, route, shape, place = self._routes[id(ids)]
         return route, shape + table.shape, place
 
-    def fill(self, pushes: Pushes | None, step: bool, pulls: Pulls | None) -> Result:
+    def fill(self, pushes: Pushes, step: bool, pulls: Pulls | None) -> "Splitter":
         if pushes:
-            entries = []
-            for name, (values, ids) in pushes.items():
-                entries.append(self._add_values("push", name, values, ids))
+            entries = [self._add_values("push", name, *given) for name, given in pushes.items()]
             self.ops.append(("push", entries))
             self.pushes = True
         if step:
             self.ops.append(("step", None))
             self.ends_step = True
-        return self._pull(*pulls, pushes) if pulls else type(None)
+        if pulls:
+            self._result = self._pull(*pulls, pushes)
+        return self
+
+    def result(self) -> Any:
+        return self._result and self._result()
 
     # Changes
 
@@ -199,9 +135,7 @@ class Splitter(Request):
 
     # Pulls
 
-    def _pull(
-        self, names: Names, ids: Any, out: Any, creates: bool, pushes: Pushes | None
-    ) -> Result:
+    def _pull(self, names: Names, ids: Any, out: Any, creates: bool, pushes: Pushes) -> Result:
         entries: list[Entry] = []
         self.ops.append(("pull", [entries, bool(creates), None]))
         self.pulls = True
@@ -221,17 +155,15 @@ class Splitter(Request):
         return lambda: [result() for result in results]
 
     def _pull_one(
-        self, entries: list[Entry], name: str, ids: Any, out: Any, pushes: Pushes | None
+        self, entries: list[Entry], name: str, ids: Any, out: Any, pushes: Pushes
     ) -> Result:
         table = self._tables.checked(name, ids)
         # With no out, a table comes back like the values pushed to it, else like the first pushed.
         like = (pushes.get(name) or next(iter(pushes.values())))[0] if pushes else None
         staged = None
-        for each in (like, ids, out):
-            if not (each is None or (type(each) is np.ndarray and each.dtype.kind != "V")):
-                staged = _staged(like, ids, out)
-                out = staged.out if staged else out
-                break
+        if any(map(arguments.needs_staging, (like, ids, out))):
+            staged = _staged(like, ids, out)
+            out = staged.out if staged else out
         pull = _Pull(table, len(entries), self.replies, self._tables.pool, out, staged)
         if ids is None:
             entries.append((table.name, None, None))

@@ -78,7 +78,6 @@ class Context:
         self._spin = 0.0 if self.is_oversubscribed else backoff.SPIN
         self.quick_polls = range(1 if self.is_oversubscribed else _QUICK_POLLS)
         self.message_polls = range(_SHARED_POLLS if self.is_oversubscribed else _QUICK_POLLS)
-        self._sweeps = range(int(os.environ.get("SW", 64)))
         self.allows_threads = connection.allows_threads
         self.runners: set[Runner] = set()  # those that may have calls queued
         self._is_freed, self._monitor_woken_at = False, 0.0
@@ -178,7 +177,7 @@ class Context:
         """
         messenger, until = self.messenger, time.monotonic() + backoff.AWAKE
         polls = self.message_polls if len(sources) == 1 else ONCE
-        for _ in self._sweeps if len(sources) <= _MOST_POLLED else ():
+        for _ in _SWEEPS if len(sources) <= _MOST_POLLED else ():
             if messenger.awake_until or messenger.expected:
                 messenger.progress()
             for source in sources:

@@ -15,7 +15,7 @@ CHECK_AFTER = 500e-6  # shorter waits pay nothing for the checks
 CHECK_INTERVAL = 0.04
 AWAKE = 2e-3  # yielding any longer takes time from processes that compute
 # The kernel gives processes that yield a fair share of a core, and so slows down one with work.
-BRIEFLY_AWAKE = float(os.environ.get("BA", 30e-6))
+BRIEFLY_AWAKE = 30e-6
 AWAKE_AFTER_RING = 200e-6  # MPI may need several calls to show the message that rang
 SHORT_SLEEP = 0.015  # when no bell will ring; each waking costs up to 0.2 ms
 LONG_SLEEP = 0.08  # only news of failures waits this long

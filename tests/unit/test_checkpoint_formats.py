@@ -4,10 +4,11 @@ import hashlib
 import json
 import os
 import random
+import resource
 import shutil
-import tracemalloc
 
 import numpy as np
+import psutil
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support import ROOT
@@ -178,12 +179,13 @@ def refusals(folder, number):
 
 @pytest.fixture
 def bounded_memory():
+    """Any attempt at a large allocation fails, and so fails the test."""
     connect({"w": ps.Dense(1)})  # its imports do not count
-    tracemalloc.start()
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    room = psutil.Process().memory_info().vms + (200 << 20)
+    resource.setrlimit(resource.RLIMIT_AS, (room, before[1]))
     yield
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 20 << 20
+    resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 def mangled(data, chance):

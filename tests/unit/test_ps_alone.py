@@ -96,16 +96,16 @@ def test_a_checkpoint_waits_for_the_cut():
     options = Options(staleness=None)
     begun = start({"w": ps.Dense(1)}, options, (0, 1), lambda item: [item])
     engine = Engine(begun, options, [1, 2])
+    one = [np.ones(1, np.float32)]
     for client in (1, 2):
-        engine.perform(client, ("hello", {"readonly": False}), [])
-    assert engine.perform(1, ("freeze", None), []) == {1: 1, 2: 1}
-    push, write = ("push", [("w", 0, None)]), ("caught_up", None)
-    assert not engine.allows(2, push)
-    engine.perform(1, ("catch_up", {1: 1, 2: 2}), [])
-    assert not engine.allows(1, write)  # another server has had one push more
-    assert engine.allows(2, push)
-    engine.perform(2, push, [np.ones(1, np.float32)])
-    assert (engine.allows(2, push), engine.allows(1, write)) == (False, True)
+        engine.perform(client, [("hello", {"readonly": False})], [])
+    assert engine.perform(1, [("freeze", None)], []) == (1, {1: 1, 2: 1})
+    push, caught_up = ("push", [("w", 0, None)]), ("caught_up", None)
+    assert engine.perform(2, [push], one) == (0, None)
+    # Another server has had one push more.
+    assert engine.perform(1, [("catch_up", {1: 1, 2: 2}), caught_up], []) == (1, None)
+    assert engine.perform(2, [push, push], one) == (1, None)
+    assert engine.allows(1, caught_up)
 
 
 def test_saving_replaces_only_its_own_files(tmp_path):
