@@ -128,6 +128,26 @@ def test_a_push_counts_on_all_servers_or_none(tmp_path, how):
     assert restored.steps == steps > 50
 
 
+def test_a_prepared_or_sparse_push_counts_on_all_servers_or_none():
+    tables, ids = {"small": ps.Dense(4), "rows": ps.Sparse(4)}, np.arange(1000)
+
+    def body(job):
+        if job.is_server():
+            return ps.serve(job, tables) and None
+        counts = dict.fromkeys(tables, 0)
+        with ps.connect(job) as client:
+            for name, its_ids, shape in (("small", None, 4), ("rows", ids, (1000, 4))):
+                call = functools.partial(client.push_pull, name, np.ones(shape), its_ids, step=True)
+                tracer, first = EachPlace("ps"), client.steps
+                while tracer.interrupts(call):
+                    pulled = client.pull(name, its_ids, timeout=20)
+                    assert (pulled == client.steps - first).all()
+                    counts[name] += 1
+        return counts
+
+    assert min(run(body, 3, "server:2,worker:*", timeout=120)[2].values()) > 100
+
+
 @pytest.mark.parametrize(
     ("n", "env", "within"),
     [

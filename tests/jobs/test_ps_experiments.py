@@ -265,3 +265,49 @@ def test_a_reply_that_is_still_being_read_keeps_its_values():
             return [set(each) for each in client.pull(list(tables))]
 
     assert run(body, 4, "server:1,worker:*")[1:] == [[{30}, {30}]] * 3
+
+
+def test_pushes_in_the_arena_outlast_their_call_and_their_worker():
+    """A synchronous server holds them. They come to more than the arena has room for."""
+    ids = np.arange(30_000)
+
+    def body(job):
+        if job.is_server():
+            return ps.serve(job, {"t": ps.Sparse(64), "u": ps.Sparse(64)}) and None
+        client = ps.connect(job)
+        pulls = [client.ipull("t", ids) for _ in range(3)]
+        for turn in range(1, 8):
+            client.push(dict.fromkeys("tu", (np.full((ids.size, 64), turn, "f4"), ids)))
+            assert not client.pull("u", ids + turn).any()
+        assert not any(each.wait().any() for each in pulls)
+        if job.is_first_worker():
+            return client.ipush("t", np.ones((ids.size, 64)), ids) and None  # and never closes
+        client.step()
+        return [set(np.unique(client.pull(name, ids))) for name in "tu"]
+
+    assert run(body, 4, "server:2,worker:*")[3] == [{57}, {56}]
+
+
+def test_repeated_requests_on_small_tables(path):
+    """Some shares are empty, and together they are more than one packet holds."""
+    tables = {str(size): ps.Dense(size, init=np.arange(size)) for size in (1, 2, *range(999, 1099))}
+    tables |= {"wide": ps.Dense((2, 3), dtype="f8"), "odd": ps.Dense(5, dtype="i1")}
+
+    def body(job):
+        if job.is_server():
+            return ps.serve(job, tables) and None
+        with ps.connect(job) as client:
+            out = np.zeros((3, 2)).T
+            for names in (list(tables)[:-2], list(tables)[::-1]):
+                before = client.pull(dict.fromkeys(names))
+                for turn in range(1, 4):
+                    ones = {name: np.ones(tables[name].shape, "i1") for name in names}
+                    for name, pulled in client.push_pull(ones, step=True).items():
+                        assert_array_equal(pulled, before[name] + turn, strict=True)
+            assert client.ipull(["2", "1"]).wait()[0].tolist() == [6, 7]
+            assert client.pull("wide", out=out) is out
+            assert isinstance(caught(client.push, "2", [1, 1, 1]), rolemaker.ConfigError)
+            assert isinstance(caught(client.pull, "2", [1]), rolemaker.ConfigError)
+            return out.sum(), client.pull([]), client.pull({}), client.push({})
+
+    assert run(body, 4, "server:3,worker:1", env=path)[3] == (18, [], {}, None)

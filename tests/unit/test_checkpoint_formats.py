@@ -1,5 +1,6 @@
 """Reading checkpoints: each format, the user's own state, warm starts, and damage."""
 
+import functools
 import hashlib
 import json
 import os
@@ -22,8 +23,11 @@ FORMATS = pytest.mark.parametrize("number", FIXTURES)
 IDS = [-1, 5, 2**62]
 
 
+job = functools.cache(rolemaker.init)
+
+
 def connect(tables, **options):
-    return ps.connect(rolemaker.init(), tables, **options)
+    return ps.connect(job(), tables, **options)
 
 
 def fixture_tables(number):
