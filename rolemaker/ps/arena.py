@@ -5,6 +5,7 @@ never copied between the two, and neither has to be running for the other to rea
 """
 
 import contextlib
+import functools
 import math
 import mmap
 import threading
@@ -21,19 +22,14 @@ SIZE = 64 << 20  # only the pages in use take memory. What does not fit travels 
 FEWEST_BYTES = 6 << 10  # a smaller array is cheaper to send
 
 
-class _Block(weakref.ref[Array]):
-    __slots__ = ("offset",)
-    offset: int
-
-
 class Arena(Pool):
     """Blocks have powers of two as sizes, and are free again once nothing refers to their array."""
 
     def __init__(self, memory: mmap.mmap) -> None:
         super().__init__()
         self._memory = memory
-        self._free: defaultdict[int, list[_Block]] = defaultdict(list)  # by size
-        self._blocks_by_offset: dict[int, _Block] = {}  # each must outlive its array, to call back
+        self._free: defaultdict[int, dict[int, object]] = defaultdict(dict)  # offsets, by size
+        self._watchers: dict[int, weakref.ref[Array]] = {}  # by offset
         self._end, self._lock = 0, threading.RLock()
 
     def shareable(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
@@ -45,20 +41,20 @@ class Arena(Pool):
         free = self._free[size]
         with self._lock:
             if free:
-                offset = free.pop().offset
+                offset = free.popitem()[0]
             elif self._end + size <= SIZE:
                 offset, self._end = self._end, self._end + size
             else:
                 return self.empty(shape, dtype)
         array = np.frombuffer(self._memory, dtype, count, offset)  # the base of all its views
-        block = _Block(array, free.append)
-        block.offset, self._blocks_by_offset[offset] = offset, block
+        # The callback runs no Python code, in which an interrupt would be lost.
+        self._watchers[offset] = weakref.ref(array, functools.partial(free.__setitem__, offset))
         return array.reshape(shape)
 
     def offset_of(self, array: Array) -> int | None:
-        for reference in () if array.base is None else weakref.getweakrefs(array.base):
-            if isinstance(reference, _Block):
-                return reference.offset
+        for watcher in () if array.base is None else weakref.getweakrefs(array.base):
+            if isinstance(watcher.__callback__, functools.partial):
+                return int(watcher.__callback__.args[0])
         return None
 
 
