@@ -91,15 +91,16 @@ def growth(job, **_):
     return {"sparse": times, "the servers' peak memory": f"{ratio:.2f}x the rows and ids"}
 
 
-def small_way(package, job, count=1, is_sparse=False):
-    """Each table moves 4 KB each way."""
-    make, size = (package.Sparse, WIDTH) if is_sparse else (package.Dense, 1000)
-    tables = {str(at): make(size, package.SGD(baselines.RATE)) for at in range(count)}
-    pushes = {
-        name: (np.ones((64, WIDTH), "f4"), np.arange(64)) if is_sparse else np.ones(size, "f4")
-        for name in tables
-    }
-    arguments = ("0", pushes["0"]) if count == 1 and not is_sparse else (pushes,)
+def small_way(package, job, count=1, kind="dense"):
+    """Each table moves 4 KB each way. A "mixed" request has one sparse table among them."""
+    tables, pushes, rate = {}, {}, package.SGD(baselines.RATE)
+    for name in map(str, range(count)):
+        if kind == "sparse" or (kind, name) == ("mixed", "0"):
+            tables[name] = package.Sparse(WIDTH, rate)
+            pushes[name] = np.ones((64, WIDTH), np.float32), np.arange(64)
+        else:
+            tables[name], pushes[name] = package.Dense(1000, rate), np.ones(1000, np.float32)
+    arguments = ("0", pushes["0"]) if count == 1 else (pushes,)
 
     def work(client):
         return seconds_per_round(job, lambda: client.push_pull(*arguments, step=True), 0.2)
@@ -108,12 +109,12 @@ def small_way(package, job, count=1, is_sparse=False):
 
 
 def small(job, folder, **_):
-    results = {"4 KB with a step": with_release(job, folder, small_way, 9)}
-    for kind, is_sparse in (("dense", False), ("sparse", True)):
+    results = {"4 KB with a step": with_release(job, folder, small_way, 15)}
+    for kind in ("dense", "mixed", "sparse"):
         counts = (2, 10, 200)
-        times = in_turn({n: functools.partial(small_way, ps, job, n, is_sparse) for n in counts})
+        times = in_turn({n: functools.partial(small_way, ps, job, n, kind) for n in counts})
         costs = (f"{np.median(times[n] - times[2]) / (n - 2) * 1e6:.1f} µs" for n in counts[1:])
-        results[f"each further {kind} table"] = "{} up to 10, {} up to 200".format(*costs)
+        results[f"each further table, {kind}"] = "{} up to 10, {} up to 200".format(*costs)
     return results
 
 
@@ -123,8 +124,12 @@ def dense(job, with_torch, **_):
     def work(client):
         return seconds_per_round(job, lambda: client.push_pull("t", gradient, out=weights))
 
+    def ours(wire=None):
+        return served(ps, job, {"t": ps.Dense(DENSE, ps.SGD(baselines.RATE), wire=wire)}, work)
+
     ways = {
-        "rolemaker": lambda: served(ps, job, {"t": ps.Dense(DENSE, ps.SGD(baselines.RATE))}, work),
+        "rolemaker": ours,
+        "as bfloat16": lambda: ours("bfloat16"),
         "hand-written": lambda: baselines.dense(job, gradient, weights, seconds_per_round),
     }
     times = in_turn(ways)

@@ -59,43 +59,6 @@ def dense(job, gradient, weights, measure):
     return _work(job, round_trip, measure)
 
 
-def sparse(job, all_ids, gradient, next_ids, measure):
-    from mpi4py import MPI
-
-    comm, servers, width = job.world.comm, job.servers.members, gradient.shape[1]
-    if job.is_server():
-        own = all_ids[all_ids % len(servers) == job.role_rank]
-        table = dict(zip(own.tolist(), np.zeros((own.size, width), np.float32), strict=True))
-
-        def on_push(source, count):
-            ids, changes = np.empty(count // 8, np.int64), np.empty((count // 8, width), np.float32)
-            comm.Recv(ids, source, PUSH)
-            comm.Recv(changes, source, ROWS)
-            changes *= RATE
-            rows = [table[each] for each in ids.tolist()]
-            for row, change in zip(rows, changes, strict=True):
-                row -= change
-            comm.Send(np.array(rows), source, ROWS)
-
-        return _serve(job, on_push)
-
-    def round_trip():
-        ids, result, requests, rooms = next_ids(), np.empty_like(gradient), [], []
-        for at, server in enumerate(servers):
-            places = np.flatnonzero(ids % len(servers) == at)
-            rooms.append((places, np.empty((places.size, width), np.float32)))
-            requests += [
-                comm.Isend(ids[places], server, PUSH),
-                comm.Isend(gradient[places], server, ROWS),
-            ]
-            requests.append(comm.Irecv(rooms[-1][1], server, ROWS))
-        MPI.Request.Waitall(requests)
-        for places, rows in rooms:
-            result[places] = rows
-
-    return _work(job, round_trip, measure)
-
-
 _values = []
 
 

@@ -7,6 +7,7 @@ A second run resumes from the checkpoint in --folder. Plain python trains the sa
 import argparse
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -100,8 +101,12 @@ def main() -> None:
             return
 
         sampler = np.random.default_rng(0)  # alike on all workers, who share out each batch
+        data = zlib.crc32(b"".join(column.numpy().tobytes() for column in training))
         if saved:
-            sampler.bit_generator.state = ps.load(saved, tables=[]).extra["sampler"]
+            extra = ps.load(saved, tables=[]).extra
+            if extra["data"] != data:
+                sys.exit(f"{saved} was trained on other ratings. Give another --folder.")
+            sampler.bit_generator.state = extra["sampler"]
         with ps.connect(job, tables, restore=saved) as client:
             optimizer = rolemaker.torch.ServerOptimizer(model, client)
             while client.steps < options.steps:
@@ -113,7 +118,8 @@ def main() -> None:
                 optimizer.step()
                 is_due = client.steps % 100 == 0 or client.steps == options.steps
                 if is_due and job.is_first_worker():
-                    client.save(checkpoint, extra={"sampler": sampler.bit_generator.state})
+                    extra = {"sampler": sampler.bit_generator.state, "data": data}
+                    client.save(checkpoint, extra=extra)
             if job.size == 1:
                 report(model.eval(), client.steps, training, held_out)
         if job.is_first_worker() and client.steps:

@@ -30,6 +30,7 @@ class PointToPoint:
         self.wait, self.time_limit = context.wait, context.time_limit
         self.wake_monitor, self.flushes_soon = context.wake_monitor, context.flushes_soon
         self.take_soon, self.message_polls = context.take_soon, context.message_polls
+        self.is_oversubscribed = context.is_oversubscribed
         self.heard_from = context.membership.note_message_from
         self._comm, self._context, self._group = comm, context, comm.group
 

@@ -25,8 +25,12 @@ def as_array(value: Any) -> Array:
         if staged := staging.stage("push", value, None):
             value = staged.x
         array, form = buffers.view(value)
-    except (buffers.Unusable, ValueError) as error:
+    except buffers.Unusable as error:
         raise ConfigError(f"An array was expected, not {error}.") from None
+    except ValueError:
+        raise ConfigError(
+            f"An array was expected, not the uneven {value!r:.60}. Values and ids go in a tuple."
+        ) from None
     return value.detach().float().numpy() if form == buffers.BFLOAT16 else array
 
 
@@ -47,7 +51,10 @@ def as_ids(name: str, ids: Any) -> Array:
     array = as_array(ids)
     kind = array.dtype.kind
     if array.size and not (kind == "i" or (kind == "u" and array.max() < 2**63)):
-        raise ConfigError(f"The ids for {name!r} are {array.dtype}. Give integers that fit int64.")
+        raise ConfigError(
+            f"The ids for {name!r} are {array.dtype}. Give a list or array of integers that fit "
+            "int64."
+        )
     return array.astype(INT64, copy=False)
 
 

@@ -32,17 +32,18 @@ def connect(
     combine: Literal["sum", "mean"] | None = None,
     restore: str | os.PathLike[str] | None = None,
     warm_start: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    quorum: int | None = None,
 ) -> Client:
     """Connect to the servers of ``group``. A ``readonly`` client only pulls, and counts in no step.
 
-    A process that is alone keeps ``tables`` itself, with the last four arguments as for ``serve``.
+    A process that is alone keeps ``tables`` itself, with the last five arguments as for ``serve``.
     Where there are servers, whichever of these are given must agree with theirs.
     """
     session = Session(job, group, "connect")
     if job.is_server():
         raise ConfigError(f"server {job.role_rank} called connect. Servers call serve.")
     session.peers.time_limit(timeout)
-    optional = {"combine": combine, "restore": restore, "warm_start": warm_start}
+    optional = {"combine": combine, "restore": restore, "warm_start": warm_start, "quorum": quorum}
     given: dict[str, Any] = {} if staleness is ... else {"staleness": staleness}
     given |= {name: each for name, each in optional.items() if each is not None}
     options = Options(**given)
@@ -57,7 +58,7 @@ def connect(
         )
     else:
         begun = start(tables, options, (0, 1), lambda item: [item])
-        connection = Local(Engine(begun, options, [job.rank]), session)
+        connection = Local(Engine(begun, options._replace(quorum=None), [job.rank]), session)
     dispatcher = Dispatcher(connection, bool(readonly))
     try:
         with contextlib.ExitStack() as until_mapped:

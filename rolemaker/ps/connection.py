@@ -172,7 +172,7 @@ class Remote:
         """After a timeout this may be tried again. ``work`` is for another call than its own."""
         began, peers, replies = time.monotonic(), self._peers, request.replies
         try:
-            if not request.sends:
+            if not (request.sends or (request.in_arena and peers.is_oversubscribed)):
                 self._poll(request)
             for server in () if request.is_answered() else request.servers:
                 is_answered, rank = (

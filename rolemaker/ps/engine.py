@@ -1,6 +1,7 @@
 """When one server performs its clients' operations, and what each does. It does not communicate."""
 
 import copy
+import dataclasses
 import math
 import time
 from collections import Counter
@@ -156,6 +157,7 @@ class Engine:
 
     def _end_step(self, client: int, *_: object) -> None:
         clock = self._clocks[client] = self._clocks[client] + 1
+        self._workers[client].iterations += 1
         if self._staleness != 0 and clock > self.shards.now:
             self.shards.now = clock
         self._advance()
@@ -246,8 +248,8 @@ class Engine:
         stats.push_staleness = self.shards.push_staleness.copy()
         for rank, worker in sorted(self._workers.items()):
             step = self._clocks.get(rank, worker.step)
-            stats.workers[rank] = WorkerStats(
-                step, furthest - step, self.computing[rank], worker.dropped
+            stats.workers[rank] = dataclasses.replace(
+                worker, step=step, lag=furthest - step, computing=self.computing[rank]
             )
             stats.dropped += worker.dropped
         for name, shard in self.shards.by_name.items():

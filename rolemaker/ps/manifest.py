@@ -19,7 +19,7 @@ PART_NAME = re.compile(r"part-([0-9a-f]{12})-\d+-\d+-\d+\.npy")  # the group is 
 _START = re.compile(rb'\{\s*"format":\s*\d+,\s*"sha256":\s*"[0-9a-f]{64}",\s*"content":')
 _MOST_BYTES = 256 << 20  # of a manifest: enough for a million files
 _MOST_FOREIGN_BYTES = 1 << 20  # of a file that does not begin as ours do
-_RANDOM = {"normal": Normal, "uniform": Uniform}
+_RANDOM: dict[str, Any] = {"normal": Normal, "uniform": Uniform}
 _DTYPE_NAME = re.compile(r"(float|u?int)\d+")
 
 
@@ -94,7 +94,10 @@ class Manifest(NamedTuple):
         if self.format < 2 or not spec.is_sparse:
             return None
         ((kind, given),) = table["init"].items()
-        init = given if kind == "constant" else _RANDOM[kind](*map(float, given))
+        init = given
+        if kind != "constant":
+            first, second = (np.broadcast_to(np.array(each, float), spec.shape) for each in given)
+            init = _RANDOM[kind](first, second)
         return Sparse(spec.shape[0], dtype=spec.dtype, init=init, seed=table["seed"])
 
     @property
@@ -120,14 +123,19 @@ def description(table: Table) -> dict[str, Any]:
     entry: dict[str, Any] = spec_of(table)._asdict()
     if isinstance(table, Sparse):
         if isinstance(table.init, Normal):
-            init = {"normal": [float(table.init.std), float(table.init.mean)]}
+            init = {"normal": _plain(table.init.std, table.init.mean)}
         elif isinstance(table.init, Uniform):
-            init = {"uniform": [float(table.init.low), float(table.init.high)]}
+            init = {"uniform": _plain(table.init.low, table.init.high)}
         else:
             row = table.init.astype(float) if table.dtype.kind == "f" else table.init
             init = {"constant": (row[:1] if (row == row[0]).all() else row).tolist()}
         entry |= {"init": init, "seed": table.seed}
     return entry
+
+
+def _plain(*parameters: Any) -> list[Any]:
+    """Each is a number, or has one for each column."""
+    return [np.asarray(each, float).tolist() for each in parameters]
 
 
 def check_replaceable(folder: Path) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from rolemaker.collectives.buffers import Array
 from rolemaker.errors import ConfigError
 from rolemaker.ps import rules
@@ -125,6 +127,8 @@ class Adam(BuiltIn):
         _check("lr", self.lr)
         _check("eps", self.eps)
         _check("weight_decay", self.weight_decay)
+        if np.shape(self.betas) != (2,):
+            raise ConfigError(f"betas is {self.betas!r}. Give two numbers.")
         for beta in self.betas:
             _check("a beta", beta, below=1)
 

@@ -77,6 +77,7 @@ class _Server:
         self._queues: dict[int, deque[Received]] = {}  # of the clients whose requests must wait
         self._arriving: dict[int, Received] = {}  # by client
         self._left: set[int] = set()
+        self._was_large = False  # the latest request: its client will take a while over the next
         self._may_warn = session.peers.rank == session.servers[0]  # once, and on one server
         self._pulled_at: dict[int, float] = {}
         self._quorum = quorum = engine if isinstance(engine, QuorumEngine) else None
@@ -90,7 +91,8 @@ class _Server:
         try:
             while senders:
                 taken: list[Message] = []
-                if self._arriving or not peers.take_soon(address, senders, taken):
+                may_poll = not (self._arriving or (self._was_large and peers.is_oversubscribed))
+                if not (may_poll and peers.take_soon(address, senders, taken)):
                     self._engine.shards.settle()
                     self._wait(timeout)
                     self._take_all(taken)
@@ -121,6 +123,7 @@ class _Server:
         elif message.source not in self._engine.open:
             self._messenger.drop(message)
         elif request := self._inbox.read(message):
+            self._was_large = request.body.rooms is not None
             self._take_up(message.source, request)
 
     def _take_up(self, client: int, request: Received) -> None:

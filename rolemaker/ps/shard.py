@@ -1,6 +1,7 @@
 """What one server's parts of dense and sparse tables have in common."""
 
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,12 +45,15 @@ class Shard:
         if weight != 1:
             gradient *= weight
         values, *state = arrays
-        self.table.optimizer.update(values, gradient, state, info)
-        if len(state) != len(arrays) - 1:
-            raise ValueError(
-                f"The optimizer of {self.name!r} changed the length of its state. Set its slots."
+        update: Callable[..., object] = self.table.optimizer.update
+        result = update(values, gradient, state, info)
+        if isinstance(result, np.ndarray) and not np.array_equal(result, values, equal_nan=True):
+            warnings.warn(
+                f"The optimizer of {self.name!r} returned an array, which is not used. "
+                "Have it change the values in place, as in values -= change.",
+                stacklevel=1,
             )
-        for own, assigned in zip(arrays[1:], list(map(_detached, state, arrays[1:])), strict=True):
+        for own, assigned in zip(arrays[1:], list(map(_detached, state, arrays[1:])), strict=False):
             if assigned is not own:
                 own[...] = assigned
 

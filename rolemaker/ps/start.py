@@ -11,9 +11,10 @@ from rolemaker.errors import ConfigError
 from rolemaker.ps import arguments, checkpoint, checkpoint_folder
 from rolemaker.ps.checkpoint_folder import as_folder
 from rolemaker.ps.dense import DenseShard
+from rolemaker.ps.saved import SavedTable
 from rolemaker.ps.shards import AnyShard, Shards
 from rolemaker.ps.sparse import RepeatedIds
-from rolemaker.ps.tables import Table
+from rolemaker.ps.tables import Sparse, Table
 
 Folder = str | os.PathLike[str]
 WarmStart = Folder | Mapping[str, Any]
@@ -58,6 +59,7 @@ def start(
         folder, lambda: Shards(tables, place), load, all_gather, is_first=place[0] == 0
     )
     if isinstance(source, Mapping):
+        _check_no_rows_are_missed(source, tables)
         for name in checkpoint.shared_names(source, tables, "warm_start") if source else ():
             _load_arrays(shards.by_name[name], source[name])
     if manifest is None:
@@ -66,8 +68,21 @@ def start(
     return Start(shards, place[0], shards.now, folder, manifest.summary())
 
 
+def _check_no_rows_are_missed(given: Mapping[str, Any], tables: Mapping[str, Table]) -> None:
+    """An export, or torch's state_dict, may have a sparse table's arrays under longer names."""
+    for name, table in tables.items():
+        for key in (f"{name}.ids", f"{name}.weight"):
+            if isinstance(table, Sparse) and key in given and key not in tables:
+                raise ConfigError(
+                    f"warm_start has {key!r}, which the table {name!r} would not use. "
+                    f"Give {{{name!r}: (ids, rows)}} instead."
+                )
+
+
 def _load_arrays(shard: AnyShard, given: Any) -> None:
     name, table = shard.name, shard.table
+    if isinstance(given, SavedTable):
+        given = given.values if given.ids is None else (given.ids, given.values)
     if isinstance(shard, DenseShard):
         shard.load([arguments.as_values("warm_start", name, given, table.shape, table.dtype)], 0)
         return
@@ -75,7 +90,12 @@ def _load_arrays(shard: AnyShard, given: Any) -> None:
         ids, rows = arguments.as_ids(name, given[0]), arguments.as_array(given[1])
     else:  # a matrix, as torch keeps an embedding
         rows = arguments.as_array(given)
-        ids = np.arange(len(rows) if rows.ndim else 1)
+        if rows.ndim != 2:
+            raise ConfigError(
+                f"The warm start of {name!r} has shape {rows.shape}, but that is a sparse table. "
+                "Give a tuple (ids, rows). A torch model loads its state before tables is called."
+            )
+        ids = np.arange(len(rows))
     arguments.check_fits("warm_start", name, rows, (*ids.shape, *table.shape), table.dtype)
     try:
         shard.load(ids.reshape(-1), [rows.reshape(-1, *table.shape)], 0)

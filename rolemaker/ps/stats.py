@@ -9,13 +9,15 @@ class WorkerStats:
     """One worker, as a server sees it."""
 
     step: int = 0
-    """The steps that it has ended."""
+    """Its ``client.steps``."""
     lag: int = 0
     """By how many steps it is behind the furthest worker."""
     computing: float = 0.0
     """Seconds since it connected, up to its latest request, less those it waited for servers."""
     dropped: int = 0
     """Its pushes that came too late for the ``quorum``."""
+    iterations: int = 0
+    """How often it has ended a step since it connected. With a ``quorum``, ``step`` can jump."""
 
 
 @dataclass

@@ -80,6 +80,8 @@ class Table:
         if buffers.is_tensor(init):
             init = arguments.as_array(init)
         try:
+            if init is None:  # NumPy would take it for NaN
+                raise TypeError
             self.init = (
                 init if is_random else np.broadcast_to(np.array(init, self.dtype), self.shape)
             )

@@ -19,12 +19,17 @@ class ServerRows(torch.nn.Module):
     def __init__(
         self,
         embedding_dim: int,
-        *,
+        *refused: Any,
         padding_idx: int | None = None,
         init: Any = _AS_IN_TORCH,
         seed: int = 0,
     ) -> None:
         super().__init__()
+        if refused:
+            raise ConfigError(
+                f"{type(self).__name__} takes any ids, so it has no number of rows. Give only the "
+                f"width, as in {type(self).__name__}({refused[0]!r})."
+            )
         ps.Sparse(embedding_dim, init=init, seed=seed)  # refuses bad ones where they were written
         if not (padding_idx is None or isinstance(padding_idx, Integral)):
             raise ConfigError(f"padding_idx is {padding_idx!r}. Give an integer id, or None.")
@@ -86,14 +91,14 @@ class EmbeddingBag(ServerRows):
     def __init__(
         self,
         embedding_dim: int,
-        *,
+        *refused: Any,
         mode: Literal["sum", "mean", "max"] = "mean",
         include_last_offset: bool = False,
         padding_idx: int | None = None,
         init: Any = _AS_IN_TORCH,
         seed: int = 0,
     ) -> None:
-        super().__init__(embedding_dim, padding_idx=padding_idx, init=init, seed=seed)
+        super().__init__(embedding_dim, *refused, padding_idx=padding_idx, init=init, seed=seed)
         if mode not in ("sum", "mean", "max"):
             raise ConfigError(f"mode is {mode!r}. Use 'sum', 'mean' or 'max'.")
         self.mode, self.include_last_offset = mode, include_last_offset

@@ -1,5 +1,7 @@
 """Where autograd leaves the gradient of rows that live on the servers."""
 
+import functools
+import weakref
 from typing import Any
 
 import torch
@@ -14,16 +16,36 @@ class RowGradient(torch.nn.Parameter):
 
     grad: Any = None  # hides torch's own attribute, which must have the parameter's shape
     ids: Any = None
+    this_pass: tuple[tuple[Any, Any], ...] = ()  # the ids and gradient of each look-up
+    _last_pass = this_pass
+    _is_hooked = False
 
     def track(self, ids: Any, rows: Any) -> Any:
         """``rows``, such that a backward pass through them adds to ``grad``."""
+        if self.requires_grad and not self._is_hooked:
+            weak_self: Any = weakref.proxy(self)  # a cycle through a hook is never collected
+            self.register_hook(functools.partial(RowGradient._end_pass, weak_self))
+            self.register_post_accumulate_grad_hook(RowGradient._keep_pass)
+            self._is_hooked = True
         return _Track.apply(self, ids, rows)
+
+    # torch.autograd.grad makes a backward pass too, but must add nothing. It runs the first of
+    # these hooks and not the second.
+
+    def _end_pass(self, _: Any) -> None:
+        self._last_pass, self.this_pass = self.this_pass, ()
+
+    def _keep_pass(self) -> None:
+        torch.Tensor.grad.__set__(self, None)
+        found, self._last_pass = self._last_pass, ()
+        for ids, grad in found:
+            self._accumulate(ids, grad)
 
     def has_rows(self) -> bool:
         # zero_grad(set_to_none=False) leaves zeros, whose ids would otherwise pile up for ever.
         return self.grad is not None and bool(self.grad.any())
 
-    def accumulate(self, ids: Any, grad: Any) -> None:
+    def _accumulate(self, ids: Any, grad: Any) -> None:
         """``ids`` has no repeats."""
         ids, grad = ids.to(self.device), grad.detach().to(self.device)
         if self.has_rows():
@@ -44,6 +66,8 @@ class _Track(torch.autograd.Function):
         return rows
 
     @staticmethod
-    def backward(context: Any, grad: Any) -> tuple[None, None, None]:
-        context.gradient.accumulate(context.ids, grad)
-        return None, None, None
+    def backward(context: Any, grad: Any) -> tuple[Any, None, None]:
+        gradient = context.gradient
+        if len(context.ids):
+            gradient.this_pass += ((context.ids, grad),)
+        return torch.zeros_like(gradient.data), None, None

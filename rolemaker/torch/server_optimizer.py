@@ -26,6 +26,7 @@ class ServerOptimizer(torch.optim.Optimizer):
         self._model, self._client = model, client
         self._parameters, self._embeddings, buffers = parts_of(model)
         self._pulled_buffers: dict[str, Any] = dict.fromkeys(buffers)
+        self._versions: dict[str, int] = {}  # torch counts each tensor's changes in place
         self.pull()
         for name, embedding in self._embeddings.items():
             embedding.bind(client, name)
@@ -45,6 +46,7 @@ class ServerOptimizer(torch.optim.Optimizer):
                 pushes[name] = parameter.grad
             if parameter.requires_grad or name in pushes:  # another worker may have used it
                 pulls[name] = None
+                self._check_is_unchanged(name)
         for name, embedding in self._embeddings.items():
             if embedding.rows.has_rows():
                 pushes[name] = embedding.rows.grad, embedding.rows.ids
@@ -62,6 +64,14 @@ class ServerOptimizer(torch.optim.Optimizer):
         pulls |= dict.fromkeys(self._embeddings, np.empty(0, np.int64))  # to check their widths
         self._load(self._client.pull(pulls))
 
+    def _check_is_unchanged(self, name: str) -> None:
+        if _version(self._parameters[name]) != self._versions[name]:
+            raise ConfigError(
+                f"The parameter {name!r} was changed in place, and the servers' values would undo "
+                f"that. Make the change with client.assign({name!r}, values), then call "
+                "optimizer.pull(). Pretrained weights go into the model before tables is called."
+            )
+
     def _buffer(self, name: str) -> Any:
         """Looked up each time, since a module may replace the tensor."""
         return operator.attrgetter(name)(self._model)
@@ -73,6 +83,7 @@ class ServerOptimizer(torch.optim.Optimizer):
                 _check_shape(name, values.shape[1:], (self._embeddings[name].embedding_dim,))
             elif name in self._parameters:
                 _copy(name, values, self._parameters[name])
+                self._versions[name] = _version(self._parameters[name])
             else:
                 buffer = self._buffer(name)
                 _copy(name, buffer_table.from_rows(values, buffer), buffer)
@@ -98,6 +109,10 @@ class ServerOptimizer(torch.optim.Optimizer):
 
     def __repr__(self) -> str:
         return f"<ServerOptimizer of {type(self._model).__name__}>"
+
+
+def _version(parameter: Any) -> int:
+    return 0 if parameter.is_inference() else int(parameter._version)  # noqa: SLF001 (torch's)
 
 
 def _copy(name: str, values: Any, target: Any) -> None:

@@ -65,9 +65,10 @@ def wait_until(
         elif bell is None:
             time.sleep(min(quiet / 16, longest_sleep, SHORT_SLEEP))
         else:
-            pause = quiet / (2 if will_ring else 16)  # only a poller must look often at first
+            # Only a poller must look often at first.
+            pause = max(quiet, AWAKE) / 2 if will_ring else quiet / 16
             if ticket and bell.sleep(ticket, min(pause, longest_sleep)):
-                quiet_since = time.monotonic() - awake + AWAKE_AFTER_RING
+                quiet_since = time.monotonic() - awake + min(awake, AWAKE_AFTER_RING)
             ticket = bell.arm()  # before the test at the top of the loop, so that no ring is missed
 
 

@@ -142,6 +142,7 @@ def test_a_quorum_counts_the_same_workers_on_every_server(path, tmp_path):
         servers, enumerate([a, b, c, slow], 4)
     ):
         assert (stats.steps, steps, stats.workers[rank].dropped) == (150, 150, taken - counted)
+        assert stats.workers[rank].iterations == taken
 
 
 def test_a_late_worker_jumps_keeps_its_edits_and_is_not_needed():

@@ -141,5 +141,7 @@ def test_a_resumed_run_equals_a_straight_one(recommender, ratings, tmp_path, mon
     assert straight.startswith("step 30: held-out RMSE")
     assert capsys.readouterr().out.endswith(2 * straight)
     np.testing.assert_equal(exported(tmp_path / "resumed"), exported(tmp_path))
+    other = execute([sys.executable, EXAMPLE, "--folder", tmp_path])
+    assert (other.status, "trained on other ratings" in other.stderr) == (1, True)
     with pytest.raises(SystemExit, match=r"No such file.*absent\.csv"):
         recommender.load(tmp_path / "absent.csv")

@@ -355,3 +355,30 @@ def test_workers_and_an_evaluator_that_began_with_different_values_equal_serial_
     states, own = zip(*filter(None, results), strict=True)
     assert states[0] == states[1] == states[2]
     assert len(set(own)) == 3
+
+
+def test_a_probe_of_the_gradient_adds_nothing_to_the_rows():
+    model = nn.Sequential(Embedding(2, init=1), nn.Linear(2, 1))
+    with alone(model):
+        for dtype in (torch.float32, torch.float64):
+            model.to(dtype).zero_grad()
+            loss = model(ids_at([1, 1])).sum()
+            torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
+            assert model[0].rows.grad is None
+            loss.backward()
+            assert_close(model[0].rows.grad, 2 * model[1].weight)
+
+
+def test_a_change_that_the_servers_would_undo_is_refused():
+    model = nn.Linear(2, 1)
+    with alone(model) as (optimizer, client):
+        with torch.no_grad():
+            model.bias.fill_(100)
+        with pytest.raises(ConfigError, match=r"client.assign\('bias'"):
+            optimizer.step()
+        client.assign("bias", model.bias)
+        optimizer.pull()
+        optimizer.step()
+        assert (model.bias.item(), client.steps) == (100, 1)
+    with pytest.raises(ConfigError, match=r"EmbeddingBag\(16\)"):
+        EmbeddingBag(1000, 16)

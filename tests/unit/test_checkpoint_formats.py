@@ -73,6 +73,7 @@ def test_format_2_has_extra_and_the_initial_rows_of_the_first_release():
     [
         {"init": [2**63 - 1, 2], "dtype": "i8"},
         {"init": 0.1},
+        {"init": ps.Normal(np.array([0.0, 2.0]))},
         {"init": ps.Uniform(-1, 2), "seed": -5},
     ],
 )
@@ -119,14 +120,14 @@ def test_a_bad_extra_leaves_the_last_checkpoint(tmp_path, extra, message):
 
 
 @FORMATS
-@pytest.mark.parametrize("source", ["folder", "arrays"])
+@pytest.mark.parametrize("source", ["folder", "arrays", "loaded"])
 def test_a_warm_start_takes_only_values(number, source):
     tables = {
         "w": ps.Dense((3, 2), ps.SGD(1, 0.5), dtype="f8"),
         "é/emb": ps.Sparse(2, ps.Adam(0.5), init=9),
         "new": ps.Dense(1, init=4),
     }
-    given = FIXTURES[number]
+    given = ps.load(FIXTURES[number]).tables if source == "loaded" else FIXTURES[number]
     if source == "arrays":
         w, emb = map(ps.load(given).tables.get, ("w", "é/emb"))
         given = {"w": w.values, "é/emb": (emb.ids, emb.values), "unwanted": [1]}
@@ -153,6 +154,8 @@ def test_a_matrix_starts_rows_from_0_and_restore_comes_first():
         ({"warm_start": {"w": np.ones(5)}}, r"warm start of 'w' has shape \(5,\)"),
         ({"warm_start": {"t": ([1, 1], np.ones((2, 2)))}}, "repeats an id"),
         ({"warm_start": {"t": ([1], np.ones((2, 2)))}}, r"Give \(1, 2\)"),
+        ({"warm_start": {"t": np.eye(2), "t.ids": [4, 5]}}, r"has 't.ids'.*\(ids, rows\)"),
+        ({"warm_start": {"t": [[1], [[1, 2]]]}}, "go in a tuple"),
         ({"warm_start": [1]}, "Give a folder, or a dict"),
     ],
 )

@@ -82,6 +82,8 @@ def test_a_schedule_is_given_the_step():
         (lambda client: ps.Dense(3, "adam"), "no optimizer"),
         (lambda client: ps.SGD(float("nan")), "lr"),
         (lambda client: ps.AdamW(weight_decay=-1), "weight_decay"),
+        (lambda client: ps.Adam(betas=(0.9,)), "two numbers"),
+        (lambda client: ps.Dense(3, init=None), "init is None"),
         (lambda client: ps.FTRL(0), "divides by lr"),
     ],
 )

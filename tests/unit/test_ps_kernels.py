@@ -196,3 +196,14 @@ def test_a_class_that_derives_from_a_built_in_one_sees_its_whole_share():
 
     client = connect({"w": ps.Dense(2**20, Normalised(1))})
     assert client.push_pull("w", np.ones(2**20), step=True).sum() == -1
+
+
+def test_an_optimizer_that_returns_its_result_gets_a_warning():
+    class Pure:
+        slots = 0
+
+        def update(self, values, gradient, state, info):
+            return values - gradient
+
+    with pytest.warns(UserWarning, match="in place"):
+        connect({"w": ps.Dense(1, Pure())}).push_pull("w", [1], step=True)
