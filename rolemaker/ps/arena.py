@@ -52,6 +52,7 @@ class Arena(Pool):
         return array.reshape(shape)
 
     def offset_of(self, array: Array) -> int | None:
+        """The watcher of its base has the offset, as its callback's argument."""
         for watcher in () if array.base is None else weakref.getweakrefs(array.base):
             if isinstance(watcher.__callback__, functools.partial):
                 return int(watcher.__callback__.args[0])

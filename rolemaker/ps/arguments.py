@@ -1,5 +1,6 @@
 """Checking the arrays that users give for a table."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -95,7 +96,10 @@ def rows_and_ids(name: str, gradient: Any) -> tuple[Any, Any]:
 
 
 def is_count(value: Any) -> bool:
-    return hasattr(value, "__index__") and value.__index__() >= 0
+    try:
+        return operator.index(value) >= 0
+    except TypeError:
+        return False
 
 
 def needs_staging(value: Any) -> bool:

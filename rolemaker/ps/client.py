@@ -253,7 +253,7 @@ class Client:
         return sum(request.answers())
 
     def items(self, name: str, *, timeout: float | None = None) -> Iterator[tuple[Array, Array]]:
-        """A sparse table's ``(ids, rows)``, in batches of about a million bytes, in no order.
+        """A sparse table's ``(ids, rows)``, in batches of bounded size, in no order.
 
         A row that exists throughout comes exactly once. ``timeout`` is for each batch.
         """
@@ -280,7 +280,7 @@ class Client:
         return bool(progress.answers()[0])
 
     def server_stats(self, timeout: float | None = None) -> list[ServerStats]:
-        """What each server has measured so far. It waits for no other worker's step."""
+        """What each server has measured so far. It comes after this client's earlier calls."""
         return self._dispatcher.ask("server_stats", timeout, ("stats", None)).answers()
 
     def save(

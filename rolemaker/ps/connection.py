@@ -70,7 +70,7 @@ class Remote:
 
     # Sending
 
-    def make_room(self, request: Request) -> None:
+    def await_window(self, request: Request) -> None:
         """Wait until another request may be sent."""
         while self._unanswered and self._count_unanswered() >= WINDOW:
             for oldest in list(self._unanswered.values())[:1]:
@@ -97,7 +97,7 @@ class Remote:
                 request.sends += (_lent_or_copied(message, request) if large else message,)
             else:
                 packets.append((rank, header, block))
-            if request.in_arena:
+            if request.in_arena and self.maps_arena[server]:
                 self._lent[server][number] = request.in_arena
             stats.requests[server] += 1
             stats.bytes_sent[server] += nbytes

@@ -57,8 +57,8 @@ class DenseShard(Shard):
     def add_reader(self, reply: Transfer) -> None:
         self._readers = [*(reader for reader in self._readers if not reader.is_done), reply]
 
-    def _loses_readers(self) -> bool:
-        """Whether there are any. The caller must then leave the present values to them."""
+    def _release_readers(self) -> bool:
+        """Forget them. True if any is still reading: the present values are then left to it."""
         readers, self._readers = self._readers, []
         return not all(reader.is_done for reader in readers)
 
@@ -74,7 +74,7 @@ class DenseShard(Shard):
             self.settle()
         gradients = list(map(_VALUES, pushes)) if self._compiled_rule else [self.merged(pushes)[0]]
         arrays = [self.values, *self._state]
-        if self._readers and self._loses_readers():
+        if self._readers and self._release_readers():
             if self._compiled_rule:
                 self.values = gradients[0]  # so no copy is needed
             else:
@@ -100,8 +100,8 @@ class DenseShard(Shard):
         for piece in self._pieces:
             if due:
                 began, (arrays, gradients, weight, info) = perf_counter(), due
-                parts = ([array[piece] for array in each] for each in (arrays, gradients))
-                self._update(self.values[piece], next(parts), next(parts), weight, info)
+                old, changes = ([array[piece] for array in each] for each in (arrays, gradients))
+                self._update(self.values[piece], old, changes, weight, info)
                 self.busy += perf_counter() - began
             yield piece
 
@@ -111,7 +111,7 @@ class DenseShard(Shard):
 
     def assign(self, values: Array) -> None:
         self.settle()
-        if self._loses_readers():
+        if self._release_readers():
             self.values = values.copy()
         else:
             self.values[...] = values

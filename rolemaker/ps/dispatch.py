@@ -27,7 +27,7 @@ class Dispatcher:
         self._has_held_push = False
         self._blind_pulls = 0  # in a row, after a push that only a step would apply
         self._present = 0  # with a quorum: the latest step that every server is known to have begun
-        self._fresh: Request | None = None  # the latest request, if a jump may follow it
+        self._may_jump_after: Request | None = None  # the latest request, if a jump may follow it
 
     def check_usable(
         self, call: str, timeout: float | None = None, is_change: bool = False
@@ -68,8 +68,11 @@ class Dispatcher:
 
     def start(self, request: Request) -> None:
         connection = self.connection
-        connection.make_room(request)
+        connection.await_window(request)
+        connection.pool.trim()
         with self.issuing.lock, self.issuing.entry("ps." + request.call):
+            if self.is_closed:  # by another thread, since the call began
+                self.check_usable(request.call)
             if self.is_readonly and connection.count > 1:
                 # It counts in no step, so each server might otherwise show it a different one.
                 request.work = request.work or self.work(request.call, request.timeout)
@@ -84,9 +87,9 @@ class Dispatcher:
 
         So a gradient that counts was always made from the values of its own step.
         """
-        connection, before = self.connection, self._fresh
-        is_unused = before is not None and not (before.pulls or request.pushes)
-        self._fresh = request if request.ends_step or is_unused else None
+        connection, before = self.connection, self._may_jump_after
+        is_step_untouched = before is not None and not (before.pulls or request.pushes)
+        self._may_jump_after = request if request.ends_step or is_step_untouched else None
         connection.start(request)
         if request.ends_step:  # one that never waits for its last request must catch up too
             connection.steps = max(connection.steps, self._present)
@@ -98,7 +101,7 @@ class Dispatcher:
         elif self.has_quorum:
             with self.issuing.lock:
                 self._present = max(self._present, request.step())
-                if request is self._fresh:
+                if request is self._may_jump_after:
                     self.connection.steps = max(self.connection.steps, self._present)
 
     def check_steps(self, has_pushed: bool, ends_step: bool, has_pulled: bool) -> None:
@@ -128,7 +131,7 @@ class Dispatcher:
         """For a caller that holds ``issuing``."""
         request = Request("", None, self.servers if servers is None else servers, list(ops))
         request.work = work
-        self.connection.make_room(request)
+        self.connection.await_window(request)
         self.connection.start(request)
         self.connection.wait(request)
         return request

@@ -46,7 +46,7 @@ class Engine:
         self._syncs: Counter[int] = Counter()
         self._sync_rounds = 0
         self._performed = dict.fromkeys(clients, 0)
-        self._saver: int | None = None
+        self._freezer: int | None = None
         self._cut: Mapping[int, int] = {}  # while saving, how many ops of each client may be done
         self._writing = 0.0
         self._handlers: dict[str, Callable[[int, Any, Arrays], Any]] = {
@@ -73,8 +73,8 @@ class Engine:
         kind = op[0]
         if self._unheard:
             return client in self._unheard or kind == "thaw"
-        if self._saver is not None and kind != "items":
-            if client == self._saver or kind == "thaw":
+        if self._freezer is not None and kind != "items":
+            if client == self._freezer or kind == "thaw":
                 return kind != "caught_up" or self._has_caught_up(op[1])
             if kind in _FREEZING or self._performed[client] >= self._cut[client]:
                 return False
@@ -97,7 +97,7 @@ class Engine:
         """As many of the ops as it ``allows``. Returns how many, and the last one's result."""
         done, result = 0, None
         for kind, detail in ops:
-            if kind in _TRAINING and self._saver is None and not self._unheard:  # the usual case
+            if kind in _TRAINING and self._freezer is None and not self._unheard:  # the usual case
                 if self._clocks.get(client, 0) - self.step > self._staleness:
                     break
             elif self.allows(client, (kind, detail)):
@@ -126,7 +126,8 @@ class Engine:
     # Tables
 
     def _pull(self, client: int, detail: Any, arrays: Arrays) -> list[Array]:
-        entries, creates, rooms = detail
+        """The ``Inbox`` adds the rooms, in the client's arena, that rows are to be written to."""
+        entries, creates, rooms = detail["entries"], detail["creates"], detail.get("rooms")
         if (clock := self._clocks.get(client)) is not None:
             self.stats.staleness[clock - self.step if clock > self.step else 0] += len(entries)
         return self.shards.pull(client, entries, arrays, creates and clock is not None, rooms)
@@ -171,8 +172,8 @@ class Engine:
 
     def _close(self, client: int, failure: str | None, _: Arrays) -> None:
         self.open.remove(client)
-        if client == self._saver:
-            self._saver = None
+        if client == self._freezer:
+            self._freezer = None
         if failure and (client in self._clocks or client in self._unheard):
             # Going on without it would train, and save, a model that lacks its share.
             self.failures[client] = failure
@@ -200,26 +201,29 @@ class Engine:
     def _begin_step(
         self, step: int, ends_sync: bool = False, positions: Mapping[int, int] | None = None
     ) -> None:
-        self.shards.release(self.step, positions)
-        self.step, self.has_changed = step, True
-        if step > self.shards.now:
-            self.shards.now = step
+        """The step begins even if an optimizer raises, since a client that is alone may go on."""
+        ended, self.step, self.has_changed = self.step, step, True
         if ends_sync:
             self._clocks = dict.fromkeys(self._clocks, step)
             self._sync_rounds += bool(self._syncing & self._clocks.keys())
             self._syncing.clear()
+        try:
+            self.shards.release(ended, positions)
+        finally:
+            self.shards.now = max(step, self.shards.now)
 
     # Saving, and a read-only client's pulls. Servers get the clients' ops in different orders, so
     # the client freezes them all, then has each catch up with the furthest, for every client.
 
     def _freeze(self, client: int, *_: object) -> dict[int, int]:
-        self._saver, self._cut = client, dict(self._performed)
+        self._freezer, self._cut = client, dict(self._performed)
         return dict(self._cut)
 
     def _catch_up(self, client: int, cut: Mapping[int, int], _: Arrays) -> None:
         self._cut = cut
 
-    def _has_caught_up(self, detail: Any) -> bool:
+    def _has_caught_up(self, decided: int | None) -> bool:
+        """``decided`` is for a ``QuorumEngine``."""
         return self._performed == self._cut
 
     def _write(self, client: int, detail: Any, _: Arrays) -> Any:
@@ -234,8 +238,8 @@ class Engine:
             self._writing += time.perf_counter() - began
 
     def _thaw(self, client: int, *_: object) -> None:
-        if client == self._saver:
-            self._saver = None
+        if client == self._freezer:
+            self._freezer = None
 
     # Measurements
 

@@ -33,8 +33,8 @@ class Received:
 
     arrays: Sequence[Array] = ()
     is_fetched = False  # its payload has been asked for
-    held_at = 0.0  # on the clock that stands still while the server is busy
-    held_since = 0.0
+    blocked_at = 0.0  # when an op was not allowed, if it is still waiting
+    blocked_at_less_busy = 0.0  # that, on a clock that stands still while the server is busy
 
     def __init__(self, message: Message, number: int, step: int, body: Body) -> None:
         self.message, self.id, self.step, self.body = message, number, step, body
@@ -89,7 +89,7 @@ class Inbox:
         shared = mapped.view(request.id) if mapped and body.rooms is not None else None
         if body.rooms:
             rooms = packing.unpack(list(body.rooms.values()), None, {}, shared)
-            body.last_detail[2] = dict(zip(body.rooms, rooms, strict=True))
+            body.last_detail["rooms"] = dict(zip(body.rooms, rooms, strict=True))
         return shared
 
     def fetch(self, request: Received) -> None:
@@ -129,7 +129,7 @@ class Inbox:
         answer = None if result is None or result is pulled else pickle.dumps(result)
         request.arrays = ()  # these let go of the arena, so that its client may use that at once
         for place, spec in (body.rooms or {}).items():
-            pulled[place], body.last_detail[2] = spec, None
+            pulled[place], body.last_detail["rooms"] = spec, None
         if client in self._arenas and not body.is_prepared:
             in_use = self._arenas[client].requests_in_use()
         layout, block, large = packing.pack(pulled)
@@ -146,7 +146,7 @@ class Inbox:
     def _owners(self, large: Sequence[Array], body: Body) -> list[DenseShard | None]:
         """For each large array, the shard whose own values it is, if any."""
         by_name = self._engine.shards.by_name
-        shards = (by_name[name] for name, _, _ in body.last_detail[0]) if large else ()
+        shards = (by_name[name] for name, _, _ in body.last_detail["entries"]) if large else ()
         dense = {id(each.values): each for each in shards if isinstance(each, DenseShard)}
         return [dense.get(id(array)) for array in large]
 

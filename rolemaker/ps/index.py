@@ -19,7 +19,7 @@ _FEWEST_SLOTS = 1024
 _FULLEST = 0.7  # the share of slots in use, past which probes grow long
 
 # The latest ids that were all found, weakly; their rows; and the stamp that they got.
-_NOTHING_FOUND: tuple[Callable[[], Any], Any, int] = (type(None), None, 0)
+_NOTHING_FOUND: tuple[Callable[[], Any], Any, int] = (lambda: None, None, 0)
 
 
 def stamp_of(step: int) -> int:

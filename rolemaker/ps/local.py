@@ -27,7 +27,10 @@ class Local:
         engine = self._engine
         arrays = [array.copy() for its in request.arrays for array in its]  # type: ignore[union-attr]
         engine.computing[self._rank] = time.monotonic() - self._began - engine.busy()
-        _, result = engine.perform(self._rank, request.ops, arrays)
+        try:
+            _, result = engine.perform(self._rank, request.ops, arrays)
+        finally:
+            self.steps = engine.step
         reply = request.replies[0] = Reply(Message(0, b"", bytearray(), None), engine.step)
         reply.answer = None if request.pulls else pickle.dumps(result)
         if request.pulls and result:
@@ -36,7 +39,6 @@ class Local:
         self.stats.bytes_sent[0] += sum(array.nbytes for array in arrays)
         self.stats.bytes_received[0] += sum(array.nbytes for array in reply.arrays)
         self.stats.requests[0] += 1
-        self.steps += request.ends_step
 
     def test(self, request: Request) -> bool:
         return True
@@ -44,5 +46,5 @@ class Local:
     def _nothing_to_do(self, *_: object) -> None:
         pass
 
-    offer_arena = check_usable = make_room = wait_until_sent = leave_to_monitor = _nothing_to_do
+    offer_arena = check_usable = await_window = wait_until_sent = leave_to_monitor = _nothing_to_do
     wait = watch = abandon = disconnect = unsubscribe = _nothing_to_do

@@ -3,7 +3,9 @@
 import contextlib
 import math
 import mmap
+import time
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from rolemaker.transport.message import EAGER_BYTES
 
 _HUGE_PAGE = 2 << 20
 _MOST_KEPT = 64  # blocks of a pool
-_MOST_IDLE_TURNS = 256  # allocations for which a block may go unused
+_KEPT_FOR = 2.0  # seconds after its last use
 
 
 def zeros(nbytes: int) -> mmap.mmap:
@@ -65,6 +67,12 @@ class Growing:
         return self._view
 
 
+class _Block(NamedTuple):
+    memory: Array
+    user: weakref.ref[Array]
+    used_at: float
+
+
 class Pool:
     """Arrays whose memory is used again once nothing refers to them.
 
@@ -72,8 +80,7 @@ class Pool:
     """
 
     def __init__(self) -> None:
-        self._blocks: dict[int, tuple[Array, weakref.ref[Array]]] = {}  # by the turn of last use
-        self._turn = 0
+        self._blocks: dict[int, _Block] = {}  # by their ids, from the least recently used
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype | str) -> Array:
         dtype = np.dtype(dtype)
@@ -81,12 +88,11 @@ class Pool:
         nbytes = count * dtype.itemsize
         if nbytes <= EAGER_BYTES:
             return np.empty(shape, dtype)
-        self._turn = turn = self._turn + 1
-        block = self._free_block(nbytes, turn)
+        block = self._free_block(nbytes)
         # Through a memoryview, so that all further views have this one as their base.
         array = np.frombuffer(block.data, dtype, count)
         if len(self._blocks) < _MOST_KEPT:
-            self._blocks[turn] = block, weakref.ref(array)
+            self._blocks[id(block)] = _Block(block, weakref.ref(array), time.monotonic())
         return array.reshape(shape)
 
     def shareable(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
@@ -97,12 +103,17 @@ class Pool:
         """For a ``shareable`` array, or its first rows: where in the arena it is, if at all."""
         return None
 
-    def _free_block(self, nbytes: int, turn: int) -> Array:
+    def _free_block(self, nbytes: int) -> Array:
         """The latest is likeliest to be cached. Taking one is a single step, as threads need."""
-        for used_at, (block, user) in reversed(list(self._blocks.items())):
-            if turn - used_at > _MOST_IDLE_TURNS:
-                self._blocks.pop(used_at, None)
-            elif nbytes <= block.size <= 2 * nbytes and user() is None:  # noqa: SIM102
-                if self._blocks.pop(used_at, None):
-                    return block
+        for key, (block, user, _) in reversed(list(self._blocks.items())):
+            fits = nbytes <= block.size <= 2 * nbytes and user() is None
+            if fits and (taken := self._blocks.pop(key, None)) and taken.user() is None:
+                return block
         return np.empty(nbytes + nbytes // 8, np.uint8)  # a sparse request's size varies
+
+    def trim(self) -> None:
+        """Let go of the blocks that have not been needed lately. Call it for each request."""
+        for key, block in list(self._blocks.items()) if self._blocks else ():
+            if time.monotonic() < block.used_at + _KEPT_FOR:
+                break
+            self._blocks.pop(key, None)

@@ -35,7 +35,8 @@ class Prepared:
         if step:
             self.ops.append(("step", None))
         if pulled:
-            self.ops.append(("pull", [[(table.name, None, None) for table in pulled], True, None]))
+            entries = [(table.name, None, None) for table in pulled]
+            self.ops.append(("pull", {"entries": entries, "creates": True}))
         self.cuts = [[table.cuts[server] for table in pushed] for server in servers]
         self.bodies = [packing.encode((self.ops, _layout(pushed, at), None)) for at in servers]
         # For each pulled table, where each server's block has its share.
@@ -72,13 +73,13 @@ class PreparedRequest(Request):
         for table, spans in self._prepared.pulled:
             joined = bytearray().join(map(memoryview.__getitem__, blocks, spans))
             arrays.append(np.ndarray(table.shape, table.dtype, joined))
-        names, _, out, _ = self._pulls
+        kind, names, out = self._pulls
         if out is not None:
             out[...] = arrays[0]
             return out
-        if type(names) is str:
+        if kind is str:
             return arrays[0]
-        return dict(zip(names, arrays, strict=True)) if type(names) is dict else arrays
+        return dict(zip(names, arrays, strict=True)) if kind is dict else arrays
 
 
 class PreparedRequests:
@@ -92,7 +93,7 @@ class PreparedRequests:
         self, call: str, timeout: float | None, pushes: Pushes, step: bool, pulls: Pulls | None
     ) -> PreparedRequest | None:
         names, ids, out, _ = pulls or ((), None, None, None)
-        if type(names) is not str:
+        if (kind := type(names)) is not str:
             if out is not None or not _has_no_ids(names):
                 return None
             names = tuple(names)
@@ -111,15 +112,16 @@ class PreparedRequests:
             if its_ids is not None or arguments.needs_staging(given):
                 return None
             values.append(arguments.as_values("push", table.name, given, table.shape, table.dtype))
-        return PreparedRequest(call, timeout, prepared, values, pulls)
+        return PreparedRequest(call, timeout, prepared, values, pulls and (kind, names, out))
 
     def _prepare(self, key: object, pushed: Any, step: bool, pulled: Any) -> Prepared | None:
-        pulled, tables, prepared = [pulled] if type(pulled) is str else pulled, self._tables, None
-        used = [tables.get(name) for name in (*pushed, *pulled)]
-        if all(table and not (table.is_sparse or table.is_large or table.wire) for table in used):  # noqa: SIM102
-            if len({table.dtype for table in used if table}) <= 1:
-                chosen = ([tables[name] for name in names] for names in (pushed, pulled))
-                prepared = Prepared(next(chosen), bool(step), next(chosen), tables.servers)
+        names = [*pushed, *([pulled] if type(pulled) is str else pulled)]
+        used = [self._tables[name] for name in names if name in self._tables]
+        are_small = not any(table.is_sparse or table.is_large or table.wire for table in used)
+        prepared = None
+        if are_small and len(used) == len(names) and len({table.dtype for table in used}) <= 1:
+            split = len(pushed)
+            prepared = Prepared(used[:split], bool(step), used[split:], self._tables.servers)
         if len(self._by_names) >= _MOST_PREPARED:
             self._by_names.clear()
         self._by_names[key] = prepared

@@ -26,10 +26,10 @@ class QuorumEngine(Engine):
         super().__init__(start, options, clients)
         self.is_leader = start.server == 0
         self.decisions: deque[Decision] = deque()  # to send, or to follow
-        self._decided = 0
+        self._decided = self._lost = 0
         self._quorum = options.quorum or 0
         self._ended: set[int] = set()  # the workers that have ended the present step
-        self._held: Counter[int] = Counter()  # pushes, by worker
+        self._push_counts: Counter[int] = Counter()  # in the present step, by worker
         self._handlers["caught_up"] = lambda *_: self._decided
 
     def jump(self, client: int, step: int) -> None:
@@ -41,7 +41,7 @@ class QuorumEngine(Engine):
         if self._clocks[client] < self.step:
             self._workers[client].dropped += 1
         else:
-            self._held[client] += 1
+            self._push_counts[client] += 1
             super()._push(client, entries, arrays)
 
     def _end_step(self, client: int, *_: object) -> None:
@@ -52,12 +52,18 @@ class QuorumEngine(Engine):
     def _at_work(self) -> set[int]:
         return self._clocks.keys() - self._ended - self._syncing
 
-    def holding_up(self, client: int, kind: str) -> set[int]:
-        """A worker that has failed holds nobody up while enough others remain."""
-        others = self._at_work() - self.failures.keys()
-        if kind != "synced" and not self._unheard and len(others | self._ended) >= self._quorum:
-            return others
-        return super().holding_up(client, kind)
+    def _close(self, client: int, failure: str | None, arrays: Arrays) -> None:
+        """While enough others remain, a worker that has failed is only late for its step."""
+        if failure and client in self._clocks and len(self._workers) - self._lost > self._quorum:
+            self._lost, failure = self._lost + 1, None
+            if client in self._at_work():
+                self._drop_pushes([client])
+        super()._close(client, failure, arrays)
+
+    def _drop_pushes(self, clients: Collection[int]) -> None:
+        for client in clients:
+            self._workers[client].dropped += self._push_counts.pop(client, 0)
+        self.shards.drop_held(clients)
 
     def _advance(self) -> None:
         if not self.is_leader:
@@ -82,10 +88,8 @@ class QuorumEngine(Engine):
             self._carry_out(self.decisions.popleft())
 
     def _carry_out(self, decision: Decision) -> None:
-        for client in decision.late:
-            self._workers[client].dropped += self._held[client]
-        self.shards.drop_held(decision.late)
-        self._held.clear()
+        self._drop_pushes(decision.late)
+        self._push_counts.clear()
         self._ended.clear()
         self._decided += 1
         self._begin_step(decision.step, decision.ends_sync, decision.positions)

@@ -39,7 +39,7 @@ class Request:
     incoming: tuple[Incoming, ...] = ()  # the replies' payloads
     arrays: Sequence[list[Array | Spec]] = ()  # by server
     in_arena: tuple[Array, ...] = ()  # the arrays that its specs stand for
-    # Where pulled arrays go, by their place in the replies.
+    # A room is the memory that a pulled array goes to. These are by its place in the replies.
     rooms: Mapping[int, Sequence[Array]] = {}  # each cut by server
     arena_rooms: Sequence[dict[int, Spec]] = ()  # by server: those that it fills itself
 

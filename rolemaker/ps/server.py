@@ -74,62 +74,66 @@ class _Server:
     def __init__(self, session: Session, engine: Engine) -> None:
         self._session, self._engine, self._inbox = session, engine, Inbox(session, engine)
         self._peers, self._messenger = session.peers, session.peers.messenger
+        self._taken: list[Message] = []  # until they are performed or queued
         self._queues: dict[int, deque[Received]] = {}  # of the clients whose requests must wait
         self._arriving: dict[int, Received] = {}  # by client
         self._left: set[int] = set()
         self._was_large = False  # the latest request: its client will take a while over the next
         self._may_warn = session.peers.rank == session.servers[0]  # once, and on one server
         self._pulled_at: dict[int, float] = {}
-        self._quorum = quorum = engine if isinstance(engine, QuorumEngine) else None
+        self._quorum_engine = quorum = engine if isinstance(engine, QuorumEngine) else None
         # A follower hears its leader too, until that says that it has done.
         self._leader = session.servers[0] if quorum and not quorum.is_leader else None
         self._senders = engine.open | ({self._leader} if self._leader is not None else set())
 
     def run(self, timeout: float) -> None:
         peers, address, senders = self._peers, self._session.requests, self._senders
+        taken, pool = self._taken, self._engine.shards.pool
         peers.follow(senders)
         try:
             while senders:
-                taken: list[Message] = []
                 may_poll = not (self._arriving or (self._was_large and peers.is_oversubscribed))
                 if not (may_poll and peers.take_soon(address, senders, taken)):
                     self._engine.shards.settle()
                     self._wait(timeout)
-                    self._take_all(taken)
-                for message in taken:
-                    self._accept(message)
+                    self._take_all()
+                self._accept_taken()
                 if self._engine.has_changed or self._arriving or self._leader is not None:
-                    self._work()
+                    self._retry()
                 if self._may_warn and self._queues:
                     self._warn_if_held_up()
                 if peers.departures():
                     self._close_for_those_that_left()
-            if self._quorum and self._quorum.is_leader:
+                pool.trim()
+            if self._quorum_engine and self._quorum_engine.is_leader:
                 self._tell_followers(None)
         finally:
             for client in list(self._queues):
                 self._drop_requests(client)
+            for message in taken:
+                self._messenger.drop(message)
 
     # Taking requests
 
-    def _take_all(self, taken: list[Message]) -> list[Message]:
-        while self._messenger.take(self._session.requests, self._senders, taken):
+    def _take_all(self) -> None:
+        while self._messenger.take(self._session.requests, self._senders, self._taken):
             pass
-        return taken
 
-    def _accept(self, message: Message) -> None:
-        if message.source == self._leader:
-            self._note_decision(message)
-        elif message.source not in self._engine.open:
-            self._messenger.drop(message)
-        elif request := self._inbox.read(message):
-            self._was_large = request.body.rooms is not None
-            self._take_up(message.source, request)
+    def _accept_taken(self) -> None:
+        for message in self._taken:
+            if message.source == self._leader:
+                self._note_decision(message)
+            elif message.source not in self._engine.open:
+                self._messenger.drop(message)
+            elif request := self._inbox.read(message):
+                self._was_large = request.body.rooms is not None
+                self._take_up(message.source, request)
+        self._taken.clear()
 
     def _take_up(self, client: int, request: Received) -> None:
         if client in self._queues:
             self._queues[client].append(request)
-        elif not self._advance(client, request):
+        elif not self._perform(client, request):
             self._queues[client] = deque((request,))
 
     def _newly_left(self) -> set[int]:
@@ -140,13 +144,13 @@ class _Server:
         if not (newly_left := self._newly_left()):  # first, so that all they sent is taken below
             return
         self._left |= newly_left
-        for message in self._take_all([]):
-            self._accept(message)
+        self._take_all()
+        self._accept_taken()
         for client in newly_left & self._engine.open:
             departure = self._peers.departures()[client]
             failure = departure.how if departure.is_failure else None
             self._take_up(client, Received.close_for(client, failure))
-        self._work()
+        self._retry()
 
     def _drop_requests(self, client: int) -> None:
         """Its sends would otherwise stay pending, and it could never end."""
@@ -181,20 +185,20 @@ class _Server:
 
     # Performing them
 
-    def _work(self) -> None:
+    def _retry(self) -> None:
         """Give the waiting clients turns, until none can go on."""
-        engine, is_due = self._engine, True
-        while is_due:
-            if self._quorum and not self._quorum.is_leader:
-                self._quorum.follow()
-            engine.has_changed = is_due = False
+        engine, goes_on = self._engine, True
+        while goes_on:
+            if self._quorum_engine and not self._quorum_engine.is_leader:
+                self._quorum_engine.follow()
+            engine.has_changed = goes_on = False
             for client, queue in list(self._queues.items()):
                 request, remaining = queue[0], len(queue[0].ops)
-                if self._advance(client, request):
+                if self._perform(client, request):
                     self._pop_request(client)
-                    is_due |= client in self._queues or self._leader is not None
-                is_due |= len(request.ops) < remaining
-            is_due |= engine.has_changed
+                    goes_on |= client in self._queues or self._leader is not None
+                goes_on |= len(request.ops) < remaining
+            goes_on |= engine.has_changed
 
     def _pop_request(self, client: int) -> None:
         queue = self._queues[client]
@@ -202,27 +206,29 @@ class _Server:
         if not queue or client not in self._engine.open:
             self._drop_requests(client)
 
-    def _advance(self, client: int, request: Received) -> bool:
+    def _perform(self, client: int, request: Received) -> bool:
         """Perform the ops that are allowed. After the last, reply and return True."""
         engine, ops = self._engine, request.ops
-        if self._quorum:
-            self._quorum.jump(client, request.step)
-        if request.held_since:
+        if self._quorum_engine:
+            self._quorum_engine.jump(client, request.step)
+        if request.blocked_at:
             if not engine.allows(client, ops[0]):
-                self._hold(client, request)
+                self._block(client, request)
                 return False
             engine.stats.waited[client] += max(
-                0, time.monotonic() - engine.busy() - request.held_at
+                0, time.monotonic() - engine.busy() - request.blocked_at_less_busy
             )
-            request.held_since = 0.0
+            request.blocked_at = 0.0
         if request.message.payload and not self._has_payload(client, request):
             return False
         done, result = engine.perform(client, ops, request.arrays)
-        while self._quorum and self._quorum.is_leader and self._quorum.decisions:
-            self._tell_followers(tuple(self._quorum.decisions.popleft()))
+        while (
+            self._quorum_engine and self._quorum_engine.is_leader and self._quorum_engine.decisions
+        ):
+            self._tell_followers(tuple(self._quorum_engine.decisions.popleft()))
         if done < len(ops):
             request.ops = ops[done:]
-            self._hold(client, request)
+            self._block(client, request)
             return False
         if client not in self._left:
             self._inbox.reply(request, result)
@@ -236,7 +242,7 @@ class _Server:
     def _has_payload(self, client: int, request: Received) -> bool:
         if not request.is_fetched:
             if not self._engine.allows(client, request.ops[0]):
-                self._hold(client, request)
+                self._block(client, request)
                 return False
             self._inbox.fetch(request)
         if request.is_arriving:
@@ -245,12 +251,12 @@ class _Server:
         self._arriving.pop(client, None)
         return True
 
-    def _hold(self, client: int, request: Received) -> None:
+    def _block(self, client: int, request: Received) -> None:
         """Leave a request for later, unless it waits for a worker that has failed."""
         engine, peers = self._engine, self._peers
-        if not request.held_since:
-            request.held_since = time.monotonic()
-            request.held_at = request.held_since - engine.busy()
+        if not request.blocked_at:
+            request.blocked_at = time.monotonic()
+            request.blocked_at_less_busy = request.blocked_at - engine.busy()
         if engine.failures and (failed := self._holding_up(request) & engine.failures.keys()):
             time.sleep(FAILURE_GRACE)  # for that worker to show its traceback and end the job
             rows = peers.roster.table({rank: engine.failures[rank] for rank in failed})
@@ -266,13 +272,13 @@ class _Server:
     def _warn_if_held_up(self) -> None:
         """The stall detector reports a worker that is idle, but one that pulls looks busy to it."""
         request, now = next(iter(self._queues.values()))[0], time.monotonic()
-        if request.held_since and now > (since := request.held_since + self._peers.warn_after):
+        if request.blocked_at and now > (since := request.blocked_at + self._peers.warn_after):
             busy = [r for r in self._holding_up(request) if self._pulled_at.get(r, 0) > since]
             if busy:
                 self._may_warn = False
                 warn(
                     f"{self._peers.roster.name(*busy)} went on pulling, but held up the others "
-                    f"for {now - request.held_since:.0f} s. Call step() there, or connect with "
+                    f"for {now - request.blocked_at:.0f} s. Call step() there, or connect with "
                     "readonly=True."
                 )
 
@@ -284,8 +290,8 @@ class _Server:
             self._messenger.post(server, self._session.requests, header)
 
     def _note_decision(self, message: Message) -> None:
-        assert self._quorum
+        assert self._quorum_engine
         if (decision := packing.decode(message.header)) is None:
             self._senders.remove(message.source)
         else:
-            self._quorum.decisions.append(Decision(*decision))
+            self._quorum_engine.decisions.append(Decision(*decision))

@@ -36,6 +36,11 @@ class Edit(NamedTuple):
 
 
 class Shards:
+    """A push or edit is *held* until its step closes.
+
+    Each timed section starts its clock at the shard's ``busy``, so a nested one counts only once.
+    """
+
     def __init__(self, tables: Mapping[str, Table], place: tuple[int, int]) -> None:
         self.pool = pool = Pool()
         self.by_name: dict[str, AnyShard] = {
@@ -148,8 +153,8 @@ class Shards:
                     self._make(edit)
                 else:
                     self.edits.append(edit)
-        holding, self._holding = self._holding, {}
-        for shard in holding:
+        for shard in list(self._holding):
+            del self._holding[shard]
             held, shard.held = shard.held, {}
             pushes: list[Push] = []
             for client in sorted(held):
@@ -171,6 +176,8 @@ class Shards:
             count = sum(map(len, shard.unused_since(edit.unused_since, self.now)))
         elif held := shard.held.get(edit.client):  # what it pushed before is overwritten
             held[:] = [] if edit.ids is None else [_without(push, edit.ids) for push in held]
+        if isinstance(shard, SparseShard) and edit.values is not None:
+            shard.touch(edit.ids, self.now)  # so that no eviction comes before it
         if is_held:
             self.edits.append(edit)
         else:

@@ -117,10 +117,13 @@ class SparseShard(Shard):
         rows, _ = self.index.find(ids)
         self.index.free(rows[rows >= 0])
 
+    def touch(self, ids: Array, now: int) -> None:
+        self.index.find(ids, stamp_of(now))
+
     def unused_since(self, step: int, now: int) -> Iterator[Array]:
         """The rows whose last use was before that step. A push that is held counts as a use."""
         for _, ids in itertools.chain(*self.held.values()):
-            self.index.find(ids, stamp_of(now))
+            self.touch(ids, now)
         for rows in self.index.rows_in_use() if step > 0 else ():
             yield rows[self.index.keys()["stamp"][rows] < stamp_of(step)]
 

@@ -137,7 +137,7 @@ class Splitter(Request):
 
     def _pull(self, names: Names, ids: Any, out: Any, creates: bool, pushes: Pushes) -> Result:
         entries: list[Entry] = []
-        self.ops.append(("pull", [entries, bool(creates), None]))
+        self.ops.append(("pull", {"entries": entries, "creates": bool(creates)}))
         self.pulls = True
         if type(names) is str or not isinstance(names, Mapping | list | tuple):
             return self._pull_one(entries, names, ids, out, pushes)  # type: ignore[arg-type]

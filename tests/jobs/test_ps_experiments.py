@@ -1,5 +1,6 @@
 """Editing tables, backup workers and live statistics, with real servers."""
 
+import contextlib
 import itertools
 import time
 
@@ -10,6 +11,7 @@ from support import caught
 
 import rolemaker
 from rolemaker import ps
+from rolemaker.ps import arena
 from rolemaker.testing import run
 
 
@@ -312,3 +314,60 @@ def test_repeated_requests_on_small_tables(path):
             return out.sum(), client.pull([]), client.pull({}), client.push({})
 
     assert run(body, 4, "server:3,worker:1", env=path)[3] == (18, [], {}, None)
+
+
+def test_the_arena_is_reused_though_one_server_is_elsewhere():
+    def body(job):
+        if job.is_server():
+            if job.role_rank == 1:
+                arena.mapped = lambda offer: None  # as on another host
+            return ps.serve(job, {"t": ps.Sparse(16)}) and None
+        with ps.connect(job) as client:
+            for _ in range(50):
+                pulled = client.push_pull("t", np.ones((10_000, 16)), range(10_000), step=True)
+            return set(pulled.ravel()), client._connection.pool._end < 8 << 20
+
+    assert run(body, 3, "server:2,worker:1")[2] == ({50}, True)
+
+
+def test_an_eviction_spares_a_row_that_is_assigned_in_its_step():
+    def body(job):
+        if job.is_server():
+            return ps.serve(job, {"t": ps.Sparse(1, ps.Adagrad(1))}) and None
+        with ps.connect(job) as client:
+            client.push("t", [[1.5]], [7])
+            for _ in range(3):
+                client.step()
+            if job.role_rank == 1:
+                client.assign("t", [[10]], [7])
+            job.workers.barrier()
+            evicted = client.evict("t", unused_for=1)
+            return evicted, client.push_pull("t", [[2]], [7], step=True).item()
+
+    assert run(body, 3, "server:1,worker:2")[1:] == [(0, pytest.approx(10 - 4 / 5))] * 2
+
+
+@pytest.mark.parametrize("quorum", [None, 2])
+def test_a_failed_worker_ends_training_unless_a_quorum_remains(quorum):
+    def body(job):
+        if job.is_server():
+            error = caught(ps.serve, job, {"w": ps.Dense(300_000)}, quorum=quorum)
+            return job.close() or type(error)
+        ones = np.ones(300_000, "f4")
+        with contextlib.suppress(KeyError, rolemaker.PeerError), ps.connect(job) as client:
+            if job.role_rank == 2:
+                client.push("w", 100 * ones)
+                raise KeyError
+            time.sleep(0.5)  # so that a large push comes when the server knows of the failure
+            for _ in range(3):
+                client.push("w", ones)
+                client.step()
+            client.sync()
+            return set(client.pull("w"))
+        return None
+
+    results = run(body, 5, "server:2,worker:*", timeout=40)
+    if quorum:
+        assert results == [type(None)] * 2 + [{6}, {6}, None]
+    else:
+        assert rolemaker.PeerError in results[:2] and results[2:] == [None] * 3

@@ -1,6 +1,7 @@
 """The parameter server's loops: the compiled ones give NumPy's bits, and both the right values."""
 
 import importlib.util
+import weakref
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from support import need
 import rolemaker
 from rolemaker import ps
 from rolemaker._util.compiled import core
-from rolemaker.ps import hashing, index, routing, shard, wire
+from rolemaker.ps import hashing, index, memory, routing, shard, wire
 from rolemaker.ps.memory import Pool
 
 OPTIMIZERS = [
@@ -207,3 +208,13 @@ def test_an_optimizer_that_returns_its_result_gets_a_warning():
 
     with pytest.warns(UserWarning, match="in place"):
         connect({"w": ps.Dense(1, Pure())}).push_pull("w", [1], step=True)
+
+
+def test_a_pool_lets_go_of_a_block_that_is_no_longer_needed(monkeypatch):
+    pool = Pool()
+    block = weakref.ref(pool.empty((100_000,), "f4").base.base.obj)
+    pool.trim()
+    assert block() is not None
+    monkeypatch.setattr(memory, "_KEPT_FOR", 0)
+    pool.trim()
+    assert block() is None

@@ -1,5 +1,6 @@
 """A table's life in one process: assigning, listing, removing and evicting rows."""
 
+import contextlib
 import sys
 
 import numpy as np
@@ -176,3 +177,12 @@ def test_a_table_that_outgrows_memory_is_named_and_stays_usable(tmp_path):
     print(client.pull("users", np.arange(rows, rows + 4000)).sum())
     """
     assert succeeded(execute([sys.executable, write_script(tmp_path, source)])) == "248000.0\n"
+
+
+def test_training_alone_goes_on_after_an_update_that_raised():
+    rate = ps.SGD(lambda step: 1 / (step != 1))
+    client = connect({"a": ps.Dense(1, rate), "b": ps.Dense(1)})
+    for step in range(4):
+        with pytest.raises(ZeroDivisionError) if step == 1 else contextlib.nullcontext():
+            client.push_pull({"a": [1], "b": [1]}, step=True)
+    assert (client.steps, *client.pull(["a", "b"])) == (4, -3, 4)
