@@ -82,13 +82,19 @@ def sparse(job, folder, **_):
     }
 
 
+def peak_memory():
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
+
+
 def growth(job, **_):
+    before = peak_memory()
     ways = {f"{n:,} rows": functools.partial(sparse_way, ps, job, n) for n in (ROWS, 10 * ROWS)}
     times = in_turn(ways, 3)
-    with open("/proc/self/status") as status:
-        peak = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
-    ratio = job.all_reduce(peak * job.is_server()) / (10 * ROWS * (4 * WIDTH + 8))
-    return {"sparse": times, "the servers' peak memory": f"{ratio:.2f}x the rows and ids"}
+    peaks = np.array([peak_memory() - before, peak_memory()]) * job.is_server()
+    rise, whole = job.all_reduce(peaks) / (10 * ROWS * (4 * WIDTH + 8))
+    memory = f"rose by {rise:.2f}x the rows and ids; {whole:.2f}x with Python and MPI"
+    return {"sparse": times, "the servers' peak memory": memory}
 
 
 def small_way(package, job, count=1, kind="dense"):

@@ -93,7 +93,7 @@ static void run_dense(Kernel *kernel, Pass pass, size_t itemsize, Py_ssize_t slo
 
 /* apply_rule(name, coefficients, weight, gradients, arrays, into, rows), for float32 and float64.
  * `gradients` and `arrays` are lists; the second has the values, then the state. The new values go
- * `into` the old ones or the first gradient. With `rows`, there is one gradient. */
+ * `into` the old ones or another array. With `rows`, there is one gradient. */
 static PyObject *apply_rule(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {
     PyObject *coefficients = arguments[1], *into = arguments[5], *rows = arguments[6];
     PyObject **gradients = PySequence_Fast_ITEMS(arguments[3]);

@@ -204,6 +204,21 @@ static PyObject *find_rows(PyObject *module, PyObject *const *arguments, Py_ssiz
     return PyLong_FromSize_t(absent);
 }
 
+/* stamp_rows(keys, rows, stamp) */
+static PyObject *stamp_rows(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {
+    uint32_t stamp = PyLong_AsUnsignedLong(arguments[2]);
+    if (PyErr_Occurred() || !are_arrays(arguments, 2))
+        return NULL;
+    Key *keys = DATA(arguments[0]);
+    const int64_t *rows = DATA(arguments[1]);
+    for (size_t at = 0, count = SIZE(arguments[1]); at < count; at++) {
+        if (at + ROWS_AHEAD < count)
+            prefetch_to_write(&keys[rows[at + ROWS_AHEAD]]);
+        keys[rows[at]].stamp = stamp;
+    }
+    Py_RETURN_NONE;
+}
+
 /* insert_rows(slots, keys, rows) */
 static PyObject *insert_rows(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {
     if (!are_arrays(arguments, given))
@@ -228,5 +243,6 @@ static PyObject *insert_rows(PyObject *module, PyObject *const *arguments, Py_ss
 }
 
 PyMethodDef row_functions[] = {
-    FAST(route), FAST(take_rows), FAST(sum_rows), FAST(find_rows), FAST(insert_rows), {NULL},
+    FAST(route),      FAST(take_rows),   FAST(sum_rows), FAST(find_rows),
+    FAST(stamp_rows), FAST(insert_rows), {NULL},
 };

@@ -1,6 +1,6 @@
 """A client's memory that the servers on its host map too.
 
-The client builds its sparse pushes there, and servers write pulled rows there. So those arrays are
+The client builds its large pushes there, and servers write pulled rows there. So those arrays are
 never copied between the two, and neither has to be running for the other to reach them.
 """
 

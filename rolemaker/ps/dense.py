@@ -75,10 +75,8 @@ class DenseShard(Shard):
         gradients = list(map(_VALUES, pushes)) if self._compiled_rule else [self.merged(pushes)[0]]
         arrays = [self.values, *self._state]
         if self._readers and self._release_readers():
-            if self._compiled_rule:
-                self.values = gradients[0]  # so no copy is needed
-            else:
-                self.values = self._pool.empty(self.values.shape, self.values.dtype)
+            self.values = self._pool.empty(self.values.shape, self.values.dtype)
+            if not self._compiled_rule:  # the core reads one array and writes another
                 self.values[...], arrays[0] = arrays[0], self.values
         if self._is_put_off:
             self.due = (arrays, gradients, weight, info)

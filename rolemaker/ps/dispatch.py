@@ -156,8 +156,8 @@ class Dispatcher:
             marks = ask(first, ("freeze", None)) + ask(others, ("freeze", None))
             catch_up = ("catch_up", {each: max(mark[each] for mark in marks) for each in marks[0]})
             if self.has_quorum:  # the first server may close steps as it catches up
-                (decided,) = ask(first, catch_up, ("caught_up", None))
-                ask(others, catch_up, ("caught_up", decided))
+                (closings,) = ask(first, catch_up, ("caught_up", None))
+                ask(others, catch_up, ("caught_up", closings))
             else:
                 ask(self.servers, catch_up, ("caught_up", None))
             act()

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from rolemaker.ps.tables import spec_of
 Op = tuple[str, Any]  # a kind, and its detail
 Arrays = Sequence[Array]  # all those of the op's request
 
+# For saving, and a read-only client's pulls. Servers get the clients' ops in different orders, so
+# the client freezes them all, then has each catch up with the furthest, for every client.
 _FREEZING = frozenset(("freeze", "catch_up", "caught_up", "write", "thaw"))
 # Every server gets the same sequence of ops from a client, apart from these.
 _UNCOUNTED = _FREEZING | {"items"}
@@ -49,25 +51,7 @@ class Engine:
         self._freezer: int | None = None
         self._cut: Mapping[int, int] = {}  # while saving, how many ops of each client may be done
         self._writing = 0.0
-        self._handlers: dict[str, Callable[[int, Any, Arrays], Any]] = {
-            "hello": self._hello,
-            "pull": self._pull,
-            "push": self._push,
-            "step": self._end_step,
-            "edit": self._edit,
-            "evict": self._evict,
-            "items": self._items,
-            "sync": self._sync,
-            "synced": lambda client, *_: self._clocks.get(client, self.step),
-            "progress": lambda *_: not self.open.isdisjoint(self._clocks),
-            "stats": lambda *_: self.snapshot(),
-            "close": self._close,
-            "freeze": self._freeze,
-            "catch_up": self._catch_up,
-            "caught_up": lambda *_: None,  # ``allows`` holds it until every client has caught up
-            "write": self._write,
-            "thaw": self._thaw,
-        }
+        self.closings = 0  # of steps and syncs. With a quorum, all servers must reach the first's.
 
     def allows(self, client: int, op: Op) -> bool:
         kind = op[0]
@@ -75,7 +59,8 @@ class Engine:
             return client in self._unheard or kind == "thaw"
         if self._freezer is not None and kind != "items":
             if client == self._freezer or kind == "thaw":
-                return kind != "caught_up" or self._has_caught_up(op[1])
+                is_level = self._performed == self._cut
+                return kind != "caught_up" or (is_level and self.closings >= (op[1] or 0))
             if kind in _FREEZING or self._performed[client] >= self._cut[client]:
                 return False
         if kind == "synced":
@@ -105,12 +90,58 @@ class Engine:
             else:
                 break
             self._performed[client] += kind not in _UNCOUNTED
-            done, result = done + 1, self._handlers[kind](client, detail, arrays)
+            done, result = done + 1, None
+            match kind:
+                case "push":
+                    self._push(client, detail, arrays)
+                case "step":
+                    self._end_step(client)
+                case "pull":
+                    result = self._pull(client, detail, arrays)
+                case _:
+                    result = self._perform_other(client, kind, detail, arrays)
         return done, result
 
-    def _hello(self, client: int, detail: Mapping[str, Any], _: Arrays) -> Any:
+    def _perform_other(self, client: int, kind: str, detail: Any, arrays: Arrays) -> Any:
+        match kind:
+            case "hello":
+                return self._hello(client, detail["readonly"])
+            case "edit":
+                name, *places = detail
+                return self._edit(
+                    client, name, *(at if at is None else arrays[at] for at in places)
+                )
+            case "evict":
+                name, unused_for = detail
+                return self._edit(client, name, None, None, self.shards.now - unused_for)
+            case "items":
+                return self._items(*detail)
+            case "sync":
+                self._sync(client)
+            case "synced":  # ``allows`` kept this until every worker had come
+                return self._clocks.get(client, self.step)
+            case "progress":
+                return not self.open.isdisjoint(self._clocks)
+            case "stats":
+                return self.snapshot()
+            case "close":
+                self._close(client, detail)
+            case "freeze":
+                self._freezer, self._cut = client, dict(self._performed)
+                return dict(self._cut)
+            case "catch_up":
+                self._cut = detail
+            case "caught_up":  # ``allows`` kept this until every client had
+                return self.closings
+            case "write":
+                return self._write(*detail)
+            case "thaw" if client == self._freezer:
+                self._freezer = None
+        return None
+
+    def _hello(self, client: int, is_readonly: bool) -> dict[str, Any]:
         self._unheard.remove(client)
-        if not detail["readonly"]:
+        if not is_readonly:
             self._clocks[client], self._workers[client] = self.step, WorkerStats()
             if self._options.combine == "mean":
                 self.shards.weight = 1 / min(len(self._workers), self._options.quorum or 2**63)
@@ -136,41 +167,33 @@ class Engine:
         step = None if self._staleness == 0 else self._clocks[client]
         self.shards.push(client, entries, arrays, step)
 
-    def _edit(self, client: int, entry: Any, arrays: Arrays) -> None:
-        name, *places = entry
-        self._begin_edit(client, name, *(None if at is None else arrays[at] for at in places))
-
-    def _evict(self, client: int, detail: tuple[str, int], _: Arrays) -> int:
-        name, unused_for = detail
-        return self._begin_edit(client, name, None, None, self.shards.now - unused_for)
-
-    def _begin_edit(self, client: int, *fields: Any) -> int:
+    def _edit(self, client: int, *fields: Any) -> int:
         """Made at once, it would race with the other workers' pulls in a synchronous step."""
         is_held = self._staleness == 0 and len(self._workers) > 1
         return self.shards.edit(Edit(client, self._performed[client], *fields), is_held)
 
-    def _items(self, client: int, detail: tuple[str, int], _: Arrays) -> Any:
-        shard = self.shards.by_name[detail[0]]
+    def _items(self, name: str, start: int) -> Any:
+        shard = self.shards.by_name[name]
         assert isinstance(shard, SparseShard)
-        return shard.items(detail[1])
+        return shard.items(start)
 
     # Steps
 
-    def _end_step(self, client: int, *_: object) -> None:
+    def _end_step(self, client: int) -> None:
         clock = self._clocks[client] = self._clocks[client] + 1
         self._workers[client].iterations += 1
         if self._staleness != 0 and clock > self.shards.now:
             self.shards.now = clock
         self._advance()
 
-    def _sync(self, client: int, *_: object) -> None:
+    def _sync(self, client: int) -> None:
         self._syncs[client] += 1
         is_late_reader = client not in self._clocks and self._syncs[client] <= self._sync_rounds
         if not is_late_reader:
             self._syncing.add(client)
         self._advance()
 
-    def _close(self, client: int, failure: str | None, _: Arrays) -> None:
+    def _close(self, client: int, failure: str | None) -> None:
         self.open.remove(client)
         if client == self._freezer:
             self._freezer = None
@@ -203,6 +226,7 @@ class Engine:
     ) -> None:
         """The step begins even if an optimizer raises, since a client that is alone may go on."""
         ended, self.step, self.has_changed = self.step, step, True
+        self.closings += 1
         if ends_sync:
             self._clocks = dict.fromkeys(self._clocks, step)
             self._sync_rounds += bool(self._syncing & self._clocks.keys())
@@ -212,34 +236,15 @@ class Engine:
         finally:
             self.shards.now = max(step, self.shards.now)
 
-    # Saving, and a read-only client's pulls. Servers get the clients' ops in different orders, so
-    # the client freezes them all, then has each catch up with the furthest, for every client.
-
-    def _freeze(self, client: int, *_: object) -> dict[int, int]:
-        self._freezer, self._cut = client, dict(self._performed)
-        return dict(self._cut)
-
-    def _catch_up(self, client: int, cut: Mapping[int, int], _: Arrays) -> None:
-        self._cut = cut
-
-    def _has_caught_up(self, decided: int | None) -> bool:
-        """``decided`` is for a ``QuorumEngine``."""
-        return self._performed == self._cut
-
-    def _write(self, client: int, detail: Any, _: Arrays) -> Any:
+    def _write(self, folder: str, token: str) -> Any:
         self.shards.settle()
         began, shards = time.perf_counter(), self.shards.by_name
-        folder, token = detail
         try:
             return self.step, checkpoint.write_part(Path(folder), token, self._start.server, shards)
         except OSError as error:
             return error
         finally:
             self._writing += time.perf_counter() - began
-
-    def _thaw(self, client: int, *_: object) -> None:
-        if client == self._freezer:
-            self._freezer = None
 
     # Measurements
 

@@ -65,7 +65,7 @@ class RowIndex:
         known, rows, its_stamp = self._latest
         if known() is ids:  # as when a pull follows a push
             if stamp > its_stamp:
-                self.keys()["stamp"][rows] = stamp
+                _stamp_rows(self.keys(), rows, stamp)
             return rows, 0
         rows = np.empty(ids.size, np.int64)
         absent = _find_rows(self._slots, self._keys.view(), ids, rows, stamp)
@@ -132,7 +132,7 @@ def numpy_find_rows(slots: Array, keys: Array, ids: Array, rows: Array, stamp: i
         pending, places, tags = pending[goes_on], places[goes_on] + 1, tags[goes_on]
     found = rows[rows >= 0]
     if stamp:
-        keys["stamp"][found] = stamp
+        numpy_stamp_rows(keys, found, stamp)
     return ids.size - found.size
 
 
@@ -146,5 +146,10 @@ def numpy_insert_rows(slots: Array, keys: Array, rows: Array) -> None:
         places, marks = (places[has_lost] + 1) & (slots.size - 1), marks[has_lost]
 
 
+def numpy_stamp_rows(keys: Array, rows: Array, stamp: int) -> None:
+    keys["stamp"][rows] = stamp
+
+
+_stamp_rows = core.stamp_rows if core else numpy_stamp_rows
 _find_rows = core.find_rows if core else numpy_find_rows
 _insert_rows = core.insert_rows if core else numpy_insert_rows

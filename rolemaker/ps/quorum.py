@@ -26,11 +26,10 @@ class QuorumEngine(Engine):
         super().__init__(start, options, clients)
         self.is_leader = start.server == 0
         self.decisions: deque[Decision] = deque()  # to send, or to follow
-        self._decided = self._lost = 0
+        self._lost = 0  # workers that have failed
         self._quorum = options.quorum or 0
         self._ended: set[int] = set()  # the workers that have ended the present step
         self._push_counts: Counter[int] = Counter()  # in the present step, by worker
-        self._handlers["caught_up"] = lambda *_: self._decided
 
     def jump(self, client: int, step: int) -> None:
         """Each request has its worker's step. A late worker skips to one that has begun."""
@@ -44,7 +43,7 @@ class QuorumEngine(Engine):
             self._push_counts[client] += 1
             super()._push(client, entries, arrays)
 
-    def _end_step(self, client: int, *_: object) -> None:
+    def _end_step(self, client: int) -> None:
         if self._clocks[client] == self.step:
             self._ended.add(client)
         super()._end_step(client)
@@ -52,13 +51,13 @@ class QuorumEngine(Engine):
     def _at_work(self) -> set[int]:
         return self._clocks.keys() - self._ended - self._syncing
 
-    def _close(self, client: int, failure: str | None, arrays: Arrays) -> None:
+    def _close(self, client: int, failure: str | None) -> None:
         """While enough others remain, a worker that has failed is only late for its step."""
         if failure and client in self._clocks and len(self._workers) - self._lost > self._quorum:
             self._lost, failure = self._lost + 1, None
             if client in self._at_work():
                 self._drop_pushes([client])
-        super()._close(client, failure, arrays)
+        super()._close(client, failure)
 
     def _drop_pushes(self, clients: Collection[int]) -> None:
         for client in clients:
@@ -91,9 +90,4 @@ class QuorumEngine(Engine):
         self._drop_pushes(decision.late)
         self._push_counts.clear()
         self._ended.clear()
-        self._decided += 1
         self._begin_step(decision.step, decision.ends_sync, decision.positions)
-
-    def _has_caught_up(self, decided: int | None) -> bool:
-        """A follower is told how many decisions the leader has made."""
-        return super()._has_caught_up(None) and self._decided >= (decided or 0)

@@ -1,6 +1,7 @@
 """Checking a client's arguments, dividing them among the servers, and joining what they reply."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -46,6 +47,14 @@ class Splitter(Request):
         for server, spec in self._arena_specs(array, cuts).items():
             self.arrays[server][place] = spec
         return place
+
+    def _copy_to_arena(self, place: int) -> None:
+        """It takes the place of MPI's copy, and needs neither a loan nor the server's attention."""
+        for server in itertools.compress(self.servers, self._tables.maps_arena):
+            share: Any = self.arrays[server][place]
+            copy = self._tables.pool.shareable(share.shape, share.dtype)
+            if specs := self._arena_specs(copy, [slice(0, share.size)] * len(self.servers)):
+                copy[...], self.arrays[server][place] = share, specs[server]
 
     def _arena_specs(self, array: Array, cuts: Sequence[slice]) -> dict[int, Spec]:
         """If it is in the arena: for each server that maps that, where its cut is."""
@@ -114,9 +123,13 @@ class Splitter(Request):
         is_narrowed = table.wire and call == "push"
         if ids is None:
             values = arguments.as_values(call, name, given, table.shape, table.dtype)
-            self.has_callers_memory |= not is_narrowed
-            values = self._narrowed(table, values) if is_narrowed else values
-            return table.name, self._add(values, table.cuts), None
+            if is_narrowed:
+                bits = self._narrowed(table, values)
+                return table.name, self._add_shareable(bits, table.cuts), None
+            place, self.has_callers_memory = self._add(values, table.cuts), True
+            if table.is_large:
+                self._copy_to_arena(place)
+            return table.name, place, None
         route, shape, ids_at = self._route(table, ids)
         rows = arguments.as_values(call, name, given, shape, table.dtype).reshape(-1, shape[-1])
         rows = route.summed(rows) if call == "push" else route.last(rows)

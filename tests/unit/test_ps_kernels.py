@@ -37,6 +37,7 @@ def use_numpy(monkeypatch):
     monkeypatch.setattr(wire, "core", None)
     monkeypatch.setattr(routing, "_route", routing.numpy_route)
     monkeypatch.setattr(index, "_find_rows", index.numpy_find_rows)
+    monkeypatch.setattr(index, "_stamp_rows", index.numpy_stamp_rows)
     monkeypatch.setattr(index, "_insert_rows", index.numpy_insert_rows)
 
 
