@@ -108,9 +108,8 @@ class Engine:
                 return self._hello(client, detail["readonly"])
             case "edit":
                 name, *places = detail
-                return self._edit(
-                    client, name, *(at if at is None else arrays[at] for at in places)
-                )
+                given = [None if at is None else arrays[at] for at in places]
+                return self._edit(client, name, *given)
             case "evict":
                 name, unused_for = detail
                 return self._edit(client, name, None, None, self.shards.now - unused_for)

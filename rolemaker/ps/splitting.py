@@ -1,4 +1,4 @@
-"""Checking a client's arguments, dividing them among the servers, and joining what they reply."""
+"""Checking a client's arguments, and dividing them among the servers."""
 
 import functools
 import itertools
@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from rolemaker.collectives import buffers, staging
 from rolemaker.collectives.buffers import Array
 from rolemaker.errors import ConfigError
 from rolemaker.ps import arguments, wire
-from rolemaker.ps.memory import Pool
 from rolemaker.ps.packing import IN_ARENA, Spec
-from rolemaker.ps.request import Reply, Request
-from rolemaker.ps.routing import Route, take_rows
+from rolemaker.ps.pulling import Pull, staged_for, target_of
+from rolemaker.ps.request import Request
+from rolemaker.ps.routing import Route
 from rolemaker.ps.served import Names, Pulls, Pushes, ServedTable, ServedTables
 from rolemaker.ps.shards import Entry
 
@@ -66,14 +65,8 @@ class Splitter(Request):
         dtype, row, step, specs = array.dtype.char, array.shape[1:], array.strides[0], {}
         for server, cut in enumerate(cuts):
             if self._tables.maps_arena[server]:
-                rows = cut.stop - cut.start
-                specs[server] = (
-                    dtype,
-                    (rows, *row),
-                    IN_ARENA,
-                    offset + cut.start * step,
-                    rows * step,
-                )
+                rows, start = cut.stop - cut.start, offset + cut.start * step
+                specs[server] = dtype, (rows, *row), IN_ARENA, start, rows * step
         return specs
 
     def _route(self, table: ServedTable, ids: Any) -> tuple[Route, tuple[int, ...], int]:
@@ -175,20 +168,20 @@ class Splitter(Request):
         like = (pushes.get(name) or next(iter(pushes.values())))[0] if pushes else None
         staged = None
         if any(map(arguments.needs_staging, (like, ids, out))):
-            staged = _staged(like, ids, out)
+            staged = staged_for(like, ids, out)
             out = staged.out if staged else out
-        pull = _Pull(table, len(entries), self.replies, self._tables.pool, out, staged)
+        pull = Pull(table, len(entries), self.replies, self._tables.pool, out, staged)
         if ids is None:
             entries.append((table.name, None, None))
             if out is not None:
-                pull.target = _target(out, table.shape, table.dtype)
+                pull.target = target_of(out, table.shape, table.dtype)
             if table.is_large:
                 self._add_dense_room(table, pull)
             return pull.dense
         route, shape, ids_at = self._route(table, ids)
         entries.append((table.name, None, ids_at))
         pull.target = (
-            np.empty(shape, table.dtype) if out is None else _target(out, shape, table.dtype)
+            np.empty(shape, table.dtype) if out is None else target_of(out, shape, table.dtype)
         )
         room = self._tables.pool.shareable((route.ids.size, shape[-1]), table.sent_dtype)
         self._add_room(pull, room, route.cuts)
@@ -196,7 +189,7 @@ class Splitter(Request):
             self.arena_rooms[server][pull.place] = spec
         return functools.partial(pull.sparse, route.places)
 
-    def _add_dense_room(self, table: ServedTable, pull: "_Pull") -> None:
+    def _add_dense_room(self, table: ServedTable, pull: Pull) -> None:
         """MPI writes straight to the result, if it may."""
         if table.wire:
             room = self._tables.pool.empty((table.size,), table.sent_dtype)
@@ -209,77 +202,8 @@ class Splitter(Request):
             room = self._tables.pool.empty((table.size,), table.dtype)
         self._add_room(pull, room, table.cuts)
 
-    def _add_room(self, pull: "_Pull", room: Array, cuts: Sequence[slice]) -> None:
+    def _add_room(self, pull: Pull, room: Array, cuts: Sequence[slice]) -> None:
         pull.room, pull.shares = room, [room[cut] for cut in cuts]
         if not self.rooms:
             self.rooms = {}
         self.rooms[pull.place] = pull.shares  # type: ignore[index]
-
-
-class _Pull:
-    """Makes one table's result from the replies. A small dense table needs no room."""
-
-    target: Array | None = None  # the result, or a view of ``out``
-    room: Array | None = None
-    shares: Sequence[Array] = ()  # of the room, by server
-    is_direct = False  # the room is the target
-
-    def __init__(
-        self,
-        table: ServedTable,
-        place: int,
-        replies: Mapping[int, Reply],
-        pool: Pool,
-        out: Any,
-        staged: staging.Staged | None,
-    ) -> None:
-        self.place, self._table, self._replies = place, table, replies
-        self._pool, self._out, self._staged = pool, out, staged
-
-    def _joined(self) -> Array:
-        table, replies, place, values = self._table, self._replies, self.place, self.room
-        if values is None and len(replies) == 1:
-            values = replies[0].arrays[place].copy()  # a view would keep the whole reply alive
-        elif values is None:
-            values = np.concatenate([replies[at].arrays[place] for at in range(len(replies))])
-        for server, share in enumerate(self.shares):
-            if (array := replies[server].arrays[place]) is not None and array is not share:
-                share[...] = array
-        return wire.widened(values, table.wire, table.dtype, self._pool) if table.wire else values
-
-    def dense(self) -> Any:
-        values = self._joined().reshape(self._table.shape)
-        if self.target is None:
-            return self._staged.finish(values) if self._staged else values
-        if not self.is_direct:
-            self.target[...] = values
-        return self._finished()
-
-    def sparse(self, places: Array) -> Any:
-        assert self.target is not None
-        if self.target.flags.c_contiguous:
-            take_rows(self.target, self._joined(), places)
-        else:
-            self.target[...] = self._joined()[places].reshape(self.target.shape)
-        return self._finished()
-
-    def _finished(self) -> Any:
-        result = self.target if self._out is None else self._out
-        return self._staged.finish(result) if self._staged else result
-
-
-def _staged(like: Any, ids: Any, out: Any) -> staging.Staged | None:
-    try:
-        return staging.stage("recv", staging.unsent(like) or staging.unsent(ids), out)
-    except buffers.Unusable as error:
-        raise ConfigError(f"{error}.") from None
-
-
-def _target(out: Any, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    try:
-        target = buffers.writable(out)[0]
-    except buffers.Unusable as error:
-        raise ConfigError(f"{error}.") from None
-    if target.shape != shape or target.dtype != dtype:
-        raise ConfigError(f"out is {target.dtype} {target.shape}. Pass {dtype} {shape}.")
-    return target
