@@ -165,7 +165,7 @@ def test_a_table_that_outgrows_memory_is_named_and_stays_usable(tmp_path):
     from rolemaker import ps
     client = ps.connect(rolemaker.init(), {"users": ps.Sparse(62, init=1)}, staleness=None)
     room = 400 << 20
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + room,) * 2)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + room, -1))
     try:
         for rows in range(0, 10**8, 4000):
             client.pull("users", np.arange(rows, rows + 4000))
@@ -173,7 +173,8 @@ def test_a_table_that_outgrows_memory_is_named_and_stays_usable(tmp_path):
         assert f"'users' cannot grow by 4,000 rows on server 0, where it has {rows:,}" in str(error)
         assert "evict" in str(error) and isinstance(error, MemoryError)
     assert rows * 256 > 0.85 * room, rows
-    client.remove("users", np.arange(4000))
+    resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+    assert sum(batch.sum(dtype=int) for _, batch in client.items("users")) == 62 * rows
     print(client.pull("users", np.arange(rows, rows + 4000)).sum())
     """
     assert succeeded(execute([sys.executable, write_script(tmp_path, source)])) == "248000.0\n"
