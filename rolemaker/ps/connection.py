@@ -175,13 +175,10 @@ class Remote:
             if not (request.sends or (request.in_arena and peers.is_oversubscribed)):
                 self._poll(request)
             for server in () if request.is_answered() else request.servers:
-                is_answered, rank = (
-                    functools.partial(replies.__contains__, server),
-                    self._ranks[server],
-                )
-                if not is_answered():
-                    work = work or self._work(request)
-                    peers.wait(work, is_answered, (rank,), longest_sleep=LONGEST_SLEEP)
+                if server not in replies:
+                    work, ranks = work or self._work(request), (self._ranks[server],)
+                    is_answered = functools.partial(replies.__contains__, server)
+                    peers.wait(work, is_answered, ranks, longest_sleep=LONGEST_SLEEP)
             for reply in list(replies.values()) if request.incoming else ():
                 if reply.buffers:
                     peers.await_received(work or self._work(request), reply.message)
