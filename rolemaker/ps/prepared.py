@@ -71,8 +71,8 @@ class PreparedRequest(Request):
         for server in self.servers:
             blocks.append(memoryview(self.replies[server].block))
         for table, spans in self._prepared.pulled:
-            joined = bytearray().join(map(memoryview.__getitem__, blocks, spans))
-            arrays.append(np.ndarray(table.shape, table.dtype, joined))
+            joined = b"".join(map(memoryview.__getitem__, blocks, spans))
+            arrays.append(np.ndarray(table.shape, table.dtype, joined).copy())
         kind, names, out = self._pulls
         if out is not None:
             out[...] = arrays[0]

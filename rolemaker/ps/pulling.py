@@ -38,7 +38,7 @@ class Pull:
     def _joined(self) -> Array:
         table, replies, place, values = self._table, self._replies, self.place, self.room
         if values is None and len(replies) == 1:
-            values = replies[0].arrays[place].copy()  # a view would keep the whole reply alive
+            values = replies[0].arrays[place]
         elif values is None:
             values = np.concatenate([replies[at].arrays[place] for at in range(len(replies))])
         for server, share in enumerate(self.shares):
@@ -49,6 +49,7 @@ class Pull:
     def dense(self) -> Any:
         values = self._joined().reshape(self._table.shape)
         if self.target is None:
+            values = values.copy()  # a view would keep the whole reply alive
             return self._staged.finish(values) if self._staged else values
         if not self.is_direct:
             self.target[...] = values

@@ -307,6 +307,7 @@ def test_repeated_requests_on_small_tables(path):
                     ones = {name: np.ones(tables[name].shape, "i1") for name in names}
                     for name, pulled in client.push_pull(ones, step=True).items():
                         assert_array_equal(pulled, before[name] + turn, strict=True)
+                        assert pulled.flags.owndata and pulled.flags.writeable
             assert client.ipull(["2", "1"]).wait()[0].tolist() == [6, 7]
             assert client.pull("wide", out=out) is out
             assert isinstance(caught(client.push, "2", [1, 1, 1]), rolemaker.ConfigError)
