@@ -102,3 +102,14 @@ def share_bounds(length: int, parts: int, index: int) -> tuple[int, int]:
 def as_bytes(array: Array) -> Bytes:
     """The bytes of an array in C order: its own memory where that is contiguous."""
     return array.ravel().view(np.uint8)
+
+
+def to_bfloat16_bits(values: Array) -> Array:
+    """Those of the nearest bfloat16, and of the even one in a tie."""
+    bits = values.astype(np.float32, copy=False).view(np.uint32)
+    rounded = np.where(values != values, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    return rounded.astype(np.uint16)
+
+
+def from_bfloat16_bits(bits: Array) -> Array:
+    return (bits.astype(np.uint32) << 16).view(np.float32)

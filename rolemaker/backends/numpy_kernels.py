@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rolemaker.backends.base import BFLOAT16_DTYPE, Array
+from rolemaker.backends.base import BFLOAT16_DTYPE, Array, from_bfloat16_bits, to_bfloat16_bits
 
 if TYPE_CHECKING:
     from rolemaker.backends.schedule import Span
@@ -68,11 +68,8 @@ class NumpyCombine:
 def _widened(values: Array) -> Array:
     if values.dtype is not BFLOAT16_DTYPE:
         return values
-    return (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return from_bfloat16_bits(values.view(np.uint16))
 
 
 def _narrowed(values: Array) -> Array:
-    """To the nearest bfloat16, and to the even one in a tie."""
-    bits = values.astype(np.float32).view(np.uint32)
-    rounded = np.where(values != values, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
-    return rounded.astype(np.uint16).view(BFLOAT16_DTYPE)
+    return to_bfloat16_bits(values).view(BFLOAT16_DTYPE)

@@ -17,7 +17,9 @@ from rolemaker._util import interrupts
 from rolemaker._util.digests import digest
 from rolemaker.backends.base import Array as Array
 from rolemaker.backends.base import as_bytes as as_bytes
+from rolemaker.backends.base import from_bfloat16_bits as from_bfloat16_bits
 from rolemaker.backends.base import share_bounds as share_bounds
+from rolemaker.backends.base import to_bfloat16_bits as to_bfloat16_bits
 from rolemaker.collectives import dlpack
 from rolemaker.errors import ConfigError, MismatchError
 from rolemaker.transport.wire import Bytes

@@ -96,7 +96,7 @@ class Work:
     brief: "Callable[[Work], None] | None" = None  # brings those and the deadline up to date
 
     # What the caller may choose.
-    sleeps_early = False  # where cores are shared, since the peers have much to compute
+    sleeps_early = False  # on shared cores, sleep almost at once, and leave the core to the peers
     needs_every_peer = False  # so it fails once any has left
     advice = "Each send needs a receive with the same tag, before either side leaves."
     silence_limit = math.inf  # for how long ``peers`` may leave every probe unanswered

@@ -1,7 +1,7 @@
 """A client's memory that the servers on its host map too.
 
-The client builds its large pushes there, and servers write pulled rows there. So those arrays are
-never copied between the two, and neither has to be running for the other to reach them.
+The client puts its large pushes there, and servers write pulled rows there. So MPI need not move
+those arrays, and neither side has to be running for the other to reach them.
 """
 
 import contextlib

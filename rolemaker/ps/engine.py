@@ -38,7 +38,8 @@ class Engine:
         self.computing = dict.fromkeys(clients, 0.0)  # as each has last reported it
         self.open = set(clients)
         self.failures: dict[int, str] = {}  # workers that left in mid-step, and never end it
-        self.has_changed = False  # so that an op which was not allowed may be. Its user resets it.
+        # Set when an op that had to wait may now be allowed. The server's loop clears it.
+        self.has_changed = False
         self._start, self._options = start, options
         self._staleness = math.inf if options.staleness is None else options.staleness
         self._unheard = set(clients)  # nothing happens until it is known who the workers are
@@ -51,7 +52,8 @@ class Engine:
         self._freezer: int | None = None
         self._cut: Mapping[int, int] = {}  # while saving, how many ops of each client may be done
         self._writing = 0.0
-        self.closings = 0  # of steps and syncs. With a quorum, all servers must reach the first's.
+        # How many steps and syncs have closed. In a freeze, followers must reach their leader's.
+        self.closings = 0
 
     def allows(self, client: int, op: Op) -> bool:
         kind = op[0]

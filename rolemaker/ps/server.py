@@ -78,7 +78,8 @@ class _Server:
         self._queues: dict[int, deque[Received]] = {}  # of the clients whose requests must wait
         self._arriving: dict[int, Received] = {}  # by client
         self._left: set[int] = set()
-        self._was_large = False  # the latest request: its client will take a while over the next
+        # Whether the latest request was large. The next is then too far off to poll for.
+        self._was_large = False
         self._may_warn = session.peers.rank == session.servers[0]  # once, and on one server
         self._pulled_at: dict[int, float] = {}
         self._quorum_engine = quorum = engine if isinstance(engine, QuorumEngine) else None

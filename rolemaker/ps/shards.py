@@ -169,34 +169,35 @@ class Shards:
     # Edits
 
     def edit(self, edit: Edit, is_held: bool) -> int:
-        """Returns how many rows it would evict now."""
-        shard, count = self.by_name[edit.table], 0
-        if edit.unused_since is not None:
-            assert isinstance(shard, SparseShard)
-            count = sum(map(len, shard.unused_since(edit.unused_since, self.now)))
-        elif held := shard.held.get(edit.client):  # what it pushed before is overwritten
-            held[:] = [] if edit.ids is None else [_without(push, edit.ids) for push in held]
-        if isinstance(shard, SparseShard) and edit.values is not None:
-            shard.touch(edit.ids, self.now)  # so that no eviction comes before it
-        if is_held:
-            self.edits.append(edit)
-        else:
-            self._make(edit)
-        return count
-
-    def _make(self, edit: Edit) -> None:
+        """Returns how many rows it evicts or, if it is held, would evict now."""
         shard = self.by_name[edit.table]
+        if edit.unused_since is None and (held := shard.held.get(edit.client)):
+            # What that client pushed before is overwritten.
+            held[:] = [] if edit.ids is None else [_without(push, edit.ids) for push in held]
+        if not is_held:
+            return self._make(edit)
+        self.edits.append(edit)
+        if isinstance(shard, SparseShard) and edit.unused_since is not None:
+            return sum(map(len, shard.unused_since(edit.unused_since, self.now)))
+        if isinstance(shard, SparseShard) and edit.values is not None:
+            shard.touch(edit.ids, self.now)  # so that no eviction in this step frees its rows
+        return 0
+
+    def _make(self, edit: Edit) -> int:
+        shard, evicted = self.by_name[edit.table], 0
         began = perf_counter() - shard.busy
         if isinstance(shard, DenseShard):
             shard.assign(edit.values)
         elif edit.unused_since is not None:
             for rows in shard.unused_since(edit.unused_since, self.now):
                 shard.index.free(rows)
+                evicted += rows.size
         elif edit.values is None:
             shard.remove(edit.ids)
         else:
             shard.assign(edit.ids, edit.values, self.now)
         shard.busy = perf_counter() - began
+        return evicted
 
 
 def _without(push: Push, unwanted: Array) -> Push:

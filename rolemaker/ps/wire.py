@@ -3,7 +3,7 @@
 import numpy as np
 
 from rolemaker._util.compiled import core
-from rolemaker.collectives.buffers import Array
+from rolemaker.collectives.buffers import Array, from_bfloat16_bits, to_bfloat16_bits
 from rolemaker.ps.memory import Pool
 
 KERNEL_NAMES = {"float16": "f2", "bfloat16": "h2"}
@@ -22,9 +22,7 @@ def narrowed(values: Array, wire: str, pool: Pool, into: Array | None = None) ->
         elif wire == "float16":
             bits.view(np.float16)[...] = values
         else:
-            whole = values.view(np.uint32)
-            rounded = (whole + 0x7FFF + (whole >> 16 & 1)) >> 16  # a tie goes to the even one
-            bits[...] = np.where(np.isnan(values), 0x7FC0, rounded)
+            bits[...] = to_bfloat16_bits(values)
     return bits
 
 
@@ -35,7 +33,7 @@ def widened(bits: Array, wire: str, dtype: np.dtype, pool: Pool) -> Array:
     elif wire == "float16":
         values[...] = bits.view(np.float16)
     else:
-        values.view(np.uint32)[...] = bits.astype(np.uint32) << 16
+        values[...] = from_bfloat16_bits(bits)
     return values.astype(dtype, copy=False)
 
 

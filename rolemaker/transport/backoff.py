@@ -14,7 +14,8 @@ SPIN = 30e-6  # only where every process has a core
 CHECK_AFTER = 500e-6  # shorter waits pay nothing for the checks
 CHECK_INTERVAL = 0.04
 AWAKE = 2e-3  # yielding any longer takes time from processes that compute
-# The kernel gives processes that yield a fair share of a core, and so slows down one with work.
+# In place of that, for a wait that sleeps early. A process that keeps yielding still gets its
+# full share of a core, which it takes from one that has work.
 BRIEFLY_AWAKE = 30e-6
 AWAKE_AFTER_RING = 200e-6  # MPI may need several calls to show the message that rang
 SHORT_SLEEP = 0.015  # when no bell will ring; each waking costs up to 0.2 ms
