@@ -104,11 +104,17 @@ def test_a_quorum_counts_the_same_workers_on_every_server(path, tmp_path):
         assert (small == small[0]).all()
         assert (small[0, :4].sum(), small[0, 4]) == (2 * step, 0)
 
+    def fall_behind(client):
+        while min(each.steps for each in client.server_stats()) < min(client.steps + 3, 150):
+            time.sleep(0.02)
+
     def work(job, client):
         chance, taken = np.random.default_rng(job.rank), 0
         small = client.pull("small")
         while client.steps < 150:
-            time.sleep(0.1 if job.role_rank == 3 else 0.002 * chance.random())
+            time.sleep(0.002 * chance.random())
+            if job.role_rank == 3:
+                fall_behind(client)
             change = np.zeros((3, 5), "i8")
             change[:, job.role_rank] = 1
             change[:, 4] = abs(small[:, :4].sum(1) - 2 * client.steps).sum()
@@ -139,7 +145,7 @@ def test_a_quorum_counts_the_same_workers_on_every_server(path, tmp_path):
         return None
 
     *servers, _, a, b, c, slow = run(body, 8, "server:3,evaluator:1,worker:*", env=path)
-    assert slow[0] < 75
+    assert slow[0] <= 150 / 3
     for stats, (rank, (taken, steps, counted)) in itertools.product(
         servers, enumerate([a, b, c, slow], 4)
     ):
@@ -185,25 +191,33 @@ def test_statistics_tell_a_slow_worker_from_a_slow_server():
                 rate = ps.SGD(lambda step, delay=delay: time.sleep(delay) or 1)
                 ps.serve(job, {"w": ps.Dense(2, rate), "t": ps.Sparse(4)}, staleness)
                 continue
+            may_lag, began = slow == "worker" and staleness != 0, time.monotonic()
             with ps.connect(job) as client:
                 for step in range(10):
                     time.sleep(delay)
+                    if may_lag and delay and step == 9:
+                        job.workers.barrier()  # until the other worker has seen it lag
                     client.push_pull("w", [1, 1], step=True)
                     client.pull("t", [step])
                 live = client.server_stats()
+                if may_lag and not delay:
+                    job.workers.barrier()
                 client.sync()
-                results[staleness, slow] = live, client.server_stats()
+                results[staleness, slow] = live, *client.server_stats(), time.monotonic() - began
         return results
 
-    for (staleness, slow), (live, (fast, other)) in run(body, 4, "server:2,worker:*")[2].items():
+    first_worker = run(body, 4, "server:2,worker:*")[2]
+    for (staleness, slow), (live, fast, other, elapsed) in first_worker.items():
         computing = [worker.computing for worker in fast.workers.values()]
         assert fast.tables["t"].rows + other.tables["t"].rows == 10
         if slow == "server":
             assert other.busy >= other.tables["w"].busy >= 0.4
-            assert max(fast.busy, *computing, *other.waited.values()) < other.busy / 2
+            assert fast.busy < other.busy
+            # Its delay is booked once. A loaded machine adds to both sides.
+            assert max(computing[0], other.waited[2]) + 0.4 <= elapsed
         else:
             assert computing[1] >= 0.4
-            assert max(computing[0], fast.busy, other.busy) < computing[1] / 2
+            assert max(computing[0], fast.busy, other.busy) < computing[1]
             assert live[0].workers[2].step == 10
             assert live[0].workers[3].lag == 0 if staleness == 0 else live[0].workers[3].lag >= 1
 
