@@ -63,8 +63,11 @@ class Engine:
             if client == self._freezer or kind == "thaw":
                 is_level = self._performed == self._cut
                 return kind != "caught_up" or (is_level and self.closings >= (op[1] or 0))
-            if kind in _FREEZING or self._performed[client] >= self._cut[client]:
+            # A freeze that comes before the cut was given up, since its client has sent more.
+            if self._performed[client] >= self._cut[client]:
                 return False
+            if kind in _FREEZING:
+                return kind == "freeze"
         if kind == "synced":
             return client not in self._syncing
         return kind == "thaw" or not self._is_ahead(client, kind, self.step)
@@ -127,7 +130,7 @@ class Engine:
                 return self.snapshot()
             case "close":
                 self._close(client, detail)
-            case "freeze":
+            case "freeze" if self._freezer in (None, client):
                 self._freezer, self._cut = client, dict(self._performed)
                 return dict(self._cut)
             case "catch_up":

@@ -94,7 +94,8 @@ def test_bad_arguments_change_nothing(call, message):
     assert not client.pull("w").any()
 
 
-def test_a_checkpoint_waits_for_the_cut():
+@pytest.mark.parametrize("has_given_up_a_freeze", [False, True])
+def test_a_checkpoint_waits_for_the_cut(has_given_up_a_freeze):
     options = Options(staleness=None)
     begun = start({"w": ps.Dense(1)}, options, (0, 1), lambda item: [item])
     engine = Engine(begun, options, [1, 2])
@@ -103,9 +104,11 @@ def test_a_checkpoint_waits_for_the_cut():
         engine.perform(client, [("hello", {"readonly": False})], [])
     assert engine.perform(1, [("freeze", None)], []) == (1, {1: 1, 2: 1})
     push, caught_up = ("push", [("w", 0, None)]), ("caught_up", None)
-    assert engine.perform(2, [push], one) == (0, None)
+    assert engine.perform(2, [push], one) == engine.perform(2, [("freeze", None)], []) == (0, None)
     # Another server has had one push more.
     assert engine.perform(1, [("catch_up", {1: 1, 2: 2}), caught_up], []) == (1, None)
+    if has_given_up_a_freeze:
+        assert engine.perform(2, [("freeze", None), ("thaw", None)], []) == (2, None)
     assert engine.perform(2, [push, push], one) == (1, None)
     assert engine.allows(1, caught_up)
 
