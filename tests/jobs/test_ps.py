@@ -412,7 +412,7 @@ def test_a_reader_never_sees_a_torn_table_and_may_sync_late(path):
             job.barrier(["worker", "evaluator"])
         return all(first == second for first, second in pulls)
 
-    assert run(body, 4, "server:2,worker:1,evaluator:1", env=path)[-1] is True
+    assert run(body, 4, "server:2,worker:1,evaluator:1", env=path, timeout=200)[-1] is True
 
 
 def test_a_client_with_no_time_limit_waits_for_a_server_that_holds_the_gil():

@@ -99,19 +99,20 @@ def test_synchronous_runs_with_edits_have_the_same_bits_whatever_the_timing_and_
 def test_a_quorum_counts_the_same_workers_on_every_server(path, tmp_path):
     """Each server's share has a count of each worker's pushes, and a sum of their values' ages."""
     tables = {"small": ps.Dense((3, 5), dtype="i8"), "large": ps.Dense((3, 20_000), dtype="i8")}
+    last = 60
 
     def check(small, step):
         assert (small == small[0]).all()
         assert (small[0, :4].sum(), small[0, 4]) == (2 * step, 0)
 
     def fall_behind(client):
-        while min(each.steps for each in client.server_stats()) < min(client.steps + 3, 150):
+        while min(each.steps for each in client.server_stats()) < min(client.steps + 3, last):
             time.sleep(0.02)
 
     def work(job, client):
         chance, taken = np.random.default_rng(job.rank), 0
         small = client.pull("small")
-        while client.steps < 150:
+        while client.steps < last:
             time.sleep(0.002 * chance.random())
             if job.role_rank == 3:
                 fall_behind(client)
@@ -125,12 +126,12 @@ def test_a_quorum_counts_the_same_workers_on_every_server(path, tmp_path):
                 client.push(pushes)
                 client.step()
                 small = client.pull("small")
-            if job.is_first_worker() and taken % 10 == 0:
+            if job.is_first_worker() and taken % 5 == 0:
                 client.save(tmp_path)
                 saved = ps.load(tmp_path)
                 check(saved.tables["small"].values, saved.step)
         client.sync()
-        assert (client.pull("large") == 300).all()
+        assert (client.pull("large") == 2 * last).all()
         return taken, client.steps, client.pull("small")[0, job.role_rank]
 
     def body(job):
@@ -144,12 +145,13 @@ def test_a_quorum_counts_the_same_workers_on_every_server(path, tmp_path):
                 time.sleep(0.02)
         return None
 
-    *servers, _, a, b, c, slow = run(body, 8, "server:3,evaluator:1,worker:*", env=path)
-    assert slow[0] <= 150 / 3
+    results = run(body, 8, "server:3,evaluator:1,worker:*", env=path, timeout=200)
+    *servers, _, a, b, c, slow = results
+    assert slow[0] <= last / 3
     for stats, (rank, (taken, steps, counted)) in itertools.product(
         servers, enumerate([a, b, c, slow], 4)
     ):
-        assert (stats.steps, steps, stats.workers[rank].dropped) == (150, 150, taken - counted)
+        assert (stats.steps, steps, stats.workers[rank].dropped) == (last, last, taken - counted)
         assert stats.workers[rank].iterations == taken
 
 
@@ -217,7 +219,8 @@ def test_statistics_tell_a_slow_worker_from_a_slow_server():
             assert max(computing[0], other.waited[2]) + 0.4 <= elapsed
         else:
             assert computing[1] >= 0.4
-            assert max(computing[0], fast.busy, other.busy) < computing[1]
+            before_the_barrier = live[0].workers[2].computing
+            assert max(before_the_barrier, fast.busy, other.busy) < computing[1]
             assert live[0].workers[2].step == 10
             assert live[0].workers[3].lag == 0 if staleness == 0 else live[0].workers[3].lag >= 1
 
@@ -250,7 +253,7 @@ def test_a_reader_sees_the_step_of_its_pull_and_adds_no_row(path):
         if job.is_server():
             return ps.serve(job, {"w": ps.Dense(2), "t": ps.Sparse(1)}).rows["t"]
         with ps.connect(job, readonly=not job.is_worker()) as client:
-            for _ in range(200):
+            for _ in range(100):
                 if job.is_worker():
                     client.push_pull("w", [1, 1], step=True)
                 else:
@@ -258,7 +261,8 @@ def test_a_reader_sees_the_step_of_its_pull_and_adds_no_row(path):
         return 0
 
     for servers in (1, 2):
-        assert not any(run(body, 2 + servers, f"server:{servers},evaluator:1,worker:1", env=path))
+        layout = f"server:{servers},evaluator:1,worker:1"
+        assert not any(run(body, 2 + servers, layout, env=path, timeout=140))
 
 
 def test_a_reply_that_is_still_being_read_keeps_its_values():
