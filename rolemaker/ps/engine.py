@@ -63,10 +63,11 @@ class Engine:
             if client == self._freezer or kind == "thaw":
                 is_level = self._performed == self._cut
                 return kind != "caught_up" or (is_level and self.closings >= (op[1] or 0))
-            # A freeze that comes before the cut was given up, since its client has sent more.
             if self._performed[client] >= self._cut[client]:
                 return False
             if kind in _FREEZING:
+                # This client has later ops inside the cut, so it has given up on this freeze.
+                # Let the freeze pass, to no effect, or the cut could never be reached.
                 return kind == "freeze"
         if kind == "synced":
             return client not in self._syncing
