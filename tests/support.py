@@ -47,6 +47,13 @@ def _xfail_if_only_open_mpi_is_left(crew):
         pytest.xfail("Open MPI's mpirun did not exit, though every rank has ended")
 
 
+def _without_launcher_noise(outcome):
+    """Open MPI's mpirun and its ssh child both set the child's process group. If the child has
+    already called exec, the parent's call fails harmlessly, and mpirun prints a warning."""
+    noise = r"(?m)^\[\S+\] plm:ssh: Warning: setpgid\(\d+,\d+\) failed in parent .*\n"
+    return outcome._replace(stderr=re.sub(noise, "", outcome.stderr))
+
+
 def execute_all(commands, timeout=60):
     """Run (command, variables) pairs side by side. Each must end by itself and leave no process."""
     with ProcessSet() as crew:
@@ -59,7 +66,7 @@ def execute_all(commands, timeout=60):
             _xfail_if_only_open_mpi_is_left(crew)
     assert all(outcome.status is not None for outcome in outcomes), f"hung: {outcomes}"
     assert crew.leftovers == 0
-    return outcomes
+    return list(map(_without_launcher_noise, outcomes))
 
 
 def execute(command, env=None, timeout=60):
