@@ -22,7 +22,7 @@ enum { Messenger, Streams, Outbound, Inbound, Message, CLASSES };
 #define FOR_EACH_SLOT(DO)                                                                          \
     DO(Messenger, lock) DO(Messenger, bells) DO(Messenger, activity) DO(Messenger, polls)          \
     DO(Messenger, _in_progress) DO(Messenger, _streams) DO(Messenger, _queues)                     \
-    DO(Messenger, _unreachable) DO(Messenger, _is_closed)                                          \
+    DO(Messenger, _unreachable) DO(Messenger, _is_closed) DO(Messenger, _faults)                   \
     DO(Streams, outbound) DO(Streams, inbound) DO(Streams, _most_at_once)                          \
     DO(Outbound, isend) DO(Outbound, requests) DO(Outbound, count)                                 \
     DO(Inbound, irecv) DO(Inbound, source) DO(Inbound, buffer) DO(Inbound, request)                \
@@ -122,7 +122,7 @@ static int send_packet(PyObject *stream, PyObject *dest, PyObject *packet, int p
     int outcome = FAILED;
     if (increment(&SLOT(stream, Outbound, count)))
         outcome = PyList_GET_SIZE(earlier) ? NO : completes(request, polls);
-    if (outcome == NO && PyList_Append(earlier, request) < 0)
+    if (outcome != YES && PyList_Append(earlier, request) < 0)
         outcome = FAILED;
     Py_DECREF(request);
     return outcome;
@@ -243,17 +243,34 @@ static int poll_under_lock(PyObject *self, PyObject *const *arguments, Py_ssize_
 
 typedef int Step(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
 
-static int under_lock(Step *step, PyObject *const *arguments, Py_ssize_t count) {
-    if (count < 1 || !Py_IS_TYPE(arguments[0], classes[Messenger]))
+/* Hands an error that is one of the wire's faults to a method, and gives that method's answer. */
+static int recover(PyObject *self, PyObject *method, PyObject *peer) {
+    if (!PyErr_ExceptionMatches(SLOT(self, Messenger, _faults)))
+        return FAILED;
+    PyObject *kind, *error, *trace;
+    PyErr_Fetch(&kind, &error, &trace);
+    PyErr_NormalizeException(&kind, &error, &trace);
+    int outcome = truth(PyObject_CallMethodObjArgs(self, method, peer, error, NULL));
+    Py_XDECREF(kind), Py_XDECREF(error), Py_XDECREF(trace);
+    return outcome;
+}
+
+/* The argument at peer_at is the process at the other end. */
+static int under_lock(Step *step, PyObject *on_fault, int peer_at, PyObject *const *arguments,
+                      Py_ssize_t count) {
+    if (count <= peer_at || !Py_IS_TYPE(arguments[0], classes[Messenger]))
         return UNUSUAL;
     PyObject *self = arguments[0], *lock = SLOT(self, Messenger, lock);
     if (truth(PyObject_CallMethodNoArgs(lock, STR(acquire))) == FAILED)
         return FAILED;
-    return release(lock, step(self, arguments + 1, count - 1));
+    int outcome = step(self, arguments + 1, count - 1);
+    if (outcome == FAILED)
+        outcome = recover(self, on_fault, arguments[peer_at]);
+    return release(lock, outcome);
 }
 
 static PyObject *post(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    int outcome = under_lock(post_under_lock, arguments, count);
+    int outcome = under_lock(post_under_lock, STR(_post_failed), 1, arguments, count);
     if (outcome == UNUSUAL)
         return PyObject_VectorcallMethod(STR(_post), arguments, count, NULL);
     if (outcome == FAILED)
@@ -269,7 +286,7 @@ static PyObject *post(PyObject *module, PyObject *const *arguments, Py_ssize_t c
 }
 
 static PyObject *poll_for(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    int outcome = under_lock(poll_under_lock, arguments, count);
+    int outcome = under_lock(poll_under_lock, STR(_poll_failed), 2, arguments, count);
     if (outcome == UNUSUAL)
         return PyObject_VectorcallMethod(STR(_poll), arguments, count, NULL);
     return outcome == FAILED ? NULL : PyBool_FromLong(outcome);

@@ -21,6 +21,7 @@ MPIRUN = "ROLEMAKER_MPIRUN"
 ADDRESS = "ROLEMAKER_ADDRESS"
 BIND = "ROLEMAKER_BIND"
 INTERFACE = "ROLEMAKER_INTERFACE"
+ON_FAILURE = "ROLEMAKER_ON_FAILURE"
 COORDINATOR = "ROLEMAKER_COORDINATOR"  # from ``rolemaker launch`` to its children
 JOB_ID = ("ROLEMAKER_JOB_ID", "SYS_JOB_ID")
 
@@ -83,6 +84,7 @@ class Settings(NamedTuple):
     transport: str
     rendezvous: str | None
     is_timeout_chosen: bool  # even if as infinite
+    continues: bool  # past another process's failure
 
     @classmethod
     def read(
@@ -92,6 +94,7 @@ class Settings(NamedTuple):
         transport: str | None = None,
         warn_after: float | None = None,
         rendezvous: str | None = None,
+        on_failure: str | None = None,
     ) -> "Settings":
         if transport in (None, "auto"):
             transport = (variable("ROLEMAKER_TRANSPORT") or "auto").lower()
@@ -110,7 +113,20 @@ class Settings(NamedTuple):
             transport=transport,
             rendezvous=rendezvous or variable(RENDEZVOUS),
             is_timeout_chosen=timeout is not None or bool(variable("ROLEMAKER_TIMEOUT")),
+            continues=continues(on_failure),
         )
+
+
+def continues(on_failure: str | None, env: Mapping[str, str] = os.environ) -> bool:
+    """Whether the choice, or else its variable, is to go on after a failure."""
+    if on_failure is None:
+        on_failure = (variable(ON_FAILURE, env) or "abort").lower()
+    if on_failure not in ("abort", "continue"):
+        raise ConfigError(
+            f"on_failure (or --on-failure, or {ON_FAILURE}) is {on_failure!r}. "
+            "Use 'abort' or 'continue'."
+        )
+    return on_failure == "continue"
 
 
 def time_limit(name: str, given: float | None, default: float) -> float:

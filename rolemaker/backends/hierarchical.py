@@ -9,7 +9,7 @@ import itertools
 import marshal
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,9 +33,6 @@ from rolemaker.backends.segment import Segment
 from rolemaker.backends.shm_reductions import Reducer
 from rolemaker.transport.wire import Bytes
 
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
-
 _BLOCKS = 3
 SPARE_BYTES = _BLOCKS * tuning.BLOCK_BYTES + (1 << 20)  # and room for the records of a check-in
 
@@ -55,9 +52,9 @@ class HierarchicalBackend:
         hosts: Sequence[Sequence[int]],
         segment: Segment,
         direct: MpiBackend,
-        leaders_comm: "Intracomm | None",
+        bulk: Nonblocking | None,
     ) -> None:
-        """``hosts`` lists ranks in the group. The first on each leads, and has ``leaders_comm``."""
+        """``hosts`` lists ranks in the group. The first on each leads, and has ``bulk``."""
         self.record_bytes = segment.slot_bytes
         # Each of these bytes crosses the network once anyway, so a leader would only add copies.
         self.all_to_all = direct.all_to_all
@@ -73,8 +70,8 @@ class HierarchicalBackend:
         )
         self._records = records.data
         leaders = [member.group.members[host[0]] for host in hosts]
-        self._arrival = Arrival(member, leaders) if leaders_comm else None
-        self._leaders = Nonblocking(member, leaders, leaders_comm) if leaders_comm else None
+        self._arrival = Arrival(member, leaders) if bulk else None
+        self._leaders = bulk
 
     def close(self) -> None:
         self._direct.close()

@@ -5,7 +5,9 @@ that alive, and drives them from every wait.
 """
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,19 +22,18 @@ if TYPE_CHECKING:
 MOST_COUNTED = 2**31 - 1  # bytes that an MPI without large counts can address in one buffer
 _NO_BYTES = bytearray(2)
 
+Call = Callable[[], Any]  # starts a request
+make = operator.methodcaller("__call__")  # in C, so that no interrupt comes between; see interrupts
+
 
 class Step(Transfer):
-    """One MPI call, described but not yet made."""
+    """MPI calls that are described, but not yet made."""
 
     def __init__(
-        self,
-        call: Callable[..., Any],
-        arguments: tuple[object, ...],
-        buffers: Sequence[object],
-        datatypes: "Sequence[Datatype]" = (),
+        self, calls: Sequence[Call], buffers: Sequence[object], datatypes: "Sequence[Datatype]" = ()
     ) -> None:
         super().__init__(buffers)
-        self.call, self.arguments, self.datatypes = call, arguments, list(datatypes)
+        self.calls, self.datatypes = calls, list(datatypes)
 
 
 class Incomplete(NamedTuple):
@@ -62,23 +63,27 @@ class Nonblocking:
 
     def any_of(self, flag: Bytes) -> Step:
         mpi = self._mpi
-        return Step(self._comm.Iallreduce, (mpi.IN_PLACE, flag, mpi.MAX), [flag])
+        return Step([partial(self._comm.Iallreduce, mpi.IN_PLACE, flag, mpi.MAX)], [flag])
 
     def broadcast(self, data: Bytes, root: int) -> Step:
-        return Step(self._comm.Ibcast, (data, root), [data])
+        return Step([partial(self._comm.Ibcast, data, root)], [data])
 
     def all_gather(self, whole: Bytes, lengths: Sequence[int]) -> Step:
         """In place: each member's bytes lie in ``whole``, one after another."""
         senders = [member for member, length in enumerate(lengths) if length]
         if len(senders) == 1:
             return self.broadcast(whole, senders[0])
-        return Step(self._comm.Iallgatherv, (self._mpi.IN_PLACE, [whole, list(lengths)]), [whole])
+        return self._all_gather(whole, lengths)
+
+    def _all_gather(self, whole: Bytes, lengths: Sequence[int]) -> Step:
+        call = partial(self._comm.Iallgatherv, self._mpi.IN_PLACE, [whole, list(lengths)])
+        return Step([call], [whole])
 
     def all_to_all(self, sends: Mapping[int, Bytes], rooms: Mapping[int, Bytes]) -> Step:
         """By member. The buffers may lie anywhere, so none has to be packed first."""
         made: list[Datatype] = []
         arguments = self._describe(sends, 0, made), self._describe(rooms, 1, made)
-        return Step(self._comm.Ialltoallw, arguments, [sends, rooms], made)
+        return Step([partial(self._comm.Ialltoallw, *arguments)], [sends, rooms], made)
 
     def _describe(
         self, buffers: Mapping[int, Bytes], side: int, made: "list[Datatype]"
@@ -100,9 +105,9 @@ class Nonblocking:
     # Making them
 
     def start(self, step: Step) -> Step:
-        """Make the step's MPI call, unless it has been made."""
-        requests = itertools.starmap(step.call, [step.arguments])
-        self._messenger.start_requests(step, requests, step.buffers)
+        """Make the step's MPI calls, unless they have been made."""
+        step.peers = self._member.group.members
+        self._messenger.start_requests(step, map(make, step.calls), step.buffers)
         return step
 
     def wait(self, step: Step) -> None:

@@ -106,12 +106,13 @@ class Segment:
         Those who have read them must not finish, and any who is writing to them must stop first.
         A writer sets its mark and then confirms, so at least one of the two sees the other.
         """
-        words, work = self.words, self._member.work()
+        words, work, dead = self.words, self._member.work(), self.messenger.dead
         words[_GIVEN_UP], words[self.lines[self.index] + IS_WRITING] = work.number, 0
         _fence()
 
         def is_quiet() -> bool:
-            return not any(words[line + IS_WRITING] for line in self.lines)
+            lines = zip(self._ranks, self.lines, strict=True)
+            return not any(words[at + IS_WRITING] and rank not in dead for rank, at in lines)
 
         if not is_quiet():
             self._member.context.see_through(work, is_quiet, tuning.BLOCK_BYTES * self.count)

@@ -10,6 +10,8 @@ from rolemaker.backends import hierarchical, shm, tuning
 from rolemaker.backends.arrival import Arrival
 from rolemaker.backends.base import Backend, Member
 from rolemaker.backends.mpi import MpiBackend
+from rolemaker.backends.nonblocking import Nonblocking
+from rolemaker.backends.pairwise import Pairwise
 from rolemaker.backends.segment import Segment, segment_bytes
 from rolemaker.errors import ConfigError
 from rolemaker.runtime.context import Context
@@ -61,21 +63,33 @@ def open_backend(member: Member) -> Backend:
     segment = None if memory is None else Segment(member, memory, local, slot_bytes, block)
     if segment and len(hosts) == 1:
         return shm.ShmBackend(segment)
-    comm = new_comm(member, members, "bulk")
-    assert comm
-    direct = MpiBackend(member, comm)
+    among_all = _open_bulk(member, members, "bulk", all_gather)
+    assert among_all
+    direct = MpiBackend(member, among_all)
     if segment is None:
         return direct
     leaders = [members[host[0]] for host in hosts]
-    leaders_comm, refusal = None, None
+    bulk, refusal = None, None
     try:
-        leaders_comm = new_comm(member, leaders, "leaders") if is_leader else None
+        bulk = _open_bulk(member, leaders, "leaders", all_gather)
     except ConfigError as error:
         refusal = error
     if refusal := next(filter(None, all_gather(refusal)), None):
         direct.close()
         raise refusal
-    return hierarchical.HierarchicalBackend(member, hosts, segment, direct, leaders_comm)
+    return hierarchical.HierarchicalBackend(member, hosts, segment, direct, bulk)
+
+
+def _open_bulk(
+    member: Member, ranks: Sequence[int], purpose: str, all_gather: Callable[[Any], list[Any]]
+) -> Nonblocking | None:
+    """What moves large payloads among ``ranks``. The group's other members get None."""
+    context = member.context
+    if context.continues:
+        serials = dict(zip(member.group.members, all_gather(next(context.bulk_tags)), strict=True))
+        return Pairwise(member, ranks, serials) if context.rank in ranks else None
+    comm = new_comm(member, ranks, purpose) if context.rank in ranks else None
+    return Nonblocking(member, ranks, comm) if comm else None
 
 
 def as_shm(backend: Backend) -> shm.ShmBackend | None:

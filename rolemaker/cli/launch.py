@@ -52,6 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option(group, "local-addr", "this node's address, as the others reach it", metavar="HOST")
     option(group, "standalone", "one node, ignoring the rendezvous options", **flag)
     group = parser.add_argument_group("failures and output")
+    choices = "abort the job (the default), or continue without the process"
+    option(group, "on-failure", choices, metavar="abort|continue")
     option(group, "max-restarts", "restart so often after a failure (0)", **count)
     option(group, "grace", "between SIGTERM and SIGKILL (10)", type=float, metavar="SECONDS")
     option(group, "log-dir", "also write workerlog.<rank> files here", metavar="FOLDER")

@@ -27,7 +27,6 @@ from rolemaker.collectives.signatures import (
 )
 from rolemaker.errors import ConfigError, MismatchError, PeerError, RoleMakerError, StallError
 from rolemaker.health import frames, reports
-from rolemaker.health.membership import FAILURE_GRACE
 from rolemaker.health.work import GroupState, Work
 from rolemaker.mpi import lifecycle
 from rolemaker.runtime import finalize
@@ -218,7 +217,7 @@ class Communicator:
             context.membership.revoke(group, group.entered, copy.copy(cause), 0.0)
         else:
             error = reports.interrupted(context.roster, self.work(), context.rank, cause)
-            context.membership.revoke(group, group.entered, error, FAILURE_GRACE)
+            context.membership.revoke(group, group.entered, error, context.membership.grace)
 
     def refuse_as_busy(self, name: str) -> NoReturn:
         if frames.is_reentered(sys._getframe()):
@@ -235,11 +234,15 @@ class Communicator:
 
     # Opening and closing
 
+    def check_open(self, call: str) -> None:
+        if self.context.refusal or self.group.is_closed:
+            reason = self.context.refusal or "the group is closed. Make the call before close()"
+            raise RoleMakerError(f"{self.group.name}.{call} is refused: {reason}.")
+
     def check_usable(self, call: str, needs_everyone: bool = True) -> None:
-        group, refusal = self.group, self.context.refusal
-        if refusal or group.is_closed:
-            reason = refusal or "the group is closed. Make the call before close()"
-            raise RoleMakerError(f"{group.name}.{call} is refused: {reason}.")
+        group = self.group
+        if self.context.refusal or group.is_closed:  # tested here too, to save messages a call
+            self.check_open(call)
         revocation = group.revocation
         if revocation and (needs_everyone or isinstance(revocation.error, StallError)):
             backoff.sleep_until(revocation.takes_effect)
@@ -265,7 +268,8 @@ class Communicator:
     def _set_up(self) -> None:
         backend = selection.open_backend(self._member)
         try:
-            self.make_users_comm()
+            if not self.context.continues:  # MPI would hang if a member died meanwhile
+                self.make_users_comm()
         except ConfigError:
             backend.close()
             raise
@@ -290,10 +294,16 @@ class Communicator:
         if self._users_comm is None:
             self._users_comm = selection.new_comm(self._member, self.group.members, "")
 
+    def _make_users_comm_together(self) -> None:
+        self.gather_objects(signature("comm"), None)
+        self.make_users_comm()
+
     def users_comm(self) -> "Intracomm":
         self.check_usable("comm", needs_everyone=False)
         if self._users_comm is None:
             self.open("comm", None)
+        if self._users_comm is None and self.context.continues:
+            self.call("comm", None, lambda *_: (self._make_users_comm_together, ()))
         if self._users_comm is None:
             self._users_comm = finalize.lone_comm(self.context.settings)
         self.context.drives_users_mpi = True
@@ -303,6 +313,7 @@ class Communicator:
         """Tell the other members that this one is done with the group."""
         self.runner.stop()
         if not self.context.refusal:
+            self.context.agreement.pass_on(self.group)
             self.context.messenger.close_group(self.group.id)
             self.context.membership.leave(self.group, "closed the group")
 

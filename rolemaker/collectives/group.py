@@ -22,6 +22,7 @@ from rolemaker.collectives import (
     scan,
     scatter,
     shard,
+    shrink,
     split,
     staging,
 )
@@ -126,6 +127,7 @@ class Group(NonblockingCalls):
         """An mpi4py communicator for the user's own calls, valid until the group closes.
 
         On a group of several roles that has made no collective yet, all members must read it.
+        With ``on_failure="continue"`` they must on any group but world, node and one role's.
         """
         return self._join("comm").users_comm()
 
@@ -405,17 +407,32 @@ class Group(NonblockingCalls):
         ranks = comm.call("split", timeout, split.bind, color, key)
         if not ranks:
             return None
-        group = Group(
+        group = self._subgroup(
             name or f"{self._name}[{color!r}]",
-            f"{self._key}/{comm.group.entered}.{ranks[0]}",
+            f"{comm.group.entered}.{ranks[0]}",
             [self._members[rank] for rank in ranks],
-            self._plan,
-            self._world_rank,
-            self._connect,
         )
-        self._splits = [*filter(Group._is_needed, self._splits), group]
         time_left = started + comm.context.time_limit(timeout) - time.monotonic()
         group._join("split").open("split", max(0.0, time_left))
+        return group
+
+    def shrink(self, timeout: float | None = None) -> "Group":
+        """A new group of the members that have not left or been lost, in the same order.
+
+        Each of them must call this, and all get the same group, even if more are lost meanwhile.
+        It may hold one that was lost just now; its first call then raises ``PeerError``.
+        """
+        comm = self._join("shrink")
+        members = shrink.survivors(comm, timeout)
+        group = self._subgroup(self._name, f"s{comm.group.shrinks}", members)
+        group._join("shrink")
+        comm.group.shrinks += 1  # last, so that after an interrupt the same call gives this again
+        return group
+
+    def _subgroup(self, name: str, suffix: str, members: Sequence[int]) -> "Group":
+        key = f"{self._key}/{suffix}"
+        group = Group(name, key, members, self._plan, self._world_rank, self._connect)
+        self._splits = [*filter(Group._is_needed, self._splits), group]
         return group
 
     def shard(self, items: Any, remainder: Literal["spread", "drop", "pad"] = "spread") -> Any:

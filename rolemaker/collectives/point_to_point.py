@@ -30,7 +30,7 @@ class PointToPoint:
         self.wait, self.time_limit = context.wait, context.time_limit
         self.wake_monitor, self.flushes_soon = context.wake_monitor, context.flushes_soon
         self.take_soon, self.message_polls = context.take_soon, context.message_polls
-        self.is_oversubscribed = context.is_oversubscribed
+        self.is_oversubscribed, self.continues = context.is_oversubscribed, context.continues
         self.heard_from = context.membership.note_message_from
         self._comm, self._context, self._group = comm, context, comm.group
 
@@ -101,7 +101,7 @@ class PointToPoint:
     def raise_if_left(self, work: Callable[[], Work], peer: int) -> None:
         if departure := self.departures().get(peer):
             backoff.sleep_until(departure.takes_effect)
-            raise reports.departed(self.roster, work(), {peer: departure})
+            raise reports.departed(self.roster, work(), {peer: departure}, self.continues)
 
     def await_sent(self, work: Work, message: Outgoing) -> None:
         """Wait until the receiver has asked for the payload, and then drive it across."""
@@ -122,10 +122,13 @@ class PointToPoint:
         """With an exception on its way out: end the loan of the caller's arrays."""
         interrupts.shielded(lambda: list(map(self.messenger.give_back, messages)))
 
-    @staticmethod
-    def may_lend(work: Work) -> bool:
-        """Whether MPI may write straight to the caller's array. A deadline could not stop it."""
-        return work.timeout == math.inf
+    def may_lend(self, work: Work, source: int) -> bool:
+        """Whether MPI may write straight to the caller's array, which nothing can then stop.
+
+        Data from a process that was lost can still come over the network, long after.
+        """
+        is_near = source in self.messenger.bells and self._context.allows_threads
+        return work.timeout == math.inf and (is_near or not self.continues)
 
 
 def check_tag(tag: object) -> None:

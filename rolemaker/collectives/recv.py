@@ -194,8 +194,8 @@ class Receiver:
     ) -> object:
         assert message.payload
         if not message.payload.is_started:  # else an earlier call began it
-            room = target
-            if room is None or not (room.flags.c_contiguous and self._peers.may_lend(work)):
+            room, may_lend = target, self._peers.may_lend(work, message.source)
+            if room is None or not (room.flags.c_contiguous and may_lend):
                 room = buffers.allocate(spec)
             message.result = room
             self._messenger.receive_into(message, [as_bytes(room)])
@@ -208,7 +208,8 @@ class Receiver:
         """A value that is in ``out`` must be copied, since the caller may change that now."""
         payload = taken[0].payload if taken else None
         if payload and payload.is_started and target is not None and taken[0].result is target:
-            self._peers.see_through(work, lambda: payload.is_done, target.nbytes)
+            is_lost = functools.partial(self._messenger.is_lost, taken[0])
+            self._peers.see_through(work, lambda: payload.is_done or is_lost(), target.nbytes)
             if payload.is_done:
                 (taken[0].result,) = map(np.copy, (target,))  # in one step; see ``interrupts``
         sources = [message.source for message in taken]

@@ -34,7 +34,8 @@ class SendRequest(Request[None]):
         """Whether the message is out of this process's hands. Never waits."""
         self._peers.messenger.progress()
         has_left = self._dest in self._peers.departures()  # first, since its receipt came before
-        if has_left and self._message and not self._message.is_taken:
+        is_cut_short = self._dest in self._peers.messenger.dead and not self._is_out()
+        if has_left and self._message and (is_cut_short or not self._message.is_taken):
             self._peers.raise_if_left(lambda: self._peers.work("send", 0), self._dest)
         return self._is_out()
 

@@ -6,7 +6,7 @@ so it hears from them directly, after all that they sent before.
 
 import enum
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from rolemaker.errors import RoleMakerError, StallError
@@ -37,6 +37,7 @@ class _Revoked(NamedTuple):
     number: int
     error: RoleMakerError
     grace: float
+    failed: dict[int, str]  # so that whoever raises the error also knows of the losses behind it
 
 
 class _Left(NamedTuple):
@@ -56,8 +57,14 @@ class _Failed(NamedTuple):
 class Membership:
     """One process's knowledge of the others. The messenger's lock guards all of it."""
 
-    def __init__(self, messenger: Messenger, may_exit_early: bool = False) -> None:
+    def __init__(
+        self, messenger: Messenger, may_exit_early: bool = False, continues: bool = False
+    ) -> None:
+        """If the job ``continues`` past a failure, no wait holds back for the job's end."""
         self.rank, self.size = messenger.rank, messenger.size
+        self.continues, self.grace = continues, 0.0 if continues else FAILURE_GRACE
+        self.failed: dict[int, str] = {}  # with the cause. Some are known only from other peers.
+        self.on_departure: Callable[[], None] | None = None
         self.groups: dict[str, GroupState] = {}
         self.departures: dict[int, Departure] = {}  # from the job
         self.absentees: set[int] = set()  # were missing from a collective that timed out
@@ -117,7 +124,7 @@ class Membership:
     def _welcome_follower(self, source: int, group: GroupState) -> None:
         group.followers.add(source)
         if revocation := group.revocation:
-            self._topic.tell([source], _Revoked(group.key, *revocation[:2], 0.0))
+            self._topic.tell([source], _Revoked(group.key, *revocation[:2], 0.0, self.failed))
         if farewell := self._farewells.get(None):
             self._topic.tell([source], farewell)
 
@@ -127,20 +134,21 @@ class Membership:
     def has_left(self) -> bool:
         return None in self._farewells
 
-    def leave(self, group: GroupState | None, how: str) -> None:
+    def leave(self, group: GroupState | None, how: str, failure: str = "") -> None:
         """Announce that this process is done with one group, or with all.
 
-        A failure that is passing through replaces ``how``.
+        A ``failure``, or else one that is passing through, replaces ``how``.
         """
-        failure = passing_failure()
-        grace = FAILURE_GRACE if failure else 0.0
+        failure = failure or passing_failure()
+        grace = self.grace if failure else 0.0
         with self._messenger.lock:
             if self.has_left:
                 return
             groups = [group] if group else list(self.groups.values())
             finished = {each.key: each.finished for each in groups}
+            now = time.monotonic()
             revoked = [
-                _Revoked(each.key, *its[:2], max(grace, its.takes_effect - time.monotonic()))
+                _Revoked(each.key, *its[:2], max(grace, its.takes_effect - now), self.failed)
                 for each in groups
                 if (its := each.revocation)
             ]
@@ -168,8 +176,8 @@ class Membership:
         takes_effect = time.monotonic() + news.grace
         departure = Departure(news.finished, news.how, news.is_failure, takes_effect)
         if news.key is None:
-            self.departures.setdefault(source, departure)
             self._states.setdefault(source, PeerState.LEFT)
+            self._note_gone(source, departure)
             return
         group = self.group(news.key)
         group.departures.setdefault(source, departure)
@@ -178,16 +186,23 @@ class Membership:
             self._farewells.pop(news.key, None)
             del self.groups[news.key]
 
+    def _note_gone(self, rank: int, departure: Departure) -> None:
+        first = self.departures.get(rank, departure)
+        if first.is_failure:
+            self.failed = {rank: first.how} | self.failed
+        self.departures[rank] = first
+        if self.on_departure:
+            self.on_departure()
+
     def note_finalized(self, rank: int) -> None:
         self._states[rank] = PeerState.FINALIZED
 
     def note_death(self, rank: int, how: str) -> None:
         """Its status is not known here, so it counts as failed. A launcher has time to say more."""
         with self._messenger.lock:
-            departure = Departure({}, how, True, time.monotonic() + FAILURE_GRACE)
-            self.departures.setdefault(rank, departure)
             self._states[rank] = PeerState.DEAD
             self._messenger.abandon(rank)
+            self._note_gone(rank, Departure({}, how, True, time.monotonic() + self.grace))
 
     def left(self, group: GroupState) -> dict[int, Departure]:
         """Those who are known to have left the job or closed this group."""
@@ -217,10 +232,11 @@ class Membership:
     def revoke(self, group: GroupState, number: int, error: RoleMakerError, grace: float) -> None:
         """Give up a collective for every member, unless another has done so."""
         with self._messenger.lock:
-            self._note_revocation(_Revoked(group.key, number, error, grace), is_ours=True)
+            news = _Revoked(group.key, number, error, grace, self.failed)
+            self._note_revocation(news, is_ours=True)
 
     def _note_revocation(self, news: _Revoked, is_ours: bool) -> None:
-        group = self.group(news.key)
+        group, self.failed = self.group(news.key), news.failed | self.failed
         if isinstance(news.error, StallError):
             self.absentees.update(news.error.missing)
         if group.revocation and group.revocation.number <= news.number:

@@ -64,9 +64,23 @@ def silent(roster: Roster, work: Work, ranks: Collection[int]) -> StallError:
     )
 
 
-def departed(roster: Roster, work: Work, departures: Mapping[int, Departure]) -> PeerError:
+def broken_link(roster: Roster, work: Work, peers: Collection[int], error: str) -> StallError:
+    return StallError(
+        f"{work.label} cannot finish: MPI failed in a transfer with {roster.name(*peers)}, though "
+        f"no process has died ({error.splitlines()[0]}). Check the network, and restart the job.",
+        peers,
+    )
+
+
+def departed(
+    roster: Roster, work: Work, departures: Mapping[int, Departure], continues: bool
+) -> PeerError:
     facts = {rank: departure.how for rank, departure in departures.items()}
     fix = "Every member must make this call before it leaves." if work.number else work.advice
+    if continues and any(departure.is_failure for departure in departures.values()):
+        fix = "To go on without it, catch PeerError" + (
+            ", and use the group that shrink() returns." if work.number else "."
+        )
     return PeerError(f"{_call(work)} cannot finish:\n{roster.table(facts)}\n{fix}", departures)
 
 
@@ -75,7 +89,7 @@ def interrupted(roster: Roster, work: Work, rank: int, cause: BaseException) -> 
         "closed the group with this call pending. Let it wait for its requests first."
         if work.group.is_closed
         else f"was interrupted in it by {type(cause).__name__}. This group cannot be used again; "
-        "go on with another group."
+        "go on with another group, such as the one that shrink() returns."
     )
     return PeerError(f"{_call(work)} cannot finish: {roster.name(rank)} {why}", [rank])
 

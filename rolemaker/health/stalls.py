@@ -15,14 +15,21 @@ from rolemaker.transport.messenger import Messenger
 
 ROLL_CALL_PATIENCE = 0.6  # a StallError is due within a second of the deadline
 ROLL_CALL_TURNS = 0.3  # in a large group, over which members with one deadline spread out
+FAULT_PATIENCE = 5.0  # beyond the host timeout, for the news of a death that explains an MPI error
 
 
 class StallDetector:
     """Checks the waits of one process for deadlines, departures, silence and deadlock."""
 
     def __init__(
-        self, messenger: Messenger, membership: Membership, roster: Roster, warn_after: float
+        self,
+        messenger: Messenger,
+        membership: Membership,
+        roster: Roster,
+        warn_after: float,
+        host_timeout: float = math.inf,
     ) -> None:
+        self._fault_patience = host_timeout + FAULT_PATIENCE
         self.prober = Prober(messenger, membership)
         self.surveyor = survey.Surveyor(messenger, self.prober, roster, warn_after)
         self._messenger, self._membership, self._roster = messenger, membership, roster
@@ -44,13 +51,15 @@ class StallDetector:
                 return
             if work.verdict:
                 raise work.verdict
+            if self._messenger.broken:
+                self._check_faults(work, now)
             membership.follow(group, work.peers)
             if (revocation := group.revocation) and revocation.number <= work.number:
                 if now >= revocation.takes_effect:
                     raise copy.copy(revocation.error)
             elif departures := membership.ruinous_departures(work):
                 if now >= max(departure.takes_effect for departure in departures.values()):
-                    raise reports.departed(self._roster, work, departures)
+                    raise reports.departed(self._roster, work, departures, membership.continues)
             elif now < work.started + work.timeout:
                 if work.is_awaited:
                     self.surveyor.advance(work)
@@ -62,6 +71,15 @@ class StallDetector:
                 senders = set(work.peers) - membership.left(group).keys() - {membership.rank}
                 membership.overdue.update(senders)
                 raise reports.message_timed_out(self._roster, work, senders or work.peers)
+
+    def _check_faults(self, work: Work, now: float) -> None:
+        """A transfer that failed with no death behind it would leave its wait hanging."""
+        for peers, (since, error) in list(self._messenger.broken.items()):
+            if not self._membership.departures.keys().isdisjoint(peers):
+                del self._messenger.broken[peers]
+            elif now > since + self._fault_patience:
+                others = set(peers) - {self._membership.rank}
+                raise reports.broken_link(self._roster, work, others, error)
 
     def _call_the_roll(self, work: Work, now: float) -> None:
         """Ask who is here, and name the rest. The call may still succeed meanwhile."""

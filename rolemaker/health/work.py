@@ -14,6 +14,7 @@ from rolemaker.health import frames
 
 if TYPE_CHECKING:
     from rolemaker.health.probes import Probe
+    from rolemaker.transport.doorbell import Doorbell
 
 
 class Departure(NamedTuple):
@@ -43,6 +44,7 @@ class GroupState:
     entered: int = 0  # collectives begun here
     finished: int = 0
     retries: int = 0  # of those, the ones that were begun again without the user's asking
+    shrinks: int = 0  # that are complete here
     queued: Sized = ()  # non-blocking collectives that are not done
     is_closed: bool = False
     revocation: Revocation | None = None
@@ -90,6 +92,7 @@ class Work:
     peers: Collection[int] = ()  # whose move could end it
     is_moving_data = False  # the peers have done their part, and only MPI is needed
     arrived: Callable[[], Collection[int]] | None = None  # members known to be here without asking
+    bell: "Doorbell | None" = None  # that it sleeps on, if not the process's own
 
     # For a request's work, which is a wait only while some thread waits for it.
     waiters: Sequence[Waiter] | None = None

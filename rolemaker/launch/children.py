@@ -26,6 +26,8 @@ class Failure(NamedTuple):
     status: int  # as a shell would give it
     report: str
     is_consequence: bool = False  # of a peer's leaving, so that peer's own failure comes first
+    rank: int = -1
+    loss: str = ""  # what became of it, if the job can go on without it
 
 
 class Child(NamedTuple):
@@ -108,7 +110,18 @@ class Children:
         if child is None:
             return None
         self.running -= 1
-        return _failure_of(child) if child.process.exit_code() else None
+        if child.process.exit_code():
+            return _failure_of(child)
+        if exit_note.read_roles(child.note) and not exit_note.has_left(child.note):
+            return Failure(0, "", rank=child.rank, loss="exited without leaving the job.")
+        return None
+
+    def roles(self) -> list[str]:
+        """By rank, once the children have said that the job continues past a failure."""
+        return next(filter(None, (exit_note.read_roles(each.note) for each in self.started)), [])
+
+    def running_ranks(self) -> list[int]:
+        return [child.rank for child in self._children if child.process.alive()]
 
     def send_signal(self, number: int) -> None:
         for child in self._children:
@@ -144,13 +157,19 @@ def _failure_of(child: Child) -> Failure:
     lines = tail[max(0, start) :].splitlines()[-(_MOST_LINES_REPEATED if start >= 0 else 5) :]
     how = f"exited with status {code}" if code > 0 else f"was killed by {signal_name(-code)}"
     is_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)  # a shell or mpirun gives 137
-    parts = [f"{child.name} {how}.{_MEMORY_HINT if is_killed else ''}"]
+    ending = f"{how}.{_MEMORY_HINT if is_killed else ''}"
+    parts = [f"{child.name} {ending}"]
     parts += [f"  | {line[:500]}" for line in lines]
     peer_error = exit_note.read(child.note).splitlines()[:_MOST_LINES_REPEATED]
     if not set(peer_error) <= set(lines):  # it was wrapped in another exception
         parts += ["  That came from:", *(f"  | {line[:500]}" for line in peer_error)]
     parts += [f"  log: {path}" for path in child.log.paths]
-    return Failure(code if code > 0 else 128 - code, "\n".join(parts), bool(peer_error))
+    cause = exit_note.read_cause(child.note)
+    loss = (
+        (f"{cause.rstrip('.')}." if cause else ending) if exit_note.read_roles(child.note) else ""
+    )
+    status = code if code > 0 else 128 - code
+    return Failure(status, "\n".join(parts), bool(peer_error), child.rank, loss)
 
 
 def signal_name(number: int) -> str:

@@ -19,7 +19,7 @@ class CollectiveLauncher:
     """
 
     report = ""
-    """After ``watch``, the root cause of a failure."""
+    """After ``watch``, the root cause of a failure, or the losses of a job that went on."""
 
     _launcher: Launcher | PaddleLauncher = PaddleLauncher(None)  # with nothing to watch or stop
 

@@ -17,7 +17,7 @@ from rolemaker.rendezvous.registry import is_backend, is_torchs_plugin
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.layout import Layout, LayoutSpec
 from rolemaker.roles.plan import Role, is_mere_label, role_name
-from rolemaker.settings import RENDEZVOUS_TIMEOUT, seconds, time_limit
+from rolemaker.settings import RENDEZVOUS_TIMEOUT, continues, seconds, time_limit
 
 MOST_PER_NODE = 4096
 _MASTER_PORT = 29500  # as in torch
@@ -63,6 +63,7 @@ class LaunchConfig:
     duplicate_stderr_filters: Sequence[str] = ()
     signals_to_handle: Sequence[str] = ()
     virtual_local_rank: bool = False
+    on_failure: Literal["abort", "continue"] | None = None
 
     def __post_init__(self) -> None:
         for name in ("nproc_per_node", "servers", "workers", "max_restarts", "master_port"):
@@ -113,6 +114,7 @@ class LaunchConfig:
                 f"--signals-to-handle has {name!r}. Name signals that can be caught: SIGTERM,...",
             )
         seconds(self.grace, "--grace")
+        continues_past_failure(self)
         Layout.parse(self.layout)
         local_roles(self)
         rendezvous_of(self)
@@ -138,6 +140,11 @@ def local_size(config: LaunchConfig) -> int:
     if config.servers is None and config.workers is None:
         return 1 if config.nproc_per_node is None else config.nproc_per_node
     return (config.servers or 0) + (config.workers or 0)
+
+
+def continues_past_failure(config: LaunchConfig) -> bool:
+    """As far as the launcher is told. A script may also choose it."""
+    return continues(config.on_failure, {**os.environ, **config.env})
 
 
 def local_roles(config: LaunchConfig) -> list[str] | None:

@@ -19,8 +19,9 @@ from rolemaker.launch.config import (
     master_of,
     rendezvous_of,
 )
+from rolemaker.launch.losses import Losses
 from rolemaker.launch.placement import NodeInfo, Placement, terms_of
-from rolemaker.mpi import bootstrap
+from rolemaker.mpi import LEFT, bootstrap
 from rolemaker.mpi.pmi_server import PmiServer
 from rolemaker.mpi.ticket import Ticket
 from rolemaker.net import network
@@ -53,7 +54,11 @@ class Generation:
         handler: RendezvousHandler,
         info: RendezvousInfo,
         children: Children,
+        say: Callable[[str], None],
     ) -> None:
+        self.is_left_running = False  # this node has dropped out, and the others go on
+        self._say = say
+        self._lost_nodes: set[int] = set()  # that the job has gone on without
         self.children = children
         self.info = info
         self._config, self._handler = config, handler
@@ -148,7 +153,9 @@ class Generation:
             pause = min(0.02 if self._is_ending() else _POLL, deadline - time.monotonic())
             failure = self.children.next_failure(max(0.0, pause))
             if verdict := interruption():
-                return self.propose(verdict)
+                return self._drop_out(verdict) or self.propose(verdict)
+            if failure and failure.loss and (losses := self._losses()):
+                failure = losses.absorb(failure)
             if failure and not failure.is_consequence:
                 return self.propose(Verdict(failure.status, failure.report))
             if (failure := failure or self._stranding()) and not self._consequence:
@@ -158,8 +165,9 @@ class Generation:
             if not (self._done_at or self._consequence or self.children.running):
                 self.info.store.add_item("done", b"%d" % self.info.rank)
                 self._done_at = time.monotonic()
-            if self._done_at and len(self.info.store.items("done")) == self.info.world_size:
-                return self.propose(Verdict())
+            if self._done_at and len(set(self.info.store.items("done"))) == self.info.world_size:
+                losses = self._losses()
+                return self.propose(Verdict(0, losses.summary() if losses else ""))
             if self._params.max_nodes > 1 and (verdict := self._news()):
                 return verdict
             if time.monotonic() >= deadline and not self.children.has_news:
@@ -183,10 +191,53 @@ class Generation:
             return _parsed(data)
         if not has_changed:
             return None
-        lost = [f"node {node} (host {self._hosts[node]})" for node in self._handler.lost_ranks()]
-        if lost:
+        nodes, losses = set(self._handler.lost_ranks()), self._losses()
+        if nodes and losses and 0 not in nodes:  # the first node has the coordinator
+            if verdict := self._go_on_without(nodes, losses):
+                return verdict
+            if not self._handler.num_nodes_waiting():
+                return None
+        elif nodes:
+            lost = [f"node {node} (host {self._hosts[node]})" for node in sorted(nodes)]
             return self.propose(Verdict(1, f"{' and '.join(lost)} stopped answering."))
         return self.propose(Verdict(0, "a node has joined.", is_growth=True))
+
+    # Going on after a loss
+
+    def _losses(self) -> Losses | None:
+        """None unless the job continues past a failure."""
+        roles = self.children.roles()
+        hosts = self._placement.roster.hosts
+        return Losses(self.info.store, hosts, roles, self._say) if roles else None
+
+    def _go_on_without(self, nodes: set[int], losses: Losses) -> Verdict | None:
+        """The first node speaks for those that are lost."""
+        if self.info.rank in nodes:
+            self.is_left_running = True
+            return Verdict(1, "this node was out of reach, and the others have gone on without it.")
+        for node in sorted(nodes - self._lost_nodes) if self._coordinator else ():
+            assert self._coordinator
+            cause = f"was on node {node}, which stopped answering"
+            for rank in [rank for rank, at in enumerate(self._placement.nodes) if at == node]:
+                if self._coordinator.reason(rank) != LEFT:
+                    self._coordinator.expel(rank, cause)
+                    if failure := losses.absorb(Failure(1, "", rank=rank, loss=f"{cause}.")):
+                        return self.propose(Verdict(failure.status, failure.report))
+            self.info.store.add_item("done", b"%d" % node)
+            self._lost_nodes.add(node)
+        return None
+
+    def _drop_out(self, interruption: Verdict) -> Verdict | None:
+        """A node that is told to stop is only a loss, if the job can do without it."""
+        if self.info.rank == 0 or not (losses := self._losses()):
+            return None
+        loss = Failure(interruption.status, "", loss=f"was stopped, since {interruption.report}")
+        with contextlib.suppress(RendezvousError):
+            if any(losses.absorb(loss._replace(rank=r)) for r in self.children.running_ranks()):
+                return None
+            self.info.store.add_item("done", b"%d" % self.info.rank)
+        self.is_left_running = True
+        return interruption
 
     def propose(self, verdict: Verdict) -> Verdict:
         try:

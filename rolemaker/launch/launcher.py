@@ -104,7 +104,9 @@ class Launcher:
             finally:
                 self._is_meeting = False
                 notice.cancel()
-            self._generation = Generation(self.config, self._handler, info, self._children)
+            self._generation = Generation(
+                self.config, self._handler, info, self._children, self._console.say
+            )
             try:
                 self._restarts_used = self._generation.start(self._restarts_used)
                 return
@@ -147,7 +149,10 @@ class Launcher:
                 f"restarting ({self._restarts_used} restarts used), since {verdict.report}"
             )
             self._start_generation()
-        if self._handler and not is_due:  # a node that was told to stop leaves the rest to go on
+        # A node that was told to stop leaves the rest to restart, or to go on.
+        if self._handler and not (
+            is_due or (self._generation and self._generation.is_left_running)
+        ):
             with contextlib.suppress(RendezvousError):
                 self._handler.set_closed()
         self.report, self._status = verdict.report, verdict.status

@@ -7,6 +7,7 @@ from rolemaker.errors import ConfigError
 from rolemaker.launch.config import (
     LaunchConfig,
     command_line,
+    continues_past_failure,
     label_of,
     local_roles,
     local_size,
@@ -14,12 +15,13 @@ from rolemaker.launch.config import (
     rendezvous_of,
 )
 from rolemaker.launch.placement import runs_of
-from rolemaker.mpi import launcher
+from rolemaker.mpi import launcher, ulfm
 from rolemaker.net import network
 from rolemaker.rendezvous.registry import BUILT_IN
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.layout import Layout, Place
 from rolemaker.roles.plan import Plan
+from rolemaker.settings import ON_FAILURE
 
 # Gives each process torchrun's ranks. The command comes as arguments, so the shell never reads it.
 _AS_TORCHRUNS = (
@@ -50,16 +52,23 @@ def command(config: LaunchConfig) -> list[str] | None:
         "--local-ranks-filter": config.local_ranks_filter,
         "--virtual-local-rank": config.virtual_local_rank,
     }
+    tolerance = ulfm.OPTIONS if continues_past_failure(config) else ()
+    if tolerance and not launcher.has_ulfm(mpirun):
+        raise ConfigError(
+            "Before version 5, Open MPI cannot continue after a failure. Use a newer one, or MPICH "
+            "('pip install mpich')."
+        )
     if reasons := [name for name, is_given in refused.items() if is_given]:
         roles = variables(config, nodes).get("ROLEMAKER_ROLES")
         hosts = ",".join(f"HOST{node}:{local_size(config)}" for node in range(nodes))
         line = [mpirun, "-n", str(local_size(config) * nodes), *["--host", hosts] * (nodes > 1)]
+        line += [*tolerance, "-x", f"{ON_FAILURE}=continue"] * bool(tolerance)
         line += [*["-x", f"ROLEMAKER_ROLES={roles}"] * bool(roles), *command_line(config)]
         raise ConfigError(
             f"With Open MPI, the launcher cannot honour {' or '.join(reasons)}. Use MPICH "
             f"('pip install mpich'), or run:\n  {shlex.join(line)}"
         )
-    start = [mpirun, "-n", str(local_size(config)), "--bind-to", "none"]
+    start = [mpirun, "-n", str(local_size(config)), "--bind-to", "none", *tolerance]
     return [*start, *(_AS_TORCHRUNS if _is_one_role(config) else ()), *command_line(config)]
 
 

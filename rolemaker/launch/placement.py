@@ -21,7 +21,7 @@ from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.layout import Layout, Place
 from rolemaker.roles.plan import Plan, Role
 from rolemaker.roles.roster import Roster
-from rolemaker.settings import variable
+from rolemaker.settings import ON_FAILURE, variable
 from rolemaker.store.records import decode
 
 _THREAD_COUNTS = (
@@ -70,7 +70,7 @@ class Placement:
         first = nodes.index(node)
         self.local_ranks = range(first, first + len(offers[node].ports))
         self.endpoints = [str(Endpoint(o.address, port)) for o in offers for port in o.ports]
-        self.size = len(nodes)
+        self.size, self.nodes = len(nodes), nodes  # by rank
         self._labelled_alike = [
             rank for rank, at in enumerate(nodes) if offers[at].label == offers[node].label
         ]
@@ -181,6 +181,8 @@ def runs_of(plan: Plan) -> str:
 def inherited(config: LaunchConfig, env: Mapping[str, str]) -> dict[str, str]:
     """What children inherit: no outer launcher's variables, and a fair share of the cores."""
     kept = without_identity(env) | dict(config.env)
+    if config.on_failure:
+        kept[ON_FAILURE] = config.on_failure
     if gpus.count(kept):
         kept.pop(SELECTED_GPUS, None)  # each child that is not a server gets its own
     kept.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # as under torchrun

@@ -41,15 +41,21 @@ class _CommandLauncher(Launcher):
             finally:
                 signal.signal(signal.SIGTSTP, handler)
 
-    def say_why_it_failed(self) -> None:
+    def say_how_it_ended(self, status: int) -> None:
         patience = 2.0 if self._interruption else None
-        self._console.say(f"the job failed, since {self.report}", patience)
+        if status and self._generation and self._generation.is_left_running:
+            self._console.say(f"this node has left the job, since {self.report}", patience)
+        elif status:
+            self._console.say(f"the job failed, since {self.report}", patience)
+        elif self.report:
+            self._console.say(self.report, patience)
 
 
 def run(config: LaunchConfig) -> int:
     """Launch and watch a job as ``rolemaker launch`` does, and return its exit status.
 
-    The root cause of a failure is printed last. In the main thread, signals are handled meanwhile.
+    The root cause of a failure, or else any losses, are printed last. In the main thread, signals
+    are handled meanwhile.
     """
     launcher = _CommandLauncher(config)
     try:
@@ -64,8 +70,7 @@ def run(config: LaunchConfig) -> int:
         return 0
     except _StoppedWhileMeeting as stop:
         return 128 + int(stop.args[0])
-    if status:
-        launcher.say_why_it_failed()
+    launcher.say_how_it_ended(status)
     return status
 
 

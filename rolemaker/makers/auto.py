@@ -5,7 +5,7 @@ from typing import Any
 from rolemaker.bootstrap import connect
 from rolemaker.cluster import detection
 from rolemaker.makers import env
-from rolemaker.makers.base import RoleMakerBase, Transport
+from rolemaker.makers.base import OnFailure, RoleMakerBase, Transport
 from rolemaker.makers.mpi import MPIRoleMaker
 from rolemaker.roles.layout import LayoutSpec
 from rolemaker.settings import LAYOUT, variable
@@ -19,6 +19,7 @@ def init(
     transport: Transport = "auto",
     warn_after: float | None = None,
     rendezvous: str | None = None,
+    on_failure: OnFailure | None = None,
 ) -> RoleMakerBase:
     """Join the job that this process was started in, and return its connected role maker.
 
@@ -32,6 +33,7 @@ def init(
         "transport": transport,
         "warn_after": warn_after,
         "rendezvous": rendezvous,
+        "on_failure": on_failure,
     }
     info = connect.launch_info()
     maker: RoleMakerBase

@@ -6,6 +6,7 @@ from rolemaker.makers.paddle_forms import PaddleForms
 from rolemaker.settings import Settings
 
 Transport = Literal["auto", "mpi"]
+OnFailure = Literal["abort", "continue"]
 
 
 class RoleMakerBase(PaddleForms):
@@ -16,6 +17,7 @@ class RoleMakerBase(PaddleForms):
     ``join_timeout`` limits connecting (300). A wait longer than ``warn_after`` (60) logs who has
     not come. ``transport="mpi"`` turns shared memory off. Outside ``mpirun`` the processes meet at
     ``rendezvous``, a URL such as ``c10d://host:port``, else where their launcher or plan suggests.
+    With ``on_failure="continue"`` a process that fails counts as having left, and the job goes on.
     """
 
     def __init__(
@@ -26,5 +28,8 @@ class RoleMakerBase(PaddleForms):
         transport: Transport = "auto",
         warn_after: float | None = None,
         rendezvous: str | None = None,
+        on_failure: OnFailure | None = None,
     ) -> None:
-        super().__init__(Settings.read(timeout, join_timeout, transport, warn_after, rendezvous))
+        super().__init__(
+            Settings.read(timeout, join_timeout, transport, warn_after, rendezvous, on_failure)
+        )

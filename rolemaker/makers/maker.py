@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from rolemaker._util.wording import plural
 from rolemaker.bootstrap import connect, handshake
@@ -21,6 +21,7 @@ from rolemaker.makers import alone, device
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.layout import Layout
 from rolemaker.roles.plan import Plan, Role, role_name
+from rolemaker.runtime import finalize
 from rolemaker.runtime.context import Context
 from rolemaker.settings import Settings, restart_count
 
@@ -77,6 +78,13 @@ class RoleMaker(ABC):
         for group in (self.world, self.group(self.role), self.node):
             make_users_comm(group)
         device.correct_launchers_choice(plan, self.node.members, rank)
+        finalize.note_connected(context)
+
+    def abort(self, message: object, status: int = 1) -> NoReturn:
+        """End every process of the job, whatever ``on_failure`` is. ``message`` says why."""
+        if type(status) is not int or status not in range(1, 256):
+            raise ConfigError(f"status is {status!r}. Give a whole number from 1 to 255.")
+        finalize.abort_job(self._context, str(message), status)
 
     def close(self) -> None:
         """Leave the job and free the groups. Waits for nobody, and leaves MPI running."""
@@ -171,6 +179,11 @@ class RoleMaker(ABC):
     def restart_count(self) -> int:
         """How many times the launcher has restarted the job."""
         return restart_count()
+
+    @property
+    def failed(self) -> tuple[int, ...]:
+        """The world ranks that are known here to be lost: killed, cut off, or ended by an error."""
+        return self._context.failed() if self._context else ()
 
     def get_local_endpoint(self) -> str:
         """This process's ``host:port``, free for a server of the user's own."""

@@ -2,7 +2,7 @@
 
 from typing import TypedDict
 
-from rolemaker.makers.base import Transport
+from rolemaker.makers.base import OnFailure, Transport
 from rolemaker.roles.layout import LayoutSpec
 
 
@@ -11,6 +11,7 @@ class CommonOptions(TypedDict, total=False):
     join_timeout: float | None
     transport: Transport
     warn_after: float | None
+    on_failure: OnFailure | None
 
 
 class BaseOptions(CommonOptions, total=False):

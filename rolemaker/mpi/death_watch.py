@@ -29,9 +29,12 @@ class DeathWatch:
         size: int,
         host_timeout: float,
         on_end: Callable[[int, str], None],
+        on_cut_off: Callable[[int, str, bool], None],
     ) -> None:
+        """``on_cut_off`` is called if the coordinator is lost: with the rank beside which it ran,
+        what became of it, and whether that rank had ended before."""
         self._ticket, self._rank, self._size = ticket, rank, size
-        self._host_timeout, self._on_end = host_timeout, on_end
+        self._host_timeout, self._on_end, self._on_cut_off = host_timeout, on_end, on_cut_off
         self._owner = 0  # the rank beside which the coordinator runs
         self._ended: set[int] = set()
         self._lock = threading.Lock()  # so that the last word goes to the present coordinator
@@ -47,8 +50,13 @@ class DeathWatch:
         """Say how this process ends, and wait until the coordinator has passed that on."""
         with self._lock, contextlib.suppress(OSError):
             self._ended.add(self._rank)
-            self._send("end", " ".join(reason.split())[:300])
+            self._send("end", _shortened(reason))
         self._thread.join(patience)
+
+    def note_failure(self, reason: str) -> None:
+        """Give the reason that the others are to hear once this process has exited."""
+        with self._lock, contextlib.suppress(OSError):
+            self._send("failing", _shortened(reason))
 
     def _connect(self, ticket: Ticket) -> socket.socket:
         connection = ticket.connect_death_watch(self._rank)
@@ -66,10 +74,8 @@ class DeathWatch:
         except OSError as error:
             if not isinstance(error, ConnectionError):
                 reason = f"cannot be reached from here (silent for {self._host_timeout:g} s)"
-        # A launcher may clear up after the owner, coordinator and all, while the rest work on.
-        is_expected = reason == "died" and self._owner in self._ended
-        if not (is_expected or self._rank in self._ended):
-            self._on_end(self._owner, reason)
+        if self._rank not in self._ended:
+            self._on_cut_off(self._owner, reason, self._owner in self._ended)
 
     def _messages(self) -> Iterator[object]:
         """From whichever coordinator is the present one, until that hangs up."""
@@ -132,6 +138,10 @@ class DeathWatch:
     def _leave_old_coordinator(self) -> None:
         with self._socket, contextlib.suppress(OSError):  # it may have been killed
             say_last(self._socket, "moved")  # the new one will repeat any news that this skips
+
+
+def _shortened(reason: str) -> str:
+    return " ".join(reason.split())[:300]
 
 
 def _close_quietly(connection: socket.socket) -> None:

@@ -1,6 +1,7 @@
 """Finding the ``mpirun`` that belongs to this Python's MPI, and an environment to run it in."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -34,11 +35,21 @@ def find_mpirun(env: Mapping[str, str] = os.environ) -> str:
 
 def is_open_mpi(mpirun: str) -> bool:
     """Whose that mpirun is."""
+    version = _version(mpirun)
+    return b"Open MPI" in version or b"OpenRTE" in version
+
+
+def has_ulfm(mpirun: str) -> bool:
+    """Whether it is of an Open MPI that can leave a job's survivors running."""
+    match = re.search(rb"Open MPI\) (\d+)", _version(mpirun))
+    return match is not None and int(match[1]) >= 5
+
+
+def _version(mpirun: str) -> bytes:
     try:
-        version = subprocess.run([mpirun, "--version"], capture_output=True, timeout=60).stdout
+        return subprocess.run([mpirun, "--version"], capture_output=True, timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ConfigError(f"{mpirun} does not run ({error}). Reinstall that MPI.") from None
-    return b"Open MPI" in version or b"OpenRTE" in version
 
 
 def environment(base: Mapping[str, str]) -> dict[str, str]:

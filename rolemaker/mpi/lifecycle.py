@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from rolemaker.errors import ConfigError
 from rolemaker.mpi import environment, library, lineage
@@ -122,6 +122,12 @@ def mark_as_formed() -> None:
     _is_formed = True
 
 
+def skip_finalize() -> None:
+    """Under ULFM, MPI_Finalize can hang once a process has been killed."""
+    global _is_ours
+    _is_ours = False
+
+
 def is_formed() -> bool:
     return _is_formed
 
@@ -132,7 +138,7 @@ def finalize() -> None:
         sys.modules["mpi4py.MPI"].Finalize()
 
 
-def abort(status: int) -> None:
+def abort(status: int) -> NoReturn:
     """End every process of the job."""
     if is_running():
         sys.modules["mpi4py.MPI"].COMM_WORLD.Abort(status)

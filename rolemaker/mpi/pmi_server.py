@@ -70,6 +70,14 @@ class PmiServer(serving.Server):
         """A rank that ended without starting MPI, while others wait for it there."""
         return min(set(self._unused), default=None) if self._starting else None
 
+    def reason(self, rank: int) -> str | None:
+        """How a rank has ended, if it has."""
+        return self._watchers.reasons.get(rank)
+
+    def expel(self, rank: int, reason: str) -> None:
+        """From another thread: tell the job to go on without this rank."""
+        self._loop.call_soon_threadsafe(self._watchers.expel, rank, reason)
+
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         match json.loads(await asyncio.wait_for(reader.readline(), serving.SILENCE_LIMIT)):
             case ["pmi", int(rank), str(host)] if self._is_new(rank, self._hosts):

@@ -1,7 +1,8 @@
 """The coordinator's side of the death watch: it tells each process how the others end.
 
 Each message is a line of JSON. A process says ``["end", reason]`` and hangs up; silence means that
-it died. It hears ``["ended", rank, reason]``.
+it died. With ``["failing", reason]`` the others are told only once it has hung up by exiting, so
+that it can no longer touch their memory. Each hears ``["ended", rank, reason]``.
 
 A coordinator lives beside one rank, its owner, and may go with that rank's container or node. So
 when the owner leaves a job of several hosts, another rank is asked to ``["take over"]``. That rank
@@ -31,7 +32,7 @@ class Watchers:
         self._secret = secret
         self._host_timeout, self._owner = host_timeout, owner
         self._writers: dict[int, asyncio.StreamWriter] = {}
-        self._reasons: dict[int, str] = {}
+        self.reasons: dict[int, str] = {}
         self._successor: tuple[int, str] | None = None
         self._declined: set[int] = set()
         self._is_handing_over = False
@@ -48,14 +49,17 @@ class Watchers:
         self.hosts[rank], self._writers[rank] = host, writer
         self._awaited.discard(rank)
         self._changed.set()
-        writer.write(b"".join(line("ended", *pair) for pair in self._reasons.items()))
+        writer.write(b"".join(line("ended", *pair) for pair in self.reasons.items()))
         network.keep_alive(writer.get_extra_info("socket"), self._host_timeout)
         reason: str | None = "died"
+        silence = f"is cut off from the network (silent for {self._host_timeout:g} s)"
         try:
             while received := await reader.readline():
                 match json.loads(received):
                     case ["end", str(reason)]:
                         break
+                    case ["failing", str(reason)]:
+                        pass
                     case ["moved"]:
                         reason = None
                         break
@@ -65,8 +69,7 @@ class Watchers:
                         self._declined.add(rank)
                 self._changed.set()
         except OSError as error:
-            if not isinstance(error, ConnectionResetError):
-                reason = f"is cut off from the network (silent for {self._host_timeout:g} s)"
+            reason = reason if isinstance(error, ConnectionError) else silence
         finally:
             del self._writers[rank]
             self._record(rank, reason)
@@ -84,15 +87,22 @@ class Watchers:
         self._awaited.clear()
         self._changed.set()
 
+    def expel(self, rank: int, reason: str) -> None:
+        """Report it as ended. If it is still running, losing its connection ends it."""
+        if writer := self._writers.get(rank):
+            writer.transport.abort()
+        self._record(rank, reason)
+
     def _record(self, rank: int, reason: str | None) -> None:
         self._changed.set()
-        if reason is not None:
-            self._reasons[rank] = reason
+        if reason is not None and rank not in self.reasons:
+            self.reasons[rank] = reason
             self._tell_all("ended", rank, reason)
 
     def _tell_all(self, *message: object) -> None:
         for writer in self._writers.values():
-            writer.write(line(*message))
+            if not writer.is_closing():
+                writer.write(line(*message))
 
     async def _until(self, is_true: Callable[[], object]) -> None:
         while not is_true():
@@ -111,7 +121,7 @@ class Watchers:
             self._tell_all("move", *self._successor)
             await self._until(lambda: not self._writers)
             ticket = Ticket(Endpoint.parse(self._successor[1]), self._secret)
-            for rank, reason in self._reasons.items():  # speak for those that have ended
+            for rank, reason in self.reasons.items():  # speak for those that have ended
                 with ticket.connect_death_watch(rank) as connection:
                     say_last(connection, "end", reason)
 

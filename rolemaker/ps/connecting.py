@@ -18,6 +18,7 @@ from rolemaker.ps.engine import Engine
 from rolemaker.ps.local import Local
 from rolemaker.ps.session import Session
 from rolemaker.ps.start import Options, start
+from rolemaker.ps.stop_signal import outlasting_the_save
 from rolemaker.ps.tables import Dense, Sparse, Table, spec_of
 
 
@@ -74,6 +75,8 @@ def connect(
     if refusal := _disagreement(answers, folders) or _difference(answers[0], own, tables or {}):
         client.close()
         raise ConfigError(refusal)
+    if answers[0]["options"]["save_on_stop"]:
+        session.until_disconnected.enter_context(outlasting_the_save(session))
     return client
 
 

@@ -10,7 +10,7 @@ from rolemaker._util import interrupts
 from rolemaker.collectives.point_to_point import Work
 from rolemaker.errors import ConfigError, RoleMakerError
 from rolemaker.ps.connection import Remote
-from rolemaker.ps.engine import Op
+from rolemaker.ps.engine import Op, furthest
 from rolemaker.ps.local import Local
 from rolemaker.ps.request import Request
 
@@ -154,12 +154,15 @@ class Dispatcher:
         try:
             # The first server is taken first, as a lock against other clients that do this.
             marks = ask(first, ("freeze", None)) + ask(others, ("freeze", None))
-            catch_up = ("catch_up", {each: max(mark[each] for mark in marks) for each in marks[0]})
-            if self.has_quorum:  # the first server may close steps as it catches up
-                (closings,) = ask(first, catch_up, ("caught_up", None))
-                ask(others, catch_up, ("caught_up", closings))
-            else:
-                ask(self.servers, catch_up, ("caught_up", None))
+            cut = None
+            while any(mark != cut for mark in marks):  # again, if a client fails meanwhile
+                catch_up = ("catch_up", cut := furthest(marks))
+                if self.has_quorum:  # the first server may close steps as it catches up
+                    answers = ask(first, catch_up, ("caught_up", None))
+                    answers += ask(others, catch_up, ("caught_up", answers[0][0]))
+                else:
+                    answers = ask(self.servers, catch_up, ("caught_up", None))
+                marks = [mark for _, mark in answers]
             act()
             thaw()
         except BaseException:

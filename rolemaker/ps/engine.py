@@ -27,12 +27,30 @@ _FREEZING = frozenset(("freeze", "catch_up", "caught_up", "write", "thaw"))
 _UNCOUNTED = _FREEZING | {"items"}
 _TRAINING = frozenset(("push", "step", "pull"))
 _NEVER_AHEAD = frozenset(("sync", "progress", "stats", "close"))
+# In place of a failed client's count of ops, which may differ between servers. A cut that has it
+# on one server then takes every server past the failure.
+_ALL_OPS = 2**62
+
+
+def furthest(marks: Sequence[Mapping[int, int]]) -> dict[int, int]:
+    """The cut that holds every server's ``marks``."""
+    return {client: max(mark[client] for mark in marks) for client in marks[0]}
 
 
 class Engine:
     """Clients are known by world rank."""
 
-    def __init__(self, start: Start, options: Options, clients: Collection[int]) -> None:
+    def __init__(
+        self,
+        start: Start,
+        options: Options,
+        clients: Collection[int],
+        expendable: Mapping[int, bool] | None = None,
+    ) -> None:
+        """Training goes on without the ``expendable`` clients. Each has whether it is a worker by
+        its role, which all servers know even if its hello reaches only some."""
+        self._expendable = expendable or {}
+        self._failed: set[int] = set()
         self.shards, self.step = start.shards, start.step
         self.stats = ServerStats(waited=dict.fromkeys(clients, 0.0))
         self.computing = dict.fromkeys(clients, 0.0)  # as each has last reported it
@@ -51,18 +69,21 @@ class Engine:
         self._performed = dict.fromkeys(clients, 0)
         self._freezer: int | None = None
         self._cut: Mapping[int, int] = {}  # while saving, how many ops of each client may be done
+        self.stop_cut: Mapping[int, int] | None = None  # likewise, while the servers save
         self._writing = 0.0
         # How many steps and syncs have closed. In a freeze, followers must reach their leader's.
         self.closings = 0
 
     def allows(self, client: int, op: Op) -> bool:
         kind = op[0]
+        cut = self.stop_cut
+        if cut and kind not in _UNCOUNTED and self._performed[client] >= cut[client]:
+            return False
         if self._unheard:
             return client in self._unheard or kind == "thaw"
         if self._freezer is not None and kind != "items":
             if client == self._freezer or kind == "thaw":
-                is_level = self._performed == self._cut
-                return kind != "caught_up" or (is_level and self.closings >= (op[1] or 0))
+                return kind != "caught_up" or self.has_reached(self._cut, op[1] or 0)
             if self._performed[client] >= self._cut[client]:
                 return False
             if kind in _FREEZING:
@@ -72,6 +93,22 @@ class Engine:
         if kind == "synced":
             return client not in self._syncing
         return kind == "thaw" or not self._is_ahead(client, kind, self.step)
+
+    def has_reached(self, cut: Mapping[int, int], closings: int) -> bool:
+        performed = self._performed
+        return self.closings >= closings and all(performed[each] >= cut[each] for each in cut)
+
+    def marks(self) -> dict[int, int]:
+        """How many ops of each client are done."""
+        return dict(self._performed)
+
+    @property
+    def has_begun(self) -> bool:
+        return not self._unheard
+
+    @property
+    def has_lost_every_worker(self) -> bool:
+        return bool(self._workers) and self._failed >= self._workers.keys()
 
     def _is_ahead(self, client: int, kind: str, step: int) -> bool:
         return self._clocks.get(client, step) - step > self._staleness and kind not in _NEVER_AHEAD
@@ -87,8 +124,9 @@ class Engine:
     def perform(self, client: int, ops: Sequence[Op], arrays: Arrays) -> tuple[int, Any]:
         """As many of the ops as it ``allows``. Returns how many, and the last one's result."""
         done, result = 0, None
+        is_usual = self._freezer is None and not (self._unheard or self.stop_cut)
         for kind, detail in ops:
-            if kind in _TRAINING and self._freezer is None and not self._unheard:  # the usual case
+            if is_usual and kind in _TRAINING:
                 if self._clocks.get(client, 0) - self.step > self._staleness:
                     break
             elif self.allows(client, (kind, detail)):
@@ -137,19 +175,15 @@ class Engine:
             case "catch_up":
                 self._cut = detail
             case "caught_up":  # ``allows`` kept this until every client had
-                return self.closings
+                return self.closings, self.marks()
             case "write":
-                return self._write(*detail)
+                return self.write(*detail)
             case "thaw" if client == self._freezer:
                 self._freezer = None
         return None
 
     def _hello(self, client: int, is_readonly: bool) -> dict[str, Any]:
-        self._unheard.remove(client)
-        if not is_readonly:
-            self._clocks[client], self._workers[client] = self.step, WorkerStats()
-            if self._options.combine == "mean":
-                self.shards.weight = 1 / min(len(self._workers), self._options.quorum or 2**63)
+        self._admit(client, not is_readonly)
         tables = {name: shard.table for name, shard in self.shards.by_name.items()}
         return {
             "tables": {name: (spec_of(table), table.wire) for name, table in tables.items()},
@@ -158,6 +192,13 @@ class Engine:
             "folder": self._start.folder,
             "restored": self._start.origin,
         }
+
+    def _admit(self, client: int, is_worker: bool) -> None:
+        self._unheard.remove(client)
+        if is_worker:
+            self._clocks[client], self._workers[client] = self.step, WorkerStats()
+            if self._options.combine == "mean":
+                self.shards.weight = 1 / min(len(self._workers), self._options.quorum or 2**63)
 
     # Tables
 
@@ -202,15 +243,33 @@ class Engine:
         self.open.remove(client)
         if client == self._freezer:
             self._freezer = None
-        if failure and (client in self._clocks or client in self._unheard):
-            # Going on without it would train, and save, a model that lacks its share.
-            self.failures[client] = failure
-            return
+        if failure:
+            self._performed[client] = _ALL_OPS
+            self._failed.add(client)
+            if client in self._unheard and client in self._expendable:
+                self._admit(client, is_worker=self._expendable[client])
+            if (client in self._clocks or client in self._unheard) and not self._can_spare(client):
+                # Going on without it would train, and save, a model that lacks its share.
+                self.failures[client] = failure
+                return
+            if self._clocks.get(client) == self.step:  # in mid-step, so it may have pushed a part
+                self._drop_pushes([client])
         self._unheard.discard(client)
         if client in self._clocks:
             self._workers[client].step = self._clocks.pop(client)
         if not self._unheard:
             self._advance()
+
+    def _can_spare(self, client: int) -> bool:
+        return client in self._expendable
+
+    def _drop_pushes(self, clients: Collection[int]) -> None:
+        self.shards.drop_held(clients)
+
+    def close_steps_before(self, step: int) -> None:
+        """Another server has, with a push of a failed worker that never came here."""
+        if self._staleness == 0 and self.step < step:
+            self._begin_step(step)
 
     def _advance(self) -> None:
         """Workers that have left or are in ``sync`` hold nobody up."""
@@ -241,7 +300,7 @@ class Engine:
         finally:
             self.shards.now = max(step, self.shards.now)
 
-    def _write(self, folder: str, token: str) -> Any:
+    def write(self, folder: str, token: str) -> Any:
         self.shards.settle()
         began, shards = time.perf_counter(), self.shards.by_name
         try:

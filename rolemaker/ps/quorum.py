@@ -5,7 +5,7 @@ step closes and who was late, and the others follow its decisions.
 """
 
 from collections import Counter, deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from rolemaker.ps.engine import Arrays, Engine
@@ -22,11 +22,16 @@ class Decision(NamedTuple):
 
 
 class QuorumEngine(Engine):
-    def __init__(self, start: Start, options: Options, clients: Collection[int]) -> None:
-        super().__init__(start, options, clients)
+    def __init__(
+        self,
+        start: Start,
+        options: Options,
+        clients: Collection[int],
+        expendable: Mapping[int, bool] | None = None,
+    ) -> None:
+        super().__init__(start, options, clients, expendable)
         self.is_leader = start.server == 0
         self.decisions: deque[Decision] = deque()  # to send, or to follow
-        self._lost = 0  # workers that have failed
         self._quorum = options.quorum or 0
         self._ended: set[int] = set()  # the workers that have ended the present step
         self._push_counts: Counter[int] = Counter()  # in the present step, by worker
@@ -51,18 +56,15 @@ class QuorumEngine(Engine):
     def _at_work(self) -> set[int]:
         return self._clocks.keys() - self._ended - self._syncing
 
-    def _close(self, client: int, failure: str | None) -> None:
+    def _can_spare(self, client: int) -> bool:
         """While enough others remain, a worker that has failed is only late for its step."""
-        if failure and client in self._clocks and len(self._workers) - self._lost > self._quorum:
-            self._lost, failure = self._lost + 1, None
-            if client in self._at_work():
-                self._drop_pushes([client])
-        super()._close(client, failure)
+        has_enough = len(self._workers.keys() - self._failed) >= self._quorum
+        return (client in self._clocks and has_enough) or super()._can_spare(client)
 
     def _drop_pushes(self, clients: Collection[int]) -> None:
         for client in clients:
             self._workers[client].dropped += self._push_counts.pop(client, 0)
-        self.shards.drop_held(clients)
+        super()._drop_pushes(clients)
 
     def _advance(self) -> None:
         if not self.is_leader:

@@ -1,25 +1,33 @@
 """A server's loop. It never waits for one client while another could be served."""
 
+import contextlib
 import functools
+import itertools
+import math
 import os
 import time
 from collections import deque
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 from rolemaker.collectives.point_to_point import FAILURE_GRACE, warn
-from rolemaker.errors import ConfigError, PeerError
+from rolemaker.errors import ConfigError, PeerError, StallError
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.makers.maker import GroupSpec
-from rolemaker.ps import packing
+from rolemaker.ps import last_save, packing
 from rolemaker.ps.engine import Engine
 from rolemaker.ps.inbox import Inbox, Received
 from rolemaker.ps.quorum import Decision, QuorumEngine
 from rolemaker.ps.session import LONGEST_SLEEP, Session
 from rolemaker.ps.start import Options, start
 from rolemaker.ps.stats import ServerStats
+from rolemaker.ps.stop_signal import StopSignal
 from rolemaker.ps.tables import Dense, Sparse
+from rolemaker.roles.plan import Role
 from rolemaker.transport.message import Message
+
+_CATCH_UP_PATIENCE = 1.0  # on stopping, for a request that another server has had
 
 
 def serve(
@@ -33,6 +41,7 @@ def serve(
     timeout: float | None = None,
     warm_start: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     quorum: int | None = None,
+    save_on_stop: str | os.PathLike[str] | None = None,
 ) -> ServerStats:
     """Serve this process's part of ``tables`` until every client has closed or left.
 
@@ -42,10 +51,11 @@ def serve(
 
     ``restore`` is a folder that ``Client.save`` wrote. Without it, ``warm_start`` gives the values
     of the tables that match by name: such a folder, or a dict of arrays and ``(ids, rows)``.
+    ``save_on_stop`` is a folder for a checkpoint, which SIGTERM waits for.
 
     Every process of ``group`` that is not a server is expected to connect. ``timeout`` limits how
     long nothing may happen. Raises ``PeerError`` if others need a worker that has left with an
-    exception.
+    exception, unless the job has ``on_failure="continue"``.
     """
     session = Session(job, group, "serve")
     if not job.is_server():
@@ -53,7 +63,8 @@ def serve(
     place = (session.servers.index(job.rank), len(session.servers))
     limit = session.peers.time_limit(timeout)
     among_servers = functools.partial(session.gather_among_servers, timeout=limit)
-    options = Options(staleness, combine, restore, warm_start, quorum)
+    options = Options(staleness, combine, restore, warm_start, quorum, save_on_stop)
+    folder = None if save_on_stop is None else last_save.checked_folder(save_on_stop)
     session.begin()
     try:
         begun = start(tables, options, place, among_servers)
@@ -65,8 +76,10 @@ def serve(
     except BaseException:
         session.cancel()
         raise
-    engine = (QuorumEngine if quorum else Engine)(begun, options, session.clients)
-    _Server(session, engine).run(limit)
+    expendable = session.clients if session.peers.continues else ()
+    are_workers = {client: job.plan.roles[client] == Role.WORKER for client in expendable}
+    engine = (QuorumEngine if quorum else Engine)(begun, options, session.clients, are_workers)
+    _Server(session, engine).run(limit, folder)
     return engine.snapshot()
 
 
@@ -78,6 +91,7 @@ class _Server:
         self._queues: dict[int, deque[Received]] = {}  # of the clients whose requests must wait
         self._arriving: dict[int, Received] = {}  # by client
         self._left: set[int] = set()
+        self._stop = StopSignal(session)
         # Whether the latest request was large. The next is then too far off to poll for.
         self._was_large = False
         self._may_warn = session.peers.rank == session.servers[0]  # once, and on one server
@@ -87,32 +101,68 @@ class _Server:
         self._leader = session.servers[0] if quorum and not quorum.is_leader else None
         self._senders = engine.open | ({self._leader} if self._leader is not None else set())
 
-    def run(self, timeout: float) -> None:
-        peers, address, senders = self._peers, self._session.requests, self._senders
-        taken, pool = self._taken, self._engine.shards.pool
-        peers.follow(senders)
+    def run(self, timeout: float, save_on_stop: Path | None) -> None:
+        self._peers.follow(self._senders)
         try:
-            while senders:
-                may_poll = not (self._arriving or (self._was_large and peers.is_oversubscribed))
-                if not (may_poll and peers.take_soon(address, senders, taken)):
-                    self._engine.shards.settle()
-                    self._wait(timeout)
-                    self._take_all()
-                self._accept_taken()
-                if self._engine.has_changed or self._arriving or self._leader is not None:
-                    self._retry()
-                if self._may_warn and self._queues:
-                    self._warn_if_held_up()
-                if peers.departures():
-                    self._close_for_those_that_left()
-                pool.trim()
-            if self._quorum_engine and self._quorum_engine.is_leader:
-                self._tell_followers(None)
+            if save_on_stop is None:
+                self._serve(timeout)
+            else:
+                while not self._serve_and_save(timeout, save_on_stop):
+                    pass  # the program's own handler has taken the signal
         finally:
             for client in list(self._queues):
                 self._drop_requests(client)
-            for message in taken:
+            for message in self._taken:
                 self._messenger.drop(message)
+
+    def _serve(self, timeout: float) -> None:
+        while self._senders and not self._stop.is_set:
+            self._turn(timeout)
+
+    def _turn(self, timeout: float) -> None:
+        peers, engine, senders = self._peers, self._engine, self._senders
+        may_poll = not (self._arriving or (self._was_large and peers.is_oversubscribed))
+        if not (may_poll and peers.take_soon(self._session.requests, senders, self._taken)):
+            engine.shards.settle()
+            self._wait(timeout)
+            self._take_all()
+        self._accept_taken()
+        if engine.has_changed or self._arriving or self._leader is not None:
+            self._retry()
+        if self._may_warn and self._queues:
+            self._warn_if_held_up()
+        if peers.departures():
+            self._close_for_those_that_left()
+        engine.shards.pool.trim()
+
+    # Stopping
+
+    def _serve_and_save(self, timeout: float, folder: Path) -> bool:
+        """True once every server has done. One that has stays, since the rest may yet save."""
+        session, engine, self._stop.is_set = self._session, self._engine, False
+        with self._stop as stop:
+            self._serve(timeout)
+            if stop.is_set:
+                stop.announce()
+            own = stop.is_set, engine.has_lost_every_worker, not self._senders
+            stopped, bereft, done = zip(*session.gather_among_servers(own, math.inf), strict=True)
+            if any(stopped) or any(bereft):  # the launcher is then about to stop the job
+                last_save.save(session, engine, folder, self._catch_up)
+                stop.release_clients()
+        self._retry()
+        return all(done)
+
+    def _catch_up(self, cut: Mapping[int, int], closings: int) -> None:
+        """As far as it can: a failed client's request may never come."""
+        engine, seen, deadline = self._engine, None, math.inf
+        self._retry()
+        while self._senders and not engine.has_reached(cut, closings):
+            if engine.marks() != seen or self._messenger.is_transferring():
+                seen, deadline = engine.marks(), time.monotonic() + _CATCH_UP_PATIENCE
+            elif time.monotonic() > deadline:
+                return
+            with contextlib.suppress(StallError):
+                self._turn(_CATCH_UP_PATIENCE)
 
     # Taking requests
 
@@ -148,10 +198,21 @@ class _Server:
         self._take_all()
         self._accept_taken()
         for client in newly_left & self._engine.open:
+            self._drop_lost_requests(client)
             departure = self._peers.departures()[client]
             failure = departure.how if departure.is_failure else None
             self._take_up(client, Received.close_for(client, failure))
         self._retry()
+
+    def _drop_lost_requests(self, client: int) -> None:
+        """Those that a dead client had not sent in full, and any after them."""
+        queue, is_lost = self._queues.get(client, deque()), self._messenger.is_lost
+        whole = deque(itertools.takewhile(lambda each: not is_lost(each.message), queue))
+        if whole:
+            self._queues[client] = whole
+        elif queue:
+            del self._queues[client]
+            self._arriving.pop(client, None)
 
     def _drop_requests(self, client: int) -> None:
         """Its sends would otherwise stay pending, and it could never end."""
@@ -182,6 +243,7 @@ class _Server:
             self._messenger.peek(self._session.requests, self._senders) is not None
             or not all(request.is_arriving for request in self._arriving.values())
             or bool(self._newly_left())
+            or (self._stop.is_set and not self._engine.stop_cut)
         )
 
     # Performing them
@@ -238,6 +300,8 @@ class _Server:
         elif client not in engine.open:
             self._senders.remove(client)
             self._inbox.forget(client)
+            if not self._senders and self._quorum_engine and self._quorum_engine.is_leader:
+                self._tell_followers(None)
         return True
 
     def _has_payload(self, client: int, request: Received) -> bool:
@@ -259,11 +323,16 @@ class _Server:
             request.blocked_at = time.monotonic()
             request.blocked_at_less_busy = request.blocked_at - engine.busy()
         if engine.failures and (failed := self._holding_up(request) & engine.failures.keys()):
-            time.sleep(FAILURE_GRACE)  # for that worker to show its traceback and end the job
+            deadline = time.monotonic() + FAILURE_GRACE
+            while not self._stop.is_set and time.monotonic() < deadline:
+                time.sleep(0.01)  # for that worker to show its traceback and end the job
+            if self._stop.is_set:
+                return
             rows = peers.roster.table({rank: engine.failures[rank] for rank in failed})
             raise PeerError(
                 f"ps.serve cannot go on, since {peers.roster.name(client)} waits for\n{rows}\n"
-                "To train on without a worker, have it catch the exception and call close().",
+                "To train on without a worker, use on_failure='continue', or have it catch the "
+                "exception and call close().",
                 failed,
             )
 

@@ -1,5 +1,6 @@
 """Who takes part in one ``serve``, and the addresses of its messages."""
 
+import contextlib
 import pickle
 import weakref
 from typing import Any
@@ -25,6 +26,7 @@ class Session:
         peers.check_usable(call)
         self.servers = [rank for rank in peers.members if job.plan.roles[rank] == Role.SERVER]
         self.clients = [rank for rank in peers.members if job.plan.roles[rank] != Role.SERVER]
+        self.until_disconnected = contextlib.ExitStack()
 
     def gather_among_servers(self, item: object, timeout: float) -> list[Any]:
         """Each server's ``item``. The clients take no part, so this is no call on the group."""
@@ -40,8 +42,9 @@ class Session:
     def begin(self) -> None:
         """Take the group's next session number."""
         number = _counts[self.peers] = _counts.get(self.peers, 0) + 1
-        self.requests, self.replies, self._among_servers = (
-            self.peers.address("ps", number, kind) for kind in ("request", "reply", "servers")
+        self.requests, self.replies, self.stopping, self._among_servers = (
+            self.peers.address("ps", number, kind)
+            for kind in ("request", "reply", "stop", "servers")
         )
 
     def connect(self) -> None:
@@ -55,6 +58,7 @@ class Session:
         _connected.add(self.peers)
 
     def disconnect(self) -> None:
+        self.until_disconnected.close()
         _connected.discard(self.peers)
 
     def cancel(self) -> None:

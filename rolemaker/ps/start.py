@@ -28,10 +28,12 @@ class Options(NamedTuple):
     restore: Folder | None = None
     warm_start: WarmStart | None = None
     quorum: int | None = None
+    save_on_stop: Folder | None = None
 
     def summary(self) -> dict[str, Any]:
         """What servers and clients must agree on."""
-        given = {name: getattr(self, name) is not None for name in ("restore", "warm_start")}
+        folders = ("restore", "warm_start", "save_on_stop")
+        given = {name: getattr(self, name) is not None for name in folders}
         return self._asdict() | given
 
 
@@ -104,7 +106,7 @@ def _load_arrays(shard: AnyShard, given: Any) -> None:
 
 
 def _check(tables: Mapping[str, Table], options: Options) -> None:
-    staleness, combine, restore, warm_start, quorum = options
+    staleness, combine, restore, warm_start, quorum, _ = options
     is_named = isinstance(tables, Mapping) and all(isinstance(name, str) for name in tables)
     if not (is_named and tables and all(isinstance(table, Table) for table in tables.values())):
         raise ConfigError(f"tables is {tables!r:.80}. Give a dict such as {{'w': ps.Dense(10)}}.")

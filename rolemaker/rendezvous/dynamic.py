@@ -227,13 +227,16 @@ class DynamicRendezvous(RendezvousHandler):
     def has_changed(self) -> bool:
         data, ids = self._store.get("record"), self._joined.ids
         record = _Record.parse(data) if data else None
-        if record != self._joined:
+        if record is None or not (record == self._joined or self._id in record.expected):
             return record is None or record.stage != "closed"
         # Each watches one neighbour, so the store's load grows only with the number of members.
+        # It goes on after a change, since the members need not meet again at once.
+        ids = record.expected or ids
         neighbour = ids[ids.index(self._id) - 1]
         if not self._is_dead(neighbour):
-            return False
-        self._replace(data, self._joined.reopened([neighbour]))
+            return record != self._joined
+        rest = dataclasses.replace(record, expected=[each for each in ids if each != neighbour])
+        self._replace(data, rest if record.expected else record.reopened([neighbour]))
         return True
 
     def lost_ranks(self) -> list[int]:

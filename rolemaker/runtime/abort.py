@@ -6,12 +6,12 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from rolemaker.errors import RoleMakerError
 from rolemaker.health import frames
 from rolemaker.health.exit_reason import peer_error_behind
-from rolemaker.mpi import exit_note, lifecycle
+from rolemaker.mpi import ABORTED, exit_note, lifecycle
 from rolemaker.runtime.context import Context
 from rolemaker.settings import COORDINATOR, variable
 from rolemaker.transport import backoff
@@ -23,14 +23,13 @@ CLAIM_TIME = 0.25  # to hear of ranks that fail at the same moment
 FORWARD_TIME = 0.2  # for the launcher to forward what was printed before it kills everyone
 SILENT_TIME = 3.0  # for the rank that shows the error to end the job
 
+End = Callable[[int, str], None]  # ends this process, with a status and a reason
+
 
 def on_uncaught(
-    error: BaseException,
-    show: Callable[[], object],
-    context: Context | None,
-    death_watch: "DeathWatch | None",
+    error: BaseException, show: Callable[[], object], context: Context | None, end: End
 ) -> None:
-    """``show`` the error, unless another rank does, and abort."""
+    """``show`` the error, and ``end``. With a ``context``, another rank may show it instead."""
     try:
         # An outer hook, such as torch's, may collect the output to print it once we return.
         if isinstance(sys.stderr, io.StringIO):
@@ -45,13 +44,11 @@ def on_uncaught(
         show()
     finally:
         reason = f"failed with {type(error).__name__}: {error}".partition("\n")[0].rstrip(": ")
-        abort(130 if isinstance(error, KeyboardInterrupt) else 1, reason, death_watch)
+        end(130 if isinstance(error, KeyboardInterrupt) else 1, reason)
 
 
-def on_exit(
-    status: int, error: SystemExit, context: Context | None, death_watch: "DeathWatch | None"
-) -> None:
-    """Abort with the status of a ``SystemExit`` that nobody caught."""
+def on_exit(status: int, error: SystemExit, context: Context | None, end: End) -> None:
+    """``end`` with the status of a ``SystemExit`` that nobody caught."""
     reason = f"called sys.exit({error.code!r:.80})"
     try:
         flush()
@@ -62,7 +59,7 @@ def on_exit(
         if not isinstance(error.code, int):
             say(str(error.code))  # Python would print this only after we return
     finally:
-        abort(status, reason, death_watch)
+        end(status, reason)
 
 
 def tell_launcher(error: BaseException | None) -> None:
@@ -76,6 +73,7 @@ def on_death(who: str, reason: str, own_name: str) -> None:
     try:
         say(f"rolemaker.PeerError: {who} {reason}, so {own_name} ends too.")
         flush()
+        exit_note.write_cause(f"ended itself, since {who} {reason}")
         lifecycle.unlink_mpich_files()
     finally:
         os._exit(1)
@@ -124,9 +122,15 @@ def flush() -> None:
             stream.flush()
 
 
-def abort(status: int, reason: str, death_watch: "DeathWatch | None") -> None:
+def abort(
+    status: int, reason: str, death_watch: "DeathWatch | None", overrules: bool = False
+) -> NoReturn:
+    """End the job. It ``overrules`` a choice to continue, if that is set."""
     try:
         flush()
+        if overrules:
+            exit_note.write_roles([])
+            reason = f"{ABORTED} ({reason})"
         if death_watch:
             death_watch.end(reason, patience=1.0)
             os._exit(status)  # the others end when they hear of it

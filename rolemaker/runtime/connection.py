@@ -1,5 +1,6 @@
 """One context's own MPI communicators, and what each process learnt in making them."""
 
+import os
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rolemaker._util import cpus
 from rolemaker.errors import ConfigError
 from rolemaker.health import reports
-from rolemaker.mpi import lifecycle
+from rolemaker.mpi import lifecycle, ulfm
 from rolemaker.roles.layout import Place
 from rolemaker.settings import Settings
 from rolemaker.transport import backoff, shared_memory
@@ -29,12 +30,15 @@ class Facts(NamedTuple):
     host_name: str
     allowance: cpus.Allowance
     allows_shared_memory: bool
+    continues: bool = False
+    pid: int = 0
 
 
 class Connection:
     """As made, that of a process which is alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_exit_early: bool = False) -> None:
+        self.may_exit_early = may_exit_early  # a process may be gone while the others go on
         self.wire: Wire = MemoryNetwork(1).wires[0]
         self.facts = [Facts(0, 0, Place(), socket.gethostname(), cpus.Allowance(), False)]
         self.bells: dict[int, Doorbell] = {}
@@ -74,15 +78,39 @@ class Connection:
                 memory = shared_memory.share(size, 0, node.rank == 0, node.allgather)
             node.Free()
             place = Place(neighbours[0], MPI.COMM_WORLD.Get_attr(MPI.APPNUM) or 0)
-            ranks = MPI.COMM_WORLD.rank, self._parent.rank
-            self.facts = own.allgather(
-                Facts(*ranks, place, socket.gethostname(), cpus.Allowance.own(), memory is not None)
+            facts = Facts(
+                MPI.COMM_WORLD.rank,
+                self._parent.rank,
+                place,
+                socket.gethostname(),
+                cpus.Allowance.own(),
+                memory is not None,
+                settings.continues,
+                os.getpid(),
             )
+            self.facts = own.allgather(facts)
         lifecycle.unlink_mpich_files()
         if memory is not None:
             self.bells = {r: Doorbell(memory, _CACHE_LINE * at) for at, r in enumerate(neighbours)}
-        self.wire, self.allows_threads = MpiWire(own), MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        self.wire = MpiWire(own, self.may_exit_early)
+        self.allows_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
         return self
+
+    def bulk_comm(self) -> "tuple[Intracomm, list[int]]":
+        """A communicator whose tags nothing else uses, and each process's rank in it."""
+        assert self._parent
+        return self._parent, [fact.parent_rank for fact in self.facts]
+
+    def acknowledge_failures(self) -> list[int]:
+        """Under ULFM, the ranks that MPI knows to have exited. Probes fail until this is called."""
+        assert self._own
+        self._own.Ack_failed()
+        failed, everyone = self._own.Get_failed(), self._own.Get_group()
+        try:
+            return failed.Translate_ranks(None, everyone)
+        finally:
+            failed.Free()
+            everyone.Free()
 
     def new_comm(self, members: Sequence[int], tag: int) -> "Intracomm | None":
         if not self._parent:
@@ -97,7 +125,12 @@ class Connection:
         except MPI.Exception as error:
             raise ConfigError(
                 f"MPI made no communicator for a new group ({str(error).splitlines()[-1]}). "
-                "It has only so many: close the groups from split() that are no longer needed."
+                + (
+                    "Once a process has exited, Open MPI makes none: use the group's own calls."
+                    if ulfm.is_on() and self.acknowledge_failures()
+                    else "It has only so many: close the groups from split() that are no longer "
+                    "needed."
+                )
             ) from None
         finally:
             chosen.Free()

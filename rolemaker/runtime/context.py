@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import sys
@@ -12,10 +13,12 @@ from typing import TYPE_CHECKING, Protocol
 
 from rolemaker._util import cpus, interrupts
 from rolemaker.health import frames, reports
+from rolemaker.health.agreement import Agreement
 from rolemaker.health.membership import Membership
 from rolemaker.health.shutdown import Shutdown
 from rolemaker.health.stalls import StallDetector
 from rolemaker.health.work import Work
+from rolemaker.mpi import exit_note
 from rolemaker.roles.roster import Roster
 from rolemaker.runtime.connection import Connection
 from rolemaker.settings import Settings, seconds
@@ -37,6 +40,7 @@ _SHARED_POLLS = 16  # for a message, where processes share cores: about as long 
 _QUICK_WAIT = 100e-6  # most messages that are expected come within this
 _SWEEPS = range(64)  # over the sources of ``take_soon``
 _MOST_POLLED = 16  # sources; for more, one test of them all is cheaper
+_LAST_POLLS = 256  # several times the fragments that an MPI's queue in shared memory holds
 
 _kept_for_mpi: list[object] = []  # memory that abandoned requests may still use
 
@@ -54,11 +58,9 @@ class Context:
 
     __slots__ = ("__dict__", "__weakref__", "refusal")  # the warm path goes straight to the last
 
-    def __init__(
-        self, settings: Settings, connection: Connection | None = None, may_exit_early: bool = False
-    ) -> None:
+    def __init__(self, settings: Settings, connection: Connection | None = None) -> None:
         """With no ``connection`` the process stands alone, without MPI."""
-        self._connection = connection = connection or Connection()
+        self.connection = connection = connection or Connection()
         self.settings = settings
         self.refusal: str | None = None  # why the groups can no longer be used
         self.drives_users_mpi = False  # the user may have sends pending, which move only then
@@ -72,9 +74,16 @@ class Context:
         self.cores = cpus.count([fact.allowance for fact in local])
         self.is_oversubscribed = len(local) > self.cores  # so spinning would hold up a peer
         self.messenger = messenger = Messenger(connection.wire, connection.bells)
-        self.membership = Membership(messenger, may_exit_early)
-        self.shutdown = Shutdown(messenger, self.membership, may_exit_early)
-        self.stalls = StallDetector(messenger, self.membership, self.roster, settings.warn_after)
+        self.continues = settings.continues and self.size > 1
+        self.membership = membership = Membership(
+            messenger, connection.may_exit_early, self.continues
+        )
+        self.shutdown = Shutdown(messenger, membership, connection.may_exit_early)
+        self.stalls = StallDetector(
+            messenger, membership, self.roster, settings.warn_after, settings.host_timeout
+        )
+        self.agreement = Agreement(messenger, membership)
+        self.bulk_tags = itertools.count()  # see ``backends/pairwise.py``
         self._spin = 0.0 if self.is_oversubscribed else backoff.SPIN
         self.quick_polls = range(1 if self.is_oversubscribed else _QUICK_POLLS)
         self.message_polls = range(_SHARED_POLLS if self.is_oversubscribed else _QUICK_POLLS)
@@ -90,11 +99,11 @@ class Context:
 
     def new_comm(self, members: Sequence[int], tag: int) -> "Intracomm | None":
         """It spins with no deadline, so all members must have just arrived."""
-        return self._connection.new_comm(members, tag)
+        return self.connection.new_comm(members, tag)
 
     def spans(self, comm: "Intracomm") -> bool:
         """Whether ``comm`` has exactly this context's processes."""
-        return self._connection.spans(comm)
+        return self.connection.spans(comm)
 
     def time_limit(self, timeout: float | None) -> float:
         return self.settings.timeout if timeout is None else seconds(timeout)
@@ -129,7 +138,7 @@ class Context:
 
         try:
             work.is_ready, work.peers, work.is_moving_data = is_ready, peers, is_moving_data
-            work.is_waiting = True
+            work.is_waiting, work.bell = True, bell
             backoff.wait_until(
                 is_ready,
                 check,
@@ -142,7 +151,8 @@ class Context:
                 will_ring,
             )
         finally:
-            work.is_waiting, work.is_ready, work.arrived = False, bool, None  # frees their arrays
+            work.is_waiting, work.is_ready = False, bool  # frees their arrays
+            work.arrived = work.bell = None
 
     def take_message(
         self,
@@ -212,6 +222,23 @@ class Context:
             )
         return is_through
 
+    def agree_on_survivors(self, work: Work) -> tuple[int, ...]:
+        """Those left of the work's group. Each of them calls this, and gets the same answer."""
+        agreement, group = self.agreement, work.group
+
+        def has_news() -> bool:
+            return agreement.state(group) != seen
+
+        while True:
+            seen = agreement.state(group)
+            if not (awaited := agreement.advance(group)):
+                self.wake_monitor()  # it may have a decision left to send
+                return agreement.survivors(group)
+            self.wait(work, has_news, awaited)
+
+    def failed(self) -> tuple[int, ...]:
+        return tuple(sorted(self.membership.failed))
+
     @contextlib.contextmanager
     def connecting_anew(self) -> Iterator[None]:
         """Show peers that this thread waits for all of them in another role maker's connect.
@@ -262,20 +289,40 @@ class Context:
         for runner in list(self.runners) if self.refusal is None else ():
             runner.drain()
 
-    def leave(self, how: str) -> None:
+    def leave(self, how: str, failure: str = "") -> None:
         """Tell the others not to wait for this process. Waits for nobody."""
         if self.refusal is None:
             for runner in list(self.runners):
                 runner.stop()
             self.refusal = "its role maker is closed. Make the call before close()"
-            self.membership.leave(None, how)
+            self.membership.leave(None, how, failure)
             self.messenger.close()
+            if self.continues:
+                exit_note.write_left()
 
-    def note_exit(self, rank: int, is_orderly: bool) -> None:
-        """A process has exited: after its goodbye, or else without one, as by ``os._exit``."""
-        if not is_orderly:
-            self.membership.note_death(rank, "exited without leaving the job")
-        self.shutdown.note_exit(rank)
+    def note_death(self, rank: int, how: str, may_poll: bool = True) -> None:
+        """A process is gone without a goodbye. Any thread may call this."""
+        messenger = self.messenger
+        with messenger.lock:
+            if self._is_freed:
+                return
+            if may_poll and self.allows_threads:
+                self._take_last_words(rank)
+            self.membership.note_death(rank, how)
+            self.shutdown.note_exit(rank)
+            messenger.alerts += 1
+            messenger.ring(self.rank)
+            for work in self.stalls.prober.waits():
+                if bell := work.bell:
+                    bell.ring()
+
+    def _take_last_words(self, rank: int) -> None:
+        """Deliver what it sent, and leave nothing in shared memory for MPI to write out later."""
+        self.messenger.progress()
+        for _ in range(_LAST_POLLS) if rank in self.messenger.bells else ():
+            if not self.messenger.is_moving_with(rank):
+                break
+            self.messenger.progress()
 
     def is_drained(self) -> bool:
         """Whether nothing more can arrive, so that no stray message outlives the communicator."""
@@ -290,7 +337,7 @@ class Context:
                 self._alarm.release()
         if self._monitor:
             self._monitor.join()
-        self._connection.free()
+        self.connection.free()
 
 
 def _succeeds_soon(poll: Callable[..., bool], *arguments: object) -> bool:

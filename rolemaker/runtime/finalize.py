@@ -1,18 +1,21 @@
 """How a process leaves its jobs: at exit, on an uncaught exception, or in a forked child."""
 
 import contextlib
+import functools
 import os
 import sys
 import time
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
+from rolemaker.errors import ConfigError
 from rolemaker.health import exit_status, reports
 from rolemaker.health.membership import PeerState
-from rolemaker.mpi import LEFT, lifecycle
+from rolemaker.health.work import Work
+from rolemaker.mpi import ABORTED, LEFT, exit_note, lifecycle
 from rolemaker.roles.roster import Roster
-from rolemaker.runtime import abort, last_at_exit
+from rolemaker.runtime import abort, last_at_exit, survival
 from rolemaker.runtime.connection import Connection
 from rolemaker.runtime.context import Context
 from rolemaker.settings import COORDINATOR, Settings, variable
@@ -31,6 +34,8 @@ _Hook = Callable[[type[BaseException], BaseException, TracebackType | None], obj
 _contexts: list[Context] = []
 _is_installed = False
 _death_watch: "DeathWatch | None" = None  # only in a world that rolemaker formed
+# Whether this process outlives others, and whether they outlive it. Both begin at connecting.
+_outlives = _is_expendable = False
 
 
 def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
@@ -38,12 +43,14 @@ def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
     _install()
     if _death_watch is None and (ticket := variable(COORDINATOR)):
         _join_launcher(ticket, settings)
+    if continues := settings.continues and comm.size > 1:
+        survival.check_launcher(_death_watch is not None)
     alike = [context for context in _contexts if context.spans(comm)]
 
     def check_nobody_has_ended() -> None:
         for old in alike:
             old.messenger.progress()
-            if exited := set(old.shutdown.exited):
+            if exited := old.shutdown.exited | (old.messenger.dead if old.continues else set()):
                 raise reports.ended_before_joining(old.roster, exited)
 
     for old in [context for context in _contexts if context.refusal]:
@@ -55,9 +62,44 @@ def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
         for old in alike:
             if not old.refusal:
                 stack.enter_context(old.connecting_anew())
-        connection = Connection().join(settings, comm, key, check_nobody_has_ended)
-    _contexts.append(Context(settings, connection, may_exit_early=_death_watch is not None))
-    return _contexts[-1]
+        connection = Connection(may_exit_early=continues or _death_watch is not None)
+        connection.join(settings, comm, key, check_nobody_has_ended)
+    _contexts.append(context := Context(settings, connection))
+    try:
+        survival.check_all_agree(context)
+    except ConfigError:
+        context.leave("could not connect")
+        raise
+    if continues and not _death_watch:
+        survival.UlfmWatch(context)
+    return context
+
+
+def note_connected(context: Context) -> None:
+    """From now on a failure ends the job unless every open role maker chose to continue."""
+    global _outlives, _is_expendable
+    if context.size == 1:
+        return
+    _outlives = all(each.continues for each in _open() if each.size > 1)
+    if context.continues:
+        if not (variable(COORDINATOR) or any(each.membership.on_departure for each in _open())):
+            survival.log_losses(context)
+        if not _death_watch:
+            lifecycle.skip_finalize()
+        # Nobody may go on, and perhaps die, while another is in an MPI call that would then hang.
+        group = context.membership.group("connected")
+        group.name, group.members = "job", tuple(range(context.size))
+        context.agree_on_survivors(Work(group, "connect", context.settings.join_timeout))
+    if _outlives or _is_expendable:
+        assert context.roster.plan
+        roles = dict(zip(context.world_ranks, context.roster.plan.roles, strict=True))
+        by_world_rank = [roles.get(rank, "other") for rank in range(lifecycle.running_size())]
+        exit_note.write_roles(by_world_rank if _outlives else [])
+    _is_expendable = _outlives
+
+
+def _open() -> list[Context]:
+    return [context for context in _contexts if not context.refusal]
 
 
 def _join_launcher(ticket: str, settings: Settings) -> None:
@@ -74,24 +116,38 @@ def _join_launcher(ticket: str, settings: Settings) -> None:
 def watch_for_deaths(
     ticket: "Ticket", rank: int, size: int, roster: Roster | None, settings: Settings
 ) -> None:
-    """Hear of the others' ends. With a ``roster`` no launcher watches, so a death ends this one."""
+    """Hear of the others' ends. With a ``roster`` no launcher watches, so this process must end
+    itself if the job is over."""
     global _death_watch
     from rolemaker.mpi.death_watch import DeathWatch
 
-    def on_end(other: int, reason: str) -> None:
-        contexts = [context for context in _contexts if other in context.world_ranks]
-        if reason == LEFT or not roster:
-            for context in contexts:
-                context.note_exit(context.world_ranks.index(other), is_orderly=reason == LEFT)
-        elif contexts:
-            who, own = (
-                contexts[-1].roster.name(contexts[-1].world_ranks.index(r)) for r in (other, rank)
-            )
-            abort.on_death(who, reason, own)
-        else:
-            abort.on_death(roster.name(other), reason, roster.name(rank))
+    def name(world_rank: int) -> str:
+        for context in reversed(_contexts):
+            if world_rank in context.world_ranks:
+                return context.roster.name(context.world_ranks.index(world_rank))
+        return (roster or Roster(())).name(world_rank)
 
-    _death_watch = DeathWatch(ticket, rank, size, settings.host_timeout, on_end)
+    def on_end(other: int, reason: str) -> None:
+        is_aborted = reason.startswith(ABORTED)
+        if roster and reason != LEFT and (is_aborted or not _outlives):
+            abort.on_death(name(other), reason, name(rank))
+        for context in [each for each in _contexts if other in each.world_ranks]:
+            index = context.world_ranks.index(other)
+            if reason == LEFT:
+                context.shutdown.note_exit(index)
+            elif not context.continues:
+                context.note_death(index, "exited without leaving the job", may_poll=False)
+            elif not is_aborted:  # then the launcher is about to stop this process
+                context.note_death(index, reason)
+
+    def on_cut_off(owner: int, reason: str, had_ended: bool) -> None:
+        if _outlives:  # the others may be going on without this process
+            who = f"the job's coordinator, on the host of {name(owner)},"
+            abort.on_death(who, "is out of reach" if reason == "died" else reason, name(rank))
+        elif not (had_ended and reason == "died"):  # a platform may clear up after the owner
+            on_end(owner, reason)
+
+    _death_watch = DeathWatch(ticket, rank, size, settings.host_timeout, on_end, on_cut_off)
 
 
 def lone_comm(settings: Settings) -> "Intracomm":
@@ -127,8 +183,8 @@ def _install() -> None:
 
 
 def _disown() -> None:
-    global _death_watch
-    _death_watch = None
+    global _death_watch, _outlives, _is_expendable
+    _death_watch, _outlives, _is_expendable = None, False, False
     for context in _contexts:
         context.refusal = "this is a forked child of a rank. Make the call in the parent"
     _contexts.clear()
@@ -139,7 +195,7 @@ def _at_exit() -> None:
     is_status_hidden = exit_status.finish()
     if lifecycle.is_running():
         abort.tell_launcher(getattr(sys, "last_value", None))  # if another hook replaced ours
-        _leave_all(is_status_hidden and not _death_watch)
+        _leave_all(is_status_hidden and not (_death_watch or _outlives))
         lifecycle.finalize()
     if _death_watch:
         _death_watch.end(LEFT)
@@ -152,7 +208,7 @@ def _leave_all(is_status_hidden: bool = False) -> None:
         for context in _contexts:
             context.finish_requests()
     except KeyboardInterrupt:
-        abort.abort(130, "was interrupted", _death_watch)
+        _end(130, "was interrupted")
     for context in _contexts:
         context.leave("ended")
         context.membership.follow_absentees()
@@ -176,7 +232,7 @@ def _leave_all(is_status_hidden: bool = False) -> None:
             will_ring=False,
         )
     except KeyboardInterrupt:
-        abort.abort(130, "was interrupted", _death_watch)
+        _end(130, "was interrupted")
     while _contexts:
         _contexts.pop().free()
 
@@ -192,7 +248,7 @@ def _check_stragglers(context: Context, waited: float) -> None:
             f"{context.roster.name(*absent)}, still running {STALL_GRACE:g} s after this rank "
             "ended."
         )
-        abort.abort(1, f"gave up on {context.roster.name(*absent)}", _death_watch)
+        abort.abort(1, f"gave up on {context.roster.name(*absent)}", _death_watch, _outlives)
     overdue = membership.overdue - membership.departures.keys()
     if overdue and waited > context.settings.warn_after:
         membership.overdue.clear()
@@ -218,21 +274,37 @@ def _warn_of_hidden_status(context: Context, waited: float) -> bool:
 
 
 def _live_context() -> Context | None:
-    return next(
-        (context for context in reversed(_contexts) if not context.shutdown.has_begun), None
-    )
+    """Through which to agree on who reports the job's end. None if the job goes on."""
+    live = (context for context in reversed(_contexts) if not context.shutdown.has_begun)
+    return None if _is_expendable else next(live, None)
+
+
+def _end(status: int, reason: str) -> NoReturn:
+    """This process has failed."""
+    if _is_expendable:
+        survival.fail_alone(status, reason, _contexts, _death_watch)
+    abort.abort(status, reason, _death_watch, _outlives)
+
+
+def abort_job(context: Context | None, message: str, status: int) -> NoReturn:
+    try:
+        abort.flush()
+        who = context.roster.name(context.rank) if context else "this process"
+        abort.say(f"rolemaker: {who} {ABORTED}: {message}")
+    finally:
+        abort.abort(status, message, _death_watch, overrules=True)
 
 
 def _on_failing_exit(status: int, error: SystemExit) -> None:
     if lifecycle.is_running():
-        abort.on_exit(status, error, _live_context(), _death_watch)
+        abort.on_exit(status, error, _live_context(), _end)
 
 
 def _ending_the_job(show: _Hook) -> _Hook:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if lifecycle.is_running():
             abort.on_uncaught(
-                error, lambda: show(kind, error, trace), _live_context(), _death_watch
+                error, functools.partial(show, kind, error, trace), _live_context(), _end
             )
         else:
             show(kind, error, trace)

@@ -41,7 +41,7 @@ def wait_until(
     a transfer in flight does not count towards ``awake``.
     """
     began = quiet_since = time.monotonic()
-    next_check, ticket = CHECK_AFTER, 0
+    next_check, ticket, alerts = CHECK_AFTER, 0, 0
     while True:
         if messenger:
             messenger.progress(source)
@@ -50,6 +50,8 @@ def wait_until(
         now = time.monotonic()
         waited = now - began
         is_transferring = messenger is not None and now < messenger.awake_until
+        if messenger and messenger.alerts != alerts and waited >= CHECK_AFTER:
+            next_check, alerts, is_transferring = 0.0, messenger.alerts, False
         # A check takes as long as moving half a megabyte, so a transfer puts the first one off.
         if waited >= next_check and (waited >= CHECK_INTERVAL or not is_transferring):
             next_check, source = waited + min(waited / 4, CHECK_INTERVAL), None

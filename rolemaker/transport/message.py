@@ -5,7 +5,7 @@ eagerly, in packets. Each large buffer is payload: MPI moves it in pieces, once 
 said where it goes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from rolemaker.transport.wire import Bytes, Request
 
@@ -21,6 +21,9 @@ PIECE = 2 << 20  # far below the 2 GiB of an MPI without large counts, and small
 
 class Transfer:
     """MPI requests that are started together. It keeps their memory alive until they are done."""
+
+    peers: Collection[int] = ()  # the death of any of these ends it
+    later: Iterable[Request] | None = None  # lazy requests, to start once the others are done
 
     def __init__(self, buffers: Sequence[object] = ()) -> None:
         self.buffers = buffers
@@ -47,7 +50,7 @@ class Outgoing(Transfer):
     ) -> None:
         eager, self.payload = divide(buffers)
         super().__init__()
-        self.dest, self.address, self.header = dest, address, header
+        self.dest, self.address, self.header, self.peers = dest, address, header, (dest,)
         self.eager = b"".join(eager)  # type: ignore[arg-type]
         self.tag = 0
         self.unsent: list[Bytes] = []  # pieces that are still being made, or are deferred
@@ -66,7 +69,7 @@ class Incoming(Transfer):
 
     def __init__(self, source: int, tag: int, pieces: int, needs_seal: bool) -> None:
         super().__init__()
-        self.source, self.tag, self.pieces = source, tag, pieces
+        self.source, self.tag, self.pieces, self.peers = source, tag, pieces, (source,)
         self.needs_seal = needs_seal
         self.seal: Message | None = None
         self.is_dropped = False

@@ -16,7 +16,7 @@ from rolemaker._util.compiled import core
 from rolemaker._util.interrupts import END, Section
 from rolemaker.transport.doorbell import Doorbell
 from rolemaker.transport.message import CONTROL, RECEIPT, SEAL, Address, Message, Outgoing, Transfer
-from rolemaker.transport.packets import ONCE, Inbound, Outbound, completes, take_packet
+from rolemaker.transport.packets import ONCE, Inbound, Outbound, take_packet
 from rolemaker.transport.payloads import Payloads
 from rolemaker.transport.streams import Streams
 from rolemaker.transport.wire import MemoryNetwork, Wire
@@ -32,7 +32,7 @@ class Messenger:
 
     # ``csrc/packets.c`` uses these.
     __slots__ = (
-        *("__dict__", "activity", "bells", "lock", "polls"),
+        *("__dict__", "activity", "bells", "lock", "polls", "_faults"),
         *("_in_progress", "_is_closed", "_queues", "_streams", "_unreachable"),
     )
 
@@ -42,6 +42,11 @@ class Messenger:
         self.awake_until = 0.0  # 0 while nothing is in flight
         self.activity = 0  # messages that this process chose to send or take
         self.polls = 0
+        self.alerts = 0  # counts the news that a wait should check at once, even a long one
+        # When MPI failed in a transfer with these peers, and how. A death should soon explain it.
+        self.broken: dict[Collection[int], tuple[float, str]] = {}
+        self.on_fault: Callable[[], None] | None = None  # runs under the lock
+        self._faults = wire.faults
         self._section = Section()
         self.lock = self._section.lock  # handlers run under it, so it guards their state too
         self._in_progress = self._section.entry(_PROGRESS)
@@ -53,7 +58,7 @@ class Messenger:
         self._payloads = payloads = Payloads(self, wire)
         self.send_piece, self.give_back = payloads.send_piece, payloads.give_back
         self.receive_into, self.drop = payloads.receive_into, payloads.drop
-        self.start_requests = payloads.start_requests
+        self.start_requests, self.dead = payloads.start_requests, payloads.dead
         self._queues: dict[Address, OrderedDict[int, list[Message]]] = defaultdict(OrderedDict)
         # By address and source: whom to tell when a message has been queued for a posted receive.
         self.expected: dict[tuple[Address, int], Callable[[Address, int], None]] = {}
@@ -66,7 +71,7 @@ class Messenger:
 
     def _new_streams(self, wire: Wire) -> Streams:
         on_fragment = functools.partial(self.stay_awake, _STILLNESS)
-        return Streams(wire, self._deliver, on_fragment, self.bells)
+        return Streams(wire, self._deliver, on_fragment, self.bells, self.note_fault)
 
     # Sending
 
@@ -84,12 +89,21 @@ class Messenger:
             if dest == self.rank:
                 self._deliver(address, Message(dest, header, bytearray(eager), None))
                 return True
-            is_out = self._streams.post(dest, address, header, eager, polls)
+            try:
+                is_out = self._streams.post(dest, address, header, eager, polls)
+            except self._faults as error:
+                return self._post_failed(dest, error)
             if not is_out:
                 self._note_backlog(dest)
         if bell := self.bells.get(dest):
             bell.ring()
         return is_out
+
+    def _post_failed(self, dest: int, error: Exception) -> bool:
+        self._streams.note_send_fault(dest, error)
+        if is_pending := bool(self.backlog(dest)):
+            self._note_backlog(dest)
+        return not is_pending
 
     def start(self, message: Outgoing, is_paced: bool = False) -> None:
         """Send a message to another process, unless that has been done.
@@ -101,10 +115,15 @@ class Messenger:
             if not message.is_started and dest not in self._unreachable:
                 payload, sends = self._payloads.prepare(message, is_paced)
                 self.activity += 1
-                if not self._streams.send(
-                    dest, message.address, message.header, message.eager, payload, message, sends
-                ):
-                    self._note_backlog(dest)
+                head = dest, message.address, message.header, message.eager
+                try:
+                    if not self._streams.send(*head, payload, message, sends):
+                        self._note_backlog(dest)
+                except self._faults as error:
+                    if message.is_started:
+                        self._post_failed(dest, error)
+                    else:
+                        self.note_fault(dest, error)
             if not message.payload:
                 message.is_done = True
         self.ring(dest)
@@ -188,18 +207,29 @@ class Messenger:
             with self._section.entry(_PROGRESS):
                 self.polls += 1
                 stream = self._streams.inbound[source]
-                if take_packet(stream, address, taken, polls):
-                    self.activity += 1
-                    return True
+                try:
+                    if take_packet(stream, address, taken, polls):
+                        self.activity += 1
+                        return True
+                except self._faults as error:
+                    return self._poll_failed(source, error)
                 if stream.request:
                     return False
                 self._streams.read(stream)
             return self.take(address, (source,), taken)
 
+    def _poll_failed(self, source: int, error: Exception) -> bool:
+        self._streams.note_receive_fault(source, error)
+        return False
+
     def put_back(self, address: Address, taken: list[Message]) -> None:
         """Undo ``take``."""
         with self.lock:
-            if taken:
+            if taken and self.is_lost(taken[0]):
+                # Its sender's later messages go too, so that none is received out of order.
+                self._queues.get(address, OrderedDict()).pop(taken[0].source, None)
+                del taken[:]
+            elif taken:
                 queue = self._queues[address].setdefault(taken[0].source, [])
                 queue[:0], taken[:] = taken, ()
 
@@ -250,8 +280,7 @@ class Messenger:
         """Drive only this transfer, for so many polls at most."""
         with self.lock, self._section.entry(_PROGRESS):
             self.polls += 1
-            if transfer in self._payloads.moving and completes(transfer.requests[-1].Test, polls):
-                self._payloads.advance(transfer)
+            self._payloads.advance(transfer, polls)
 
     def is_transferring(self) -> bool:
         """Whether data is on its way to or from this process, which therefore must not sleep."""
@@ -283,6 +312,39 @@ class Messenger:
         """Every process that this one has sent to."""
         return set(self._streams.outbound)
 
+    # Dead peers
+
+    def note_fault(self, peer: int | None, error: Exception) -> None:
+        """MPI has raised. If that has broken the stream with ``peer``, it is used no more."""
+        if peer is not None:
+            self.abandon(peer)
+            self.broken.setdefault((peer,), (time.monotonic(), str(error)))
+        if self.on_fault:
+            self.on_fault()
+
+    def note_broken_transfer(self, peers: Collection[int], error: Exception) -> None:
+        self.broken.setdefault(peers, (time.monotonic(), str(error)))
+        self.note_fault(next(iter(peers)) if len(peers) == 1 else None, error)
+
+    def abandon(self, peer: int) -> None:
+        """Wait for no transfer with it, and take nothing more from it, even if it comes back."""
+        with self.lock:
+            self._abandoned += self._streams.abandon(peer)
+            self._unreachable.add(peer)
+            self._payloads.abandon(peer)
+            for by_source in self._queues.values():
+                if queue := by_source.get(peer):
+                    queue[:] = itertools.takewhile(lambda each: not self.is_lost(each), queue)
+
+    def is_lost(self, message: Message) -> bool:
+        """Whether its sender died before all of it had come."""
+        payload = message.payload
+        return payload is not None and not payload.is_done and message.source in self.dead
+
+    def is_moving_with(self, peer: int) -> bool:
+        with self.lock:
+            return any(peer in transfer.peers for transfer in self._payloads.moving)
+
     # Ending
 
     def close_group(self, group: int) -> None:
@@ -313,12 +375,6 @@ class Messenger:
     def stop_sending_to(self, peer: int) -> None:
         """It is about to exit. It still gets receipts, since it waits for those."""
         self._unreachable.add(peer)
-
-    def abandon(self, peer: int) -> None:
-        """It is dead, so wait for no transfer to or from it."""
-        with self.lock:
-            self._unreachable.add(peer)
-            self._abandoned += [self._streams.abandon(peer), self._payloads.abandon(peer)]
 
     def is_idle(self) -> bool:
         """Whether every message is through. A collective that was given up may never be."""

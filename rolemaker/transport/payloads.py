@@ -21,6 +21,7 @@ from rolemaker.transport.message import (
     divide,
     pieces_of,
 )
+from rolemaker.transport.packets import completes
 from rolemaker.transport.wire import Bytes, Request, Wire
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ class Payloads:
         self._messenger, self._lock, self._wire = messenger, messenger.lock, wire
         self._tags = itertools.count()
         self._unsealed: dict[tuple[int, int], Incoming] = {}  # by source and tag
-        self._dead: set[int] = set()
+        self.dead: set[int] = set()
+        self._abandoned: list[Transfer] = []  # MPI may use their memory for as long as it runs
 
     # Sending
 
@@ -59,9 +61,12 @@ class Payloads:
 
     def send_piece(self, message: Outgoing) -> None:
         with self._lock:
-            if message.unsent:
+            if message.unsent and message.dest not in self.dead:
                 piece = message.unsent.pop(0)
-                message.requests.append(self._wire.isend(piece, message.dest, message.tag))
+                try:
+                    message.requests.append(self._wire.isend(piece, message.dest, message.tag))
+                except self._wire.faults as error:
+                    self._fail(message, error)
         self._messenger.ring(message.dest)
 
     def give_back(self, message: Outgoing) -> None:
@@ -118,7 +123,7 @@ class Payloads:
 
     def _receive(self, incoming: Incoming, pieces: Sequence[object]) -> None:
         with self._lock:
-            if not incoming.is_started and incoming.source not in self._dead:
+            if not incoming.is_started and incoming.source not in self.dead:
                 receipt = _DROPPED if incoming.is_dropped else b""
                 self._messenger.post(incoming.source, (RECEIPT, incoming.tag), receipt)
                 where = map(itertools.repeat, (incoming.source, incoming.tag))
@@ -131,12 +136,38 @@ class Payloads:
     ) -> None:
         """Start the lazy ``requests``, unless that has been done, and drive them from now on."""
         with self._lock:
-            if not transfer.is_started:
-                transfer.buffers, moving = buffers, self.moving
+            if transfer.is_started or (self.dead and not self.dead.isdisjoint(transfer.peers)):
+                return
+            transfer.buffers, moving = buffers, self.moving
+            try:
                 transfer.requests[END], transfer.is_started, moving[transfer] = requests, True, None
+            except self._wire.faults as error:
+                self._fail(transfer, error)
+            else:
                 self._messenger.stay_awake(_STILLNESS)
 
-    def advance(self, transfer: Transfer) -> None:
+    def advance(self, transfer: Transfer, polls: range | None = None) -> None:
+        """With ``polls``, first give its last request so many."""
+        try:
+            if transfer in self.moving and (
+                not (polls and transfer.requests) or completes(transfer.requests[-1].Test, polls)
+            ):
+                self._advance(transfer)
+        except self._wire.faults as error:
+            tested = transfer.requests[transfer.finished :]
+            if tested and tested[0] and tested[-1]:  # the error was about some other request
+                self._messenger.note_fault(None, error)
+            else:
+                self._fail(transfer, error)
+
+    def _fail(self, transfer: Transfer, error: Exception) -> None:
+        """A request that has failed looks like one that is done, so it is never tested again."""
+        self.moving.pop(transfer, None)
+        transfer.is_started = True
+        self._abandoned.append(transfer)
+        self._messenger.note_broken_transfer(transfer.peers, error)
+
+    def _advance(self, transfer: Transfer) -> None:
         requests, messenger = transfer.requests, self._messenger
         while transfer.finished < len(requests):
             if not requests[transfer.finished].Test():
@@ -154,8 +185,11 @@ class Payloads:
             if not (transfer.is_dropped or self._is_sealed(transfer)):
                 return
             self._unsealed.pop((transfer.source, transfer.tag), None)
+        elif transfer.later:
+            requests[END], transfer.later = transfer.later, None
+            return
         transfer.is_done, transfer.buffers = True, ()
-        del self.moving[transfer]
+        self.moving.pop(transfer, None)
         messenger.allow_sleep_if_idle()
         messenger.ring(messenger.rank)
 
@@ -174,16 +208,14 @@ class Payloads:
             or any(isinstance(transfer, Incoming) for transfer in self.moving)
         )
 
-    def abandon(self, peer: int) -> list[Transfer]:
-        """Forget the transfers to and from a dead peer. MPI may still use their memory."""
-        self._dead.add(peer)
-        lost: list[Transfer] = [out for out in self.outgoing.values() if out.dest == peer]
-        lost += [t for t in self.moving if isinstance(t, Incoming) and t.source == peer]
+    def abandon(self, peer: int) -> None:
+        """Forget the transfers that need a dead peer."""
+        self.dead.add(peer)
+        self._abandoned += [t for t in (*self.outgoing.values(), *self.moving) if peer in t.peers]
         self.outgoing = {tag: out for tag, out in self.outgoing.items() if out.dest != peer}
-        self.moving = {transfer: None for transfer in self.moving if transfer not in lost}
-        return lost
+        self.moving = {transfer: None for transfer in self.moving if peer not in transfer.peers}
 
     def detach(self, stand_in: Wire) -> list[Transfer]:
-        """Use ``stand_in`` in place of MPI. Returns the transfers that were still moving."""
-        lost, self.moving, self._wire = list(self.moving), {}, stand_in
+        """Use ``stand_in`` in place of MPI. Returns the transfers that never ended."""
+        lost, self.moving, self._wire = [*self._abandoned, *self.moving], {}, stand_in
         return lost

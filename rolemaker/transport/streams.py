@@ -4,6 +4,7 @@ So once "I have left" is read, so is everything sent before it. The Messenger's 
 this. A packet that an interrupt leaves half handled is read again.
 """
 
+import contextlib
 from collections.abc import Callable, Container, Iterable
 from typing import TypeVar
 
@@ -20,7 +21,7 @@ from rolemaker.transport.packets import (
     is_flushed,
     send_packet,
 )
-from rolemaker.transport.wire import Request, Wire
+from rolemaker.transport.wire import PACKET_TAG, MemoryNetwork, Request, Wire
 
 _MOST_POSTED = 64  # receives kept posted; past this, one is posted when a probe finds its packet
 _HEAD, _pack, _unpack = HEAD.size, HEAD.pack, HEAD.unpack_from
@@ -33,9 +34,10 @@ class _ByPeer(dict[int, _Stream]):
 
     def __init__(self, make: Callable[[int], _Stream]) -> None:
         self._make = make
+        self.stand_ins: dict[int, _Stream] = {}  # for dead peers; these never call MPI
 
     def __missing__(self, peer: int) -> _Stream:
-        return self.setdefault(peer, self._make(peer))
+        return self.stand_ins.get(peer) or self.setdefault(peer, self._make(peer))
 
 
 class Streams:
@@ -48,15 +50,20 @@ class Streams:
         deliver: Callable[[Address, Message], None],
         on_fragment: Callable[[], None],
         with_bells: Container[int],
+        on_fault: Callable[[int | None, Exception], None],
     ) -> None:
-        """``deliver`` must set the message's ``is_delivered``. Until then it is called again."""
+        """``deliver`` must set the message's ``is_delivered``. Until then it is called again.
+
+        ``on_fault`` gets an error of MPI, and the peer whose stream it has broken, if any.
+        """
         counts: dict[int, int] = {}
         self.outbound = _ByPeer(lambda dest: Outbound(wire, dest))
         self.inbound = _ByPeer(lambda source: Inbound(wire, source, counts.get(source, 0)))
         self.backlog: set[int] = set()  # peers with packets that MPI has not taken yet
         self._evicted_counts = counts  # of inbound streams that were freed for their memory
         self._wire, self._deliver, self._on_fragment = wire, deliver, on_fragment
-        self._with_bells = with_bells
+        self._with_bells, self._on_fault = with_bells, on_fault
+        self._discarded: list[Request] = []  # receives of what dead peers had sent
         self._capacity = wire.packet_bytes - _HEAD
         self._most_at_once = min(self._capacity, _ONE_READ)
         self._fragments: dict[int, dict[int, bytearray]] = {}
@@ -129,9 +136,12 @@ class Streams:
         has_moved = False
         for peer in list(peers):
             queue = self.outbound[peer].requests
-            while queue and queue[0].Test():
-                del queue[0]
-                has_moved = True
+            try:
+                while queue and queue[0].Test():
+                    del queue[0]
+                    has_moved = True
+            except self._wire.faults as error:
+                self.note_send_fault(peer, error)
             if not queue:
                 self.backlog.discard(peer)
         return has_moved
@@ -141,23 +151,61 @@ class Streams:
         queue = self.outbound[dest].requests
         inbound = self.inbound[dest]
         if inbound.is_read:  # the peer may be waiting in the same way, for a receive
-            inbound.post_receive()
+            self._post_receive(inbound)
 
         def is_out() -> bool:
             self.flush([dest])
-            return not queue
+            return not queue or dest not in self.outbound
 
         return completes(is_out, polls)
+
+    def note_send_fault(self, dest: int, error: Exception) -> None:
+        """MPI may raise from any call that drives it, so a request that is still active is fine."""
+        queue = self.outbound[dest].requests
+        self._on_fault(None if len(queue) and all(queue) else dest, error)
 
     # Receiving
 
     def read_from(self, source: int) -> None:
         """Read one packet from ``source``, if one has come."""
         stream = self.inbound[source]
-        if stream.is_read:
-            stream.post_receive()
-        if stream.request.Test():
+        try:
+            if stream.is_read:
+                stream.post_receive()
+            has_come = stream.request.Test()
+        except self._wire.faults as error:
+            self.note_receive_fault(source, error)
+            return
+        if has_come:
             self.read(stream)
+
+    def note_receive_fault(self, source: int, error: Exception) -> None:
+        stream = self.inbound[source]
+        self._on_fault(source if stream.is_read or not stream.request else None, error)
+
+    def _post_receive(self, stream: Inbound) -> bool:
+        try:
+            stream.post_receive()
+        except self._wire.faults as error:
+            self._on_fault(stream.source, error)
+        return not stream.is_read
+
+    def _are_pending(self, requests: list[Request]) -> bool:
+        """Whether no posted receive has ended."""
+        if all(requests):
+            try:
+                self._wire.test_some(requests)
+            except self._wire.faults as error:
+                ended = (each.source for each in self.inbound.values() if not each.request)
+                self._on_fault(next(ended, None), error)
+        return all(requests)
+
+    def _probe(self) -> int | None:
+        try:
+            return self._wire.probe()
+        except self._wire.faults as error:
+            self._on_fault(None, error)
+            return None
 
     def may_have_news(self) -> bool:
         """Whether ``read_all`` could have anything to do."""
@@ -168,11 +216,10 @@ class Streams:
             requests.append(stream.request)
         # Over TCP each call of MPI is a system call, so ask only if some peer has no stream.
         has_strangers = len(inbound) - (wire.rank in inbound) < wire.size - 1
-        wire.test_some(requests)
-        return not all(requests) or (has_strangers and wire.probe() is not None)
+        return not self._are_pending(requests) or (has_strangers and self._probe() is not None)
 
     def read_all(self) -> None:
-        inbound, wire = self.inbound, self._wire
+        inbound = self.inbound
         while True:
             requests = []
             for stream in list(inbound.values()):
@@ -181,16 +228,24 @@ class Streams:
                         self._evicted_counts[stream.source] = stream.count
                         del inbound[stream.source]
                         continue
-                    stream.post_receive()
+                    if not self._post_receive(stream):
+                        continue
                 requests.append(stream.request)
-            wire.test_some(requests)
-            if not all(requests):
+            if not self._are_pending(requests):
                 for stream in [stream for stream in inbound.values() if not stream.request]:
                     self.read(stream)
-            elif (source := wire.probe()) is None or source in inbound:
+            elif (source := self._probe()) is None or source in inbound:
                 return
-            else:
-                inbound[source].post_receive()
+            elif source not in inbound.stand_ins:
+                self._post_receive(inbound[source])
+            else:  # left unread, this packet would hide all others from the probe
+                self._discard_packet(source)
+                return
+
+    def _discard_packet(self, source: int) -> None:
+        with contextlib.suppress(*self._wire.faults):
+            room = bytearray(self._wire.packet_bytes)
+            self._discarded[END] = map(self._wire.irecv, [room], [source], [PACKET_TAG])
 
     def read(self, stream: Inbound) -> None:
         """Handle the packet that has come."""
@@ -218,16 +273,22 @@ class Streams:
 
     # Ending
 
-    def abandon(self, peer: int) -> Outbound | None:
-        """Forget the stream to a dead peer. MPI may still use its packets."""
+    def abandon(self, peer: int) -> list[object]:
+        """Forget the streams to and from a dead peer. Returns memory that MPI may still use."""
+        streams = self.inbound.pop(peer, None), self.outbound.pop(peer, None)
+        nowhere = MemoryNetwork(1).wires[0]
+        self.inbound.stand_ins[peer] = Inbound(nowhere, peer, 0)
+        self.outbound.stand_ins[peer] = Outbound(nowhere, 0)
         self.backlog.discard(peer)
-        return self.outbound.pop(peer, None)
+        self._fragments.pop(peer, None)
+        return [streams, self._discarded]
 
     def close(self) -> None:
         for stream in self.inbound.values():
             if not stream.is_read and stream.request:
-                stream.request.Cancel()
-                stream.request.Test()
+                with contextlib.suppress(*self._wire.faults):
+                    stream.request.Cancel()
+                    stream.request.Test()
 
 
 def _without_zeros(counts: dict[int, int]) -> dict[int, int]:

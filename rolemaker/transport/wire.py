@@ -29,6 +29,7 @@ class Wire(Protocol):
     isend: Callable[[Any, int, int], Request]
     irecv: Callable[[Any, int, int], Request]
     test_some: Callable[[Any], object]
+    faults: tuple[type[Exception], ...]  # what its calls raise about a peer that has died
 
     def probe(self) -> int | None:
         """The sender of a packet for which no receive is posted."""
@@ -37,7 +38,7 @@ class Wire(Protocol):
 class MpiWire:
     packet_bytes = 65 << 10  # a message of 64 KiB and its headers
 
-    def __init__(self, comm: "Intracomm") -> None:
+    def __init__(self, comm: "Intracomm", outlives_peers: bool = False) -> None:
         from mpi4py import MPI
 
         self.rank, self.size = comm.rank, comm.size
@@ -45,6 +46,9 @@ class MpiWire:
         self.isend: Callable[[Any, int, int], Request] = comm.Isend
         self.irecv: Callable[[Any, int, int], Request] = comm.Irecv
         self.test_some: Callable[[Any], object] = MPI.Request.Testsome
+        self.faults: tuple[type[Exception], ...] = ()
+        if outlives_peers:  # Testany ends one request, so an error shows which one has failed
+            self.test_some, self.faults = MPI.Request.Testany, (MPI.Exception,)
         self._iprobe, self._anyone, self._status = comm.Iprobe, MPI.ANY_SOURCE, MPI.Status()
 
     def probe(self) -> int | None:
@@ -63,6 +67,7 @@ class MemoryNetwork:
 class MemoryWire:
     packet_bytes = 4 << 10
     tag_limit = 2**31 - 1
+    faults: tuple[type[Exception], ...] = ()
 
     def __init__(self, network: MemoryNetwork, rank: int, size: int) -> None:
         self.rank, self.size = rank, size

@@ -1,0 +1,68 @@
+"""The ways in which drill.py starts a job. Each gives (command, variables) pairs, and any hosts."""
+
+import contextlib
+import itertools
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from rolemaker.mpi import launcher, ulfm
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+import namespaces
+
+IS_OPEN_MPI = launcher.is_open_mpi(launcher.find_mpirun())
+LAUNCH = [sys.executable, "-m", "rolemaker", "launch"]
+PLAIN = {"ROLEMAKER_TRANSPORT": "mpi"}
+_ports = itertools.count(20_000 + os.getpid() % 50 * 200)  # below those that the kernel hands out
+
+
+@contextlib.contextmanager
+def mpirun(ranks, job, path, continues=False):
+    with contextlib.ExitStack() as stack:
+        env = {"plain": PLAIN, "cliques": {"MPIR_CVAR_NUM_CLIQUES": "2"}}.get(path, {})
+        if path.startswith("tcp"):
+            hosts = stack.enter_context(namespaces.make_hosts(2))
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            env = hosts.mpirun_env(folder, launcher.find_mpirun()) | _plain_if(path)
+        program = launcher.find_mpirun(os.environ | env)
+        options = ulfm.OPTIONS if continues else ()
+        yield [([program, "-n", ranks, *options, sys.executable, *job], env)], None
+
+
+@contextlib.contextmanager
+def launch(ranks, job, path):
+    """Over TCP, four ranks have two nodes, and five have three."""
+    if not path.startswith("tcp"):
+        yield [([*LAUNCH, "-n", ranks, *job], _plain_if(path))], None
+        return
+    counts = [ranks - 3, 1, 2] if ranks > 4 else [2, 2]
+    with namespaces.make_hosts(len(counts)) as hosts:
+        options = ["--nnodes", len(counts), "--master-addr", hosts.address(0)]
+        options += ["--rdzv-conf", "keep_alive_interval=0.5"]
+        env = hosts.tcp_only | _plain_if(path) | {"ROLEMAKER_HOST_TIMEOUT": "3"}
+        yield (
+            [
+                ([*hosts.on(node), *LAUNCH, *options, "--node-rank", node, "-n", count, *job], env)
+                for node, count in enumerate(counts)
+            ],
+            hosts,
+        )
+
+
+@contextlib.contextmanager
+def by_hand(ranks, job):
+    shared = {"ROLEMAKER_SIZE": ranks, "ROLEMAKER_RENDEZVOUS": f"127.0.0.1:{next(_ports)}"}
+    yield [([sys.executable, *job], shared | {"ROLEMAKER_RANK": at}) for at in range(ranks)], None
+
+
+def for_survivors(ranks, job, path):
+    """One that leaves the survivors running."""
+    if IS_OPEN_MPI:
+        return mpirun(ranks, job, path, continues=True)
+    return by_hand(ranks, job) if path == "by hand" else launch(ranks, job, path)
+
+
+def _plain_if(path):
+    return PLAIN if path.endswith("plain") else {}
