@@ -2,7 +2,6 @@
 
 import collections
 import json
-import os
 import random
 import re
 import tempfile
@@ -11,9 +10,6 @@ from pathlib import Path
 
 import drill_starts
 import psutil
-
-from rolemaker.mpi import launcher
-from rolemaker.testing.processes import ProcessSet
 
 JOB = Path(__file__).with_name("drill_survivors.py")
 LIMIT = 40  # seconds; a job that outlives this has hung
@@ -73,22 +69,14 @@ def run_once(fault, seed, path):
         tempfile.TemporaryDirectory() as folder,
         start(ranks, [JOB, fault, victims, seed, folder], path) as (commands, hosts),
     ):
-        with ProcessSet() as processes:
-            base = launcher.environment(os.environ) | {"TMPDIR": folder}
-            started = [
-                processes.start(list(map(str, command)), base | {k: str(env[k]) for k in env})
-                for command, env in commands
-            ]
-            if fault in OF_NODES:
-                struck = [strike_node(fault, seed, victims, started, hosts, folder)]
-            deadline = time.monotonic() + LIMIT
-            outcomes = [each.outcome(max(0, deadline - time.monotonic())) for each in started]
+
+        def strike(started):
+            struck.append(strike_node(fault, seed, victims, started, hosts, folder))
+
+        meanwhile = strike if fault in OF_NODES else None
+        outcomes, leftovers = drill_starts.run_all(commands, LIMIT, meanwhile)
         notes = read_notes(folder)
-    files = set(
-        filter(os.path.exists, re.findall(r"/dev/shm/\S+", "".join(notes["maps"].values())))
-    )
-    for file in files:
-        os.unlink(file)
+    files = drill_starts.remove_files_left(notes["maps"].values())
     others = [outcome for at, outcome in enumerate(outcomes) if at not in struck]
     output = "".join(outcome.stderr for outcome in outcomes)
     heard = output if path == "by hand" else "".join(outcome.stderr for outcome in others)
@@ -101,7 +89,7 @@ def run_once(fault, seed, path):
         "hang": any(outcome.status is None for outcome in outcomes),
         "wrong": bool(notes["wrong"])
         or results != results[:1] * (ranks - servers - is_loss * len(victims)),
-        "leftover": bool(processes.leftovers or files),
+        "leftover": bool(leftovers or files),
         "unnamed": sorted(map(int, logged)) != sorted(victims) * is_loss or "MPI_ERR" in output,
         "status": any(outcome.status not in statuses for outcome in others) or not notes["fault"],
     }

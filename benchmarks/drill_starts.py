@@ -3,17 +3,22 @@
 import contextlib
 import itertools
 import os
+import re
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from rolemaker.mpi import launcher, ulfm
+from rolemaker.testing.processes import ProcessSet
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 import namespaces
 
 IS_OPEN_MPI = launcher.is_open_mpi(launcher.find_mpirun())
 LAUNCH = [sys.executable, "-m", "rolemaker", "launch"]
+# How survivors can be started, and where their data then goes. "plain" is without shared memory.
+PATHS = ["shm", "plain", "tcp", "tcp plain", *["by hand"] * (not IS_OPEN_MPI)]
 PLAIN = {"ROLEMAKER_TRANSPORT": "mpi"}
 _ports = itertools.count(20_000 + os.getpid() % 50 * 200)  # below those that the kernel hands out
 
@@ -33,11 +38,11 @@ def mpirun(ranks, job, path, continues=False):
 
 @contextlib.contextmanager
 def launch(ranks, job, path):
-    """Over TCP, four ranks have two nodes, and five have three."""
+    """Over TCP, five ranks have three nodes, and fewer have two."""
     if not path.startswith("tcp"):
         yield [([*LAUNCH, "-n", ranks, *job], _plain_if(path))], None
         return
-    counts = [ranks - 3, 1, 2] if ranks > 4 else [2, 2]
+    counts = [ranks - 3, 1, 2] if ranks > 4 else [ranks - ranks // 2, ranks // 2]
     with namespaces.make_hosts(len(counts)) as hosts:
         options = ["--nnodes", len(counts), "--master-addr", hosts.address(0)]
         options += ["--rdzv-conf", "keep_alive_interval=0.5"]
@@ -62,6 +67,29 @@ def for_survivors(ranks, job, path):
     if IS_OPEN_MPI:
         return mpirun(ranks, job, path, continues=True)
     return by_hand(ranks, job) if path == "by hand" else launch(ranks, job, path)
+
+
+def run_all(commands, limit, meanwhile=None):
+    """Their outcomes, and how many processes were left. ``meanwhile`` gets the started ones."""
+    with tempfile.TemporaryDirectory() as folder, ProcessSet() as processes:
+        base = launcher.environment(os.environ) | {"TMPDIR": folder}  # a killed launcher's files
+        started = [
+            processes.start(list(map(str, command)), base | {name: str(env[name]) for name in env})
+            for command, env in commands
+        ]
+        if meanwhile:
+            meanwhile(started)
+        deadline = time.monotonic() + limit
+        outcomes = [each.outcome(max(0, deadline - time.monotonic())) for each in started]
+    return outcomes, processes.leftovers
+
+
+def remove_files_left(maps):
+    """Those in /dev/shm that still exist, of the files that the ranks had mapped."""
+    files = set(filter(os.path.exists, re.findall(r"/dev/shm/\S+", "".join(maps))))
+    for file in files:
+        os.unlink(file)
+    return files
 
 
 def _plain_if(path):
