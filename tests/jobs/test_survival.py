@@ -1,0 +1,337 @@
+"""on_failure="continue". benchmarks/drill.py tries many more moments, and measures the recovery."""
+
+import ast
+import re
+import signal
+import sys
+import textwrap
+
+import pytest
+from support import (
+    LAUNCH,
+    ROOT,
+    by_hand,
+    environment,
+    eventually,
+    execute,
+    execute_all,
+    free_port,
+    is_mpich,
+    mpirun,
+    succeeded,
+    write_script,
+)
+
+from rolemaker.mpi import launcher
+from rolemaker.testing.processes import ProcessSet
+
+CONTINUE = [*LAUNCH, "--on-failure", "continue"]
+EXAMPLES = {"PYTHONPATH": ROOT / "examples"}
+
+
+def script_of(folder, source):
+    head = "import numpy as np\nfrom rolemaker import ps\ndie = lambda: os.kill(os.getpid(), 9)\n"
+    return write_script(folder, head + textwrap.dedent(source))
+
+
+def results(*outcomes):
+    """What the processes printed after RESULT."""
+    output = "".join(map(succeeded, outcomes))
+    return [ast.literal_eval(text) for text in re.findall(r"RESULT (.*)", output)]
+
+
+def losses(*outcomes):
+    pattern = r"rolemaker: lost (\w+ \d+) \(rank \d+, host \S+\), which (.*)"
+    return re.findall(pattern, "".join(outcome.stderr for outcome in outcomes))
+
+
+def has_ulfm():
+    return not is_mpich() and launcher.has_ulfm(launcher.find_mpirun())
+
+
+SHRINKING = """
+job = rolemaker.init(on_failure="continue")
+group, x = job.world, np.full(300_000, job.rank)
+for victim in (0, 2):
+    try:
+        group.barrier()
+        if job.rank == victim:
+            {fault}
+        while True:
+            group.all_reduce(x)
+    except rolemaker.PeerError as error:
+        assert error.missing == [victim] and victim in job.failed, error
+    group = group.shrink()
+print("RESULT", (group.members, job.failed, set(group.all_reduce(x).tolist())))
+"""
+SHRUNK = [((1, 3), (0, 2), {4})] * 2
+
+
+@pytest.mark.every_mpi
+@pytest.mark.parametrize("transport", ["auto", "mpi"], ids=["shm", "plain"])
+def test_survivors_shrink_twice(tmp_path, transport):
+    script = script_of(tmp_path, SHRINKING.format(fault="die()"))
+    outcome = execute([*CONTINUE, "-n", 4, script], {"ROLEMAKER_TRANSPORT": transport})
+    if not (is_mpich() or has_ulfm()):
+        assert (outcome.status, "Before version 5" in outcome.stderr) == (2, True)
+        return
+    assert results(outcome) == SHRUNK
+    assert sorted(name for name, _ in losses(outcome)) == ["worker 0", "worker 2"]
+    assert "MPI_ERR" not in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("1 / 0", "ZeroDivisionError"), ("sys.exit(7)", "status 7"), ("die()", "SIGKILL|died")],
+)
+def test_each_loss_is_logged_once_with_its_cause(tmp_path, fault, cause):
+    script = script_of(tmp_path, SHRINKING.format(fault=fault))
+    outcome = execute([*LAUNCH, "-n", 4, script] if is_mpich() else [*CONTINUE, "-n", 4, script])
+    assert results(outcome) == SHRUNK
+    assert [bool(re.search(cause, logged)) for _, logged in losses(outcome)] == [True, True]
+    if is_mpich():
+        ending = outcome.stderr.rpartition("rolemaker: ")[2]
+        assert ending.startswith("the job finished without:\n  workers 0, 2 ")
+
+
+def test_processes_started_by_hand_outlive_rank_0(mpich, tmp_path):
+    script = script_of(tmp_path, SHRINKING.format(fault="die()"))
+    outcomes = execute_all([([sys.executable, script], env) for env in by_hand(4)])
+    assert [outcome.status for outcome in outcomes] == [-9, 0, -9, 0]
+    assert results(*outcomes[1::2]) == SHRUNK
+    assert sorted(name for name, _ in losses(*outcomes)) == ["worker 0", "worker 2"]
+
+
+def test_shrink_leaves_out_one_that_left_in_good_order_in_the_default_mode(tmp_path):
+    source = """
+    job = rolemaker.init()
+    if job.rank != 1:
+        group = job.world.shrink()
+        print("RESULT", (group.all_gather(job.rank), job.failed))
+    """
+    assert results(mpirun(3, script_of(tmp_path, source))) == [([0, 2], ())] * 2
+
+
+def test_a_member_that_never_calls_shrink_is_named(tmp_path):
+    source = """
+    job = rolemaker.init()
+    job.world.shrink() if job.rank else job.world.recv(1)
+    """
+    outcome = mpirun(2, script_of(tmp_path, source))
+    assert outcome.status == 1
+    assert re.search(r"deadlock.*world\.shrink", outcome.stderr, re.DOTALL)
+
+
+# Refusals
+
+
+@pytest.mark.every_mpi
+def test_a_launcher_that_would_kill_the_survivors_is_refused(tmp_path):
+    outcome = mpirun(2, write_script(tmp_path, "rolemaker.init(on_failure='continue')"))
+    assert outcome.status == 1
+    assert re.search(r"kills every process when one dies.*rolemaker launch", outcome.stderr)
+
+
+@pytest.mark.parametrize(
+    ("variables", "shown"),
+    [
+        ([{"ROLEMAKER_ON_FAILURE": "continue"}, {}], "disagree on on_failure"),
+        ([{"ROLEMAKER_ON_FAILURE": "go on"}] * 2, "Use 'abort' or 'continue'"),
+        ([{"ROLEMAKER_ON_FAILURE": "continue", "SLURM_KILL_BAD_EXIT": 1}] * 2, "kill-on-bad-exit"),
+    ],
+)
+def test_bad_choices(mpich, tmp_path, variables, shown):
+    command = [sys.executable, write_script(tmp_path, "rolemaker.init()")]
+    outcomes = execute_all([(command, a | b) for a, b in zip(by_hand(2), variables, strict=True)])
+    assert all(outcome.status for outcome in outcomes)
+    assert shown in "".join(outcome.stderr for outcome in outcomes)
+
+
+def test_a_process_alone_needs_no_launcher(tmp_path):
+    source = """
+    job = rolemaker.init(on_failure="continue")
+    print("RESULT", (job.world.shrink().all_reduce(3), job.failed))
+    job.abort("enough", 4)
+    """
+    outcome = execute([sys.executable, script_of(tmp_path, source)])
+    assert (outcome.status, outcome.stdout) == (4, "RESULT (3, ())\n")
+    assert outcome.stderr.endswith("aborted the job: enough\n")
+
+
+# What still ends the job
+
+
+@pytest.mark.parametrize("how", ["mpirun", "launch", "continue", "by hand"])
+def test_abort_ends_every_process(request, tmp_path, how):
+    source = """
+    job = rolemaker.init()
+    job.barrier()
+    job.abort("the loss is %s", 9) if job.rank == 1 else time.sleep(600)
+    """
+    script = script_of(tmp_path, source)
+    if how == "by hand":
+        request.getfixturevalue("mpich")
+        variables = by_hand(3, ROLEMAKER_ON_FAILURE="continue")
+        outcomes = execute_all([([sys.executable, script], env) for env in variables])
+        assert all(outcome.status for outcome in outcomes)
+        outcome = outcomes[1]
+    elif how == "mpirun":
+        outcome = mpirun(3, script)
+    else:
+        outcome = execute([*(CONTINUE if how == "continue" else LAUNCH), "-n", 3, script])
+    assert outcome.status == 9
+    assert re.search(r"worker 1 \(rank 1, .*\) aborted the job: the loss is %s\n", outcome.stderr)
+    assert not losses(outcome)
+
+
+@pytest.mark.parametrize(
+    ("victims", "shown"), [("job.is_server()", "server 0"), ("job.is_worker()", "no worker is left")]
+)
+def test_a_lost_server_or_no_worker_left_uses_a_restart(mpich, tmp_path, victims, shown):
+    source = f"""
+    job = rolemaker.init()
+    if not job.restart_count:
+        die() if {victims} else time.sleep(600)
+    print("RESULT", job.world.all_reduce(1))
+    """
+    options = ["--servers", 1, "--workers", 2, script_of(tmp_path, source)]
+    failed = execute([*CONTINUE, *options])
+    assert failed.status == 137
+    assert failed.stderr.rpartition("rolemaker: ")[2].startswith(f"the job failed, since {shown}")
+    assert results(execute([*CONTINUE, "--max-restarts", 1, *options])) == [3] * 3
+
+
+def test_a_worker_whose_server_is_killed_fails_the_job(tmp_path):
+    source = """
+    import threading
+    job, tables = rolemaker.init("server:1,worker:*"), {"w": ps.Dense(1)}
+    if job.is_server():
+        threading.Timer(0.5, die).start()
+        ps.serve(job, tables)
+    with ps.connect(job, tables) as client:
+        while True:
+            client.push_pull("w", np.ones(1), step=True)
+    """
+    outcome = execute([*CONTINUE, "-n", 3, script_of(tmp_path, source)])
+    assert outcome.status
+    assert "server 0 (rank 0" in outcome.stderr
+
+
+# Nodes
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_the_job_outlives_any_node_but_the_first(mpich, tmp_path, victim):
+    source = """
+    job = rolemaker.init()
+    print("running")
+    try:
+        while True:
+            job.barrier()
+    except rolemaker.PeerError:
+        print("RESULT", job.world.shrink().members)
+    """
+    meeting = ["--nnodes", 2, "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "-n", 2]
+    meeting += ["--rdzv-conf", "keep_alive_interval=0.5"]
+    script = script_of(tmp_path, source)
+    with ProcessSet() as crew:
+        commands = [[*CONTINUE, *meeting, "--node-rank", node, script] for node in range(2)]
+        nodes = [crew.start(list(map(str, command)), environment()) for command in commands]
+        eventually(lambda: all(node.outcome(0).stdout.count("running") == 2 for node in nodes))
+        nodes[victim].process.send_signal(signal.SIGTERM)
+        stopped, other = nodes[victim].outcome(60), nodes[1 - victim].outcome(60)
+    assert stopped.status == 143
+    if victim:
+        assert set(results(other)) <= {(0, 1), (0, 1, 2), (0, 1, 3)}
+        assert "the job finished without:\n  workers 2, 3" in other.stderr
+    else:
+        assert other.status == 143
+        assert "SIGTERM" in other.stderr
+
+
+# Servers
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        pytest.param({}, marks=pytest.mark.every_mpi),
+        {"staleness": 1},
+        {"staleness": None},
+        {"quorum": 3},
+    ],
+    ids=str,
+)
+def test_servers_train_on_and_the_mean_keeps_its_weight(tmp_path, mode):
+    if not (is_mpich() or has_ulfm()):
+        pytest.skip("needs MPICH or Open MPI 5")
+    source = f"""
+    job = rolemaker.init("server:2,evaluator:1,worker:*")
+    tables = {{"w": ps.Dense(100_000, dtype=np.float64)}}
+    if job.is_server():
+        ps.serve(job, tables, combine="mean", **{mode})
+    elif not job.is_worker():
+        die()
+    else:
+        with ps.connect(job, tables) as client:
+            for step in range(6):
+                if step == 2 and job.role_rank == 0:
+                    die()
+                client.push_pull("w", np.full(100_000, 3.0), step=True)
+            client.sync()
+            print("RESULT", set(client.pull("w").tolist()))
+    """
+    outcome = execute([*CONTINUE, "-n", 6, script_of(tmp_path, source)])
+    assert results(outcome) == [{2 + 6 + 6}] * 2
+    assert sorted(name for name, _ in losses(outcome)) == ["evaluator 0", "worker 0"]
+
+
+# Examples
+
+
+@pytest.mark.parametrize("is_poison", [False, True])
+def test_the_task_farm_hands_a_task_on_and_gives_up_on_one_that_kills(tmp_path, is_poison):
+    source = f"""
+    import task_farm
+    count, mark = task_farm.count_primes, __file__ + ".died"
+
+    def count_or_die(start, stop):
+        if start == 250_000 and ({is_poison} or not os.path.exists(mark)):
+            open(mark, "w").close()
+            die()
+        return count(start, stop)
+
+    task_farm.count_primes = count_or_die
+    with rolemaker.init("server:1,worker:*") as job:
+        task_farm.main(job, 1_000_000)
+    """
+    outcome = execute([*CONTINUE, "-n", 4, script_of(tmp_path, source)], EXAMPLES)
+    assert len(losses(outcome)) == 1 + is_poison
+    if is_poison:
+        assert outcome.status == 1
+        assert "gave up on [(250000, 500000)]; the other ranges hold 59004 primes" in outcome.stderr
+    else:
+        assert succeeded(outcome).endswith("78498 primes below 1000000\n")
+
+
+def test_shrinking_training_gives_the_undisturbed_answer(tmp_path):
+    source = """
+    import shrinking
+    job, update = rolemaker.init(), shrinking.update
+
+    def update_unevenly(workers, step, weights):
+        '''Rank 1 is left a step behind, as if the death had broken its call alone.'''
+        if (step, job.rank) == (7, 3):
+            die()
+        weights = update(workers, step, weights)
+        if step == 3 and workers.size == 4 and job.rank < 2:
+            workers.recv(0) if job.rank else die()
+        return weights
+
+    shrinking.update = update_unevenly
+    print("RESULT", shrinking.train(job.workers, 12).tolist())
+    """
+    outcome = execute([*CONTINUE, "-n", 4, script_of(tmp_path, source)], EXAMPLES)
+    alone = succeeded(execute([sys.executable, ROOT / "examples/shrinking.py", 12]))
+    assert results(outcome) == [ast.literal_eval(alone.rpartition("weights ")[2])] * 2
+    assert "3 workers, from step 4\n" in outcome.stdout
