@@ -18,6 +18,7 @@ from rolemaker.launch.process import ChildProcess, terminate_all
 from rolemaker.launch.routes import Router
 from rolemaker.mpi import exit_note, lifecycle
 
+MPIRUN = "mpirun"  # the name of the only child, where that starts the ranks
 _MOST_LINES_REPEATED = 30
 _MEMORY_HINT = " Running out of memory is a common cause: see dmesg, or the job's memory limit."
 
@@ -137,7 +138,8 @@ class Children:
         processes = [child.process for child in self._children]
         for process in filter(ChildProcess.alive, processes):
             lifecycle.unlink_mpich_files(process.pid)
-        terminate_all(processes, self._config.grace, is_urgent, first_signal)
+        is_mpirun = self._children[0].name == MPIRUN
+        terminate_all(processes, self._config.grace, is_urgent, first_signal, is_mpirun)
         until = time.monotonic() + self._config.grace
 
         def is_out_of_time() -> bool:

@@ -15,7 +15,7 @@ from rolemaker._util.wording import without_secrets
 from rolemaker.cluster import detection
 from rolemaker.errors import LaunchError, RendezvousError
 from rolemaker.launch import open_mpi
-from rolemaker.launch.children import Child, Children, signal_name
+from rolemaker.launch.children import MPIRUN, Child, Children, signal_name
 from rolemaker.launch.config import (
     LaunchConfig,
     local_size,
@@ -67,7 +67,7 @@ class Launcher:
             if mpirun:
                 self._children = self._new_children()
                 variables = open_mpi.variables(config) | open_mpi.torchruns_variables(config)
-                self._children.start(mpirun, variables, rank=0, name="mpirun", label="")
+                self._children.start(mpirun, variables, rank=0, name=MPIRUN, label="")
             else:
                 self._start_generation()
         except BaseException:

@@ -158,9 +158,20 @@ def terminate_all(
     grace: float,
     is_urgent: Callable[[], bool] = bool,
     first_signal: int = signal.SIGTERM,
+    is_mpirun: bool = False,
 ) -> None:
-    """``terminate`` several children within one grace period."""
+    """``terminate`` several children within one grace period.
+
+    Open MPI's mpirun comes after its ranks, which it would kill after a quarter of a second.
+    """
     marks, signals = {child.mark for child in children}, (first_signal, signal.SIGCONT)
+
+    def ranks() -> set[psutil.Process]:
+        own = {child.pid for child in children}
+        return {process for process in _families(children, marks) if process.pid not in own}
+
+    if is_mpirun:
+        descendants.end(ranks, grace, is_urgent, signals)
     descendants.end(lambda: _families(children, marks), grace, is_urgent, signals)
     for child in children:
         child.wait(timeout=1)

@@ -86,18 +86,18 @@ def _await_turn(context: Context, error: BaseException) -> None:
     cause = _users_exception(error)
     is_ours = cause is None or peer_error_behind(cause) is not None
     summary = "" if is_ours else f"{type(cause).__name__}: {cause!s:.200}"
-    _listen_for(context, membership.claim_delay())
+    listen_for(context, membership.claim_delay())
     is_late = any(is_ours or other == summary for other in membership.failures.values())
     if not is_late:
         membership.claim_failure(summary)
-        _listen_for(context, CLAIM_TIME)
+        listen_for(context, CLAIM_TIME)
     with context.messenger.lock:
         is_second = any(
             rank < context.rank if other == summary else is_ours
             for rank, other in membership.failures.items()
         )
     if is_late or is_second:
-        _listen_for(context, SILENT_TIME)
+        listen_for(context, SILENT_TIME)
 
 
 def _users_exception(error: BaseException | None) -> BaseException | None:
@@ -107,7 +107,7 @@ def _users_exception(error: BaseException | None) -> BaseException | None:
     return error
 
 
-def _listen_for(context: Context, seconds: float) -> None:
+def listen_for(context: Context, seconds: float) -> None:
     until = time.monotonic() + seconds
     backoff.wait_until(lambda: time.monotonic() > until, messenger=context.messenger)
 

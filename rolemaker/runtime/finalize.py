@@ -18,6 +18,7 @@ from rolemaker.roles.roster import Roster
 from rolemaker.runtime import abort, last_at_exit, survival
 from rolemaker.runtime.connection import Connection
 from rolemaker.runtime.context import Context
+from rolemaker.runtime.ulfm_watch import UlfmWatch
 from rolemaker.settings import COORDINATOR, Settings, variable
 from rolemaker.transport import backoff
 
@@ -34,12 +35,14 @@ _Hook = Callable[[type[BaseException], BaseException, TracebackType | None], obj
 _contexts: list[Context] = []
 _is_installed = False
 _death_watch: "DeathWatch | None" = None  # only in a world that rolemaker formed
+_ulfm_watch: UlfmWatch | None = None  # its stand-in under Open MPI, of the latest context
 # Whether this process outlives others, and whether they outlive it. Both begin at connecting.
 _outlives = _is_expendable = False
 
 
 def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
     """Make a context that will be ended properly, and free those that everyone has closed."""
+    global _ulfm_watch
     _install()
     if _death_watch is None and (ticket := variable(COORDINATOR)):
         _join_launcher(ticket, settings)
@@ -71,7 +74,7 @@ def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
         context.leave("could not connect")
         raise
     if continues and not _death_watch:
-        survival.UlfmWatch(context)
+        _ulfm_watch = UlfmWatch(context)
     return context
 
 
@@ -183,8 +186,8 @@ def _install() -> None:
 
 
 def _disown() -> None:
-    global _death_watch, _outlives, _is_expendable
-    _death_watch, _outlives, _is_expendable = None, False, False
+    global _death_watch, _ulfm_watch, _outlives, _is_expendable
+    _death_watch, _ulfm_watch, _outlives, _is_expendable = None, None, False, False
     for context in _contexts:
         context.refusal = "this is a forked child of a rank. Make the call in the parent"
     _contexts.clear()
@@ -196,6 +199,8 @@ def _at_exit() -> None:
     if lifecycle.is_running():
         abort.tell_launcher(getattr(sys, "last_value", None))  # if another hook replaced ours
         _leave_all(is_status_hidden and not (_death_watch or _outlives))
+        if _ulfm_watch:
+            _ulfm_watch.check_job_at_exit()
         lifecycle.finalize()
     if _death_watch:
         _death_watch.end(LEFT)
@@ -248,7 +253,7 @@ def _check_stragglers(context: Context, waited: float) -> None:
             f"{context.roster.name(*absent)}, still running {STALL_GRACE:g} s after this rank "
             "ended."
         )
-        abort.abort(1, f"gave up on {context.roster.name(*absent)}", _death_watch, _outlives)
+        _abort(1, f"gave up on {context.roster.name(*absent)}", _outlives)
     overdue = membership.overdue - membership.departures.keys()
     if overdue and waited > context.settings.warn_after:
         membership.overdue.clear()
@@ -281,9 +286,15 @@ def _live_context() -> Context | None:
 
 def _end(status: int, reason: str) -> NoReturn:
     """This process has failed."""
-    if _is_expendable:
-        survival.fail_alone(status, reason, _contexts, _death_watch)
-    abort.abort(status, reason, _death_watch, _outlives)
+    if _is_expendable and (watch := _death_watch or _ulfm_watch):
+        survival.fail_alone(status, reason, _contexts, watch)
+    _abort(status, reason, _outlives)
+
+
+def _abort(status: int, reason: str, overrules: bool) -> NoReturn:
+    if _ulfm_watch and _ulfm_watch.context in _contexts:
+        _ulfm_watch.end_job(status)
+    abort.abort(status, reason, _death_watch, overrules)
 
 
 def abort_job(context: Context | None, message: str, status: int) -> NoReturn:
@@ -292,7 +303,7 @@ def abort_job(context: Context | None, message: str, status: int) -> NoReturn:
         who = context.roster.name(context.rank) if context else "this process"
         abort.say(f"rolemaker: {who} {ABORTED}: {message}")
     finally:
-        abort.abort(status, message, _death_watch, overrules=True)
+        _abort(status, message, overrules=True)
 
 
 def _on_failing_exit(status: int, error: SystemExit) -> None:

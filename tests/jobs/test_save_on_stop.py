@@ -27,6 +27,7 @@ from rolemaker import ps
 
 job, folder = rolemaker.init("server:2,worker:*"), os.path.dirname(__file__) + "/saved"
 tables = {{"w": ps.Dense(100_000, dtype=np.float64), "rows": ps.Sparse(1, init=0, dtype=np.float64)}}
+pids = job.world.all_gather(os.getpid())
 if job.is_server():
     restore = folder if os.path.exists(folder) else None
     ps.serve(job, tables, restore=restore, save_on_stop=folder, **{mode})
@@ -40,6 +41,7 @@ else:
             client.push_pull(pushes, step=True)
             print(f"worker {{job.role_rank}} has done {{client.steps}};")
 """
+FAULTS = ["1 / 0", "os.kill(os.getpid(), 9)"]
 
 
 def training(folder, mode=None, steps=99_999, fault=""):
@@ -72,10 +74,11 @@ def done(output):
 def test_sigterm_saves_every_finished_step(request, tmp_path, how, mode):
     script = training(tmp_path, mode)
     commands = [([*LAUNCH, "-n", 4, script], {})]
+    if how != "launch":
+        request.getfixturevalue("mpich")  # Open MPI's mpirun leaves no time
     if how == "mpirun":
         commands = [([launcher.find_mpirun(), "-n", 4, sys.executable, script], {})]
     elif how == "one server":
-        request.getfixturevalue("mpich")
         commands = [([sys.executable, script], env) for env in by_hand(4)]
     with ProcessSet() as crew:
         started = [crew.start(list(map(str, each)), environment(env)) for each, env in commands]
@@ -93,7 +96,7 @@ def test_sigterm_saves_every_finished_step(request, tmp_path, how, mode):
     assert "staleness" in mode or pushes == [step, step]
 
 
-@pytest.mark.parametrize("fault", ["1 / 0", "os.kill(os.getpid(), 9)"])
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_restart_goes_on_from_the_last_finished_step(mpich, tmp_path, fault):
     fault = f"if (job.rank, job.restart_count, client.steps) == (3, 0, 7): {fault}"
     script = training(tmp_path, steps=10, fault=fault)
@@ -102,9 +105,16 @@ def test_a_restart_goes_on_from_the_last_finished_step(mpich, tmp_path, fault):
     assert saved_pushes(tmp_path) == (7, [7, 7])
 
 
-def test_servers_that_have_lost_every_worker_save(mpich, tmp_path):
-    script = training(tmp_path, fault="if client.steps == 5: os.kill(os.getpid(), 9)")
-    assert execute([*LAUNCH, "-n", 4, "--on-failure", "continue", script]).status == 137
+@pytest.mark.parametrize("fault", FAULTS)
+def test_servers_that_have_lost_every_worker_save(tmp_path, fault):
+    script = training(tmp_path, fault=f"if client.steps == 5: {fault}")
+    assert execute([*LAUNCH, "-n", 4, "--on-failure", "continue", script]).status in (1, 137)
+    assert saved_pushes(tmp_path) == (5, [5, 5])
+
+
+def test_sigterm_to_one_server_under_mpirun_saves_on_all(tmp_path):
+    fault = "if client.steps == 5: job.workers.barrier(); os.kill(pids[1], 15); time.sleep(600)"
+    assert mpirun(4, training(tmp_path, fault=fault)).status
     assert saved_pushes(tmp_path) == (5, [5, 5])
 
 

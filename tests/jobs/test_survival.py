@@ -82,7 +82,7 @@ def test_survivors_shrink_twice(tmp_path, transport):
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [("1 / 0", "ZeroDivisionError"), ("sys.exit(7)", "status 7"), ("die()", "SIGKILL|died")],
+    [("1 / 0", "ZeroDivisionError"), ("sys.exit(7)", r"sys\.exit\(7\)"), ("die()", "SIGKILL|died")],
 )
 def test_each_loss_is_logged_once_with_its_cause(tmp_path, fault, cause):
     script = script_of(tmp_path, SHRINKING.format(fault=fault))
@@ -165,7 +165,6 @@ def test_a_process_alone_needs_no_launcher(tmp_path):
 def test_abort_ends_every_process(request, tmp_path, how):
     source = """
     job = rolemaker.init()
-    job.barrier()
     job.abort("the loss is %s", 9) if job.rank == 1 else time.sleep(600)
     """
     script = script_of(tmp_path, source)
@@ -185,7 +184,8 @@ def test_abort_ends_every_process(request, tmp_path, how):
 
 
 @pytest.mark.parametrize(
-    ("victims", "shown"), [("job.is_server()", "server 0"), ("job.is_worker()", "no worker is left")]
+    ("victims", "shown"),
+    [("job.is_server()", "server 0"), ("job.is_worker()", "no worker is left")],
 )
 def test_a_lost_server_or_no_worker_left_uses_a_restart(mpich, tmp_path, victims, shown):
     source = f"""
@@ -201,20 +201,23 @@ def test_a_lost_server_or_no_worker_left_uses_a_restart(mpich, tmp_path, victims
     assert results(execute([*CONTINUE, "--max-restarts", 1, *options])) == [3] * 3
 
 
-def test_a_worker_whose_server_is_killed_fails_the_job(tmp_path):
-    source = """
-    import threading
-    job, tables = rolemaker.init("server:1,worker:*"), {"w": ps.Dense(1)}
-    if job.is_server():
-        threading.Timer(0.5, die).start()
-        ps.serve(job, tables)
-    with ps.connect(job, tables) as client:
-        while True:
-            client.push_pull("w", np.ones(1), step=True)
+@pytest.mark.parametrize(
+    ("server", "worker", "shown"),
+    [
+        ("die()", "job.world.recv(0)", r"server 0 \(rank 0"),
+        ("die()", "job.world.shrink()", r"the job failed, since (it lost )?server 0"),
+        ("job.world.shrink()", "die()", "the job failed, since no worker is left"),
+        ("time.sleep(600)", "1 / 0", "ZeroDivisionError"),
+    ],
+)
+def test_the_status_shows_a_loss_that_the_job_cannot_bear(tmp_path, server, worker, shown):
+    source = f"""
+    job = rolemaker.init("server:1,worker:*")
+    {server} if job.is_server() else {worker}
     """
     outcome = execute([*CONTINUE, "-n", 3, script_of(tmp_path, source)])
-    assert outcome.status
-    assert "server 0 (rank 0" in outcome.stderr
+    assert outcome.status in (1, 137)
+    assert re.search(shown, outcome.stderr)
 
 
 # Nodes
@@ -306,7 +309,7 @@ def test_the_task_farm_hands_a_task_on_and_gives_up_on_one_that_kills(tmp_path, 
         task_farm.main(job, 1_000_000)
     """
     outcome = execute([*CONTINUE, "-n", 4, script_of(tmp_path, source)], EXAMPLES)
-    assert len(losses(outcome)) == 1 + is_poison
+    assert sum("worker" in name for name, _ in losses(outcome)) == 1 + is_poison
     if is_poison:
         assert outcome.status == 1
         assert "gave up on [(250000, 500000)]; the other ranges hold 59004 primes" in outcome.stderr

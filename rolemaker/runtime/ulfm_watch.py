@@ -1,0 +1,93 @@
+"""Under Open MPI's fault tolerance, what ``rolemaker launch`` would otherwise do for the job."""
+
+import os
+import signal
+import threading
+from typing import NoReturn
+
+from rolemaker.health import control
+from rolemaker.health.membership import PeerState
+from rolemaker.mpi import ulfm
+from rolemaker.roles.plan import Role
+from rolemaker.runtime import abort
+from rolemaker.runtime.context import Context
+
+_GRACE = 10.0  # between SIGTERM and SIGKILL, as by default in rolemaker launch
+
+
+class UlfmWatch:
+    """In place of a coordinator's death watch: MPI's own news, and that of this host's exits."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self._messenger = context, context.messenger
+        self._topic = control.Topic(context.messenger, control.EXITS, self._handle)
+        self._stops = control.Topic(context.messenger, control.STOPS, self._stop_self)
+        context.messenger.on_fault = self._ask_mpi
+        facts, host = context.connection.facts, context.places[context.rank].host
+        local = {rank: fact.pid for rank, fact in enumerate(facts) if fact.place.host == host}
+        self._elsewhere = set(range(context.size)) - local.keys()
+        del local[context.rank]
+        if context.allows_threads:
+            ulfm.watch_exits(local, self._on_local_exit)
+
+    def _ask_mpi(self) -> None:
+        for rank in self.context.connection.acknowledge_failures():
+            self._note_exit(rank, may_poll=False)
+
+    def _on_local_exit(self, rank: int) -> None:
+        with self._messenger.lock:
+            if self._note_exit(rank, may_poll=True):
+                self._topic.tell(self._elsewhere, rank)
+
+    def _handle(self, source: int, rank: object) -> None:
+        assert isinstance(rank, int)
+        self._note_exit(rank, may_poll=False)
+
+    def _note_exit(self, rank: int, may_poll: bool) -> bool:
+        """True if that is news. One that had left in good order stays so."""
+        is_news = rank not in self.context.membership.ranks_in(PeerState.DEAD)
+        if is_news:
+            self.context.note_death(rank, "died", may_poll)
+        return is_news
+
+    # Ending. Open MPI reports a process that is killed, and gives the job the status of one that
+    # exits. Its MPI_Abort may leave the others running, or give the job status 0.
+
+    def end_job(self, status: int) -> NoReturn:
+        try:
+            abort.flush()
+            with self._messenger.lock:
+                self.context.membership.on_departure = None  # those that end now are no losses
+                self._stops.tell(set(range(self.context.size)) - {self.context.rank}, None)
+            abort.listen_for(self.context, abort.FORWARD_TIME)
+        finally:
+            os._exit(status)
+
+    def _stop_self(self, source: int, news: object) -> None:
+        """As a launcher would, so that servers may save first."""
+        self.context.membership.on_departure = None
+        killer = threading.Timer(_GRACE, os.kill, (os.getpid(), signal.SIGKILL))
+        killer.daemon = True
+        killer.start()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def end_as_lost(self, status: int) -> None:
+        if self._fatal_loss({self.context.rank}):
+            self.end_job(status)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def check_job_at_exit(self) -> None:
+        """No launcher judges whether the job could do without those that it lost."""
+        if loss := self._fatal_loss(set()):
+            remaining = set(range(self.context.size)) - self.context.membership.failed.keys()
+            if self.context.rank == min(remaining, default=None):
+                abort.say(f"rolemaker: the job failed, since {loss}.")
+            abort.flush()
+            os._exit(1)
+
+    def _fatal_loss(self, also_lost: set[int]) -> str:
+        roster, lost = self.context.roster, also_lost.union(self.context.failed())
+        if roster.plan and (servers := lost.intersection(roster.plan.ranks(Role.SERVER))):
+            return f"it lost {roster.name(*servers)}"
+        needed = (roster.plan and roster.plan.ranks(Role.WORKER)) or range(self.context.size)
+        return "no worker is left" if lost.issuperset(needed) else ""
