@@ -96,19 +96,7 @@ class MpiBackend:
 
         MPI may write to the caller's array only if the transfer will not be given up. So the
         members first vote. If none has a deadline, a vote promises to finish, even if interrupted.
-        In a job that outlives a process, any transfer may be given up.
         """
-        if self._member.context.continues or not self._transfer_in_place(move, rooms, plan):
-            private = [np.empty_like(room) for room in rooms] if move.is_lent else rooms
-            self._mpi.run(plan(private))
-            self._confirm()
-            for room, data in zip(rooms, private, strict=True):
-                room[:] = data
-
-    def _transfer_in_place(
-        self, move: Move, rooms: Sequence[Bytes], plan: Callable[[Sequence[Bytes]], list[Step]]
-    ) -> bool:
-        """False if the vote is against it."""
         mpi, work, steps = self._mpi, self._member.work(), list[Step]()
         has_deadline = np.array([work.timeout < math.inf], np.uint8)
         vote, nbytes = mpi.any_of(has_deadline), sum(move.lengths)
@@ -127,12 +115,17 @@ class MpiBackend:
                 steps[:] = plan(rooms)
                 mpi.run(steps)
                 work.committed_until = 0.0
+                return
         except BaseException as error:
             has_promised = vote.is_started and work.timeout == math.inf
             if steps or (has_promised and not isinstance(error, RoleMakerError)):
                 self._member.context.see_through(work, is_promise_kept, nbytes)
             raise
-        return not has_deadline[0]
+        private = [np.empty_like(room) for room in rooms] if move.is_lent else rooms
+        mpi.run(plan(private))
+        self._confirm()
+        for room, data in zip(rooms, private, strict=True):
+            room[:] = data
 
     def _confirm(self) -> None:
         """A member that gave up may since have changed what it sends. It would not be here."""

@@ -6,17 +6,21 @@ choice, which no other group has, so a message from a broken call never matches 
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
-from rolemaker.backends.base import Member
+from rolemaker.backends import tuning
+from rolemaker.backends.base import Member, Move
+from rolemaker.backends.mpi import MpiBackend
 from rolemaker.backends.nonblocking import Call, Nonblocking, Step, make
 from rolemaker.transport.wire import Bytes
 
 _TAGS = 16  # for each group. Its steps take them in turn, and two are in flight at a time.
 _MOST_SENT_WHOLE = 1 << 20  # bytes that a broadcast's root sends in all; past that, it scatters
+
+_Buffers = Mapping[int, Bytes]  # by member
 
 
 class Pairwise(Nonblocking):
@@ -71,3 +75,49 @@ class Pairwise(Nonblocking):
             if at in sends and sends[at].size:
                 calls.append(partial(comm.Isend, sends[at], places[at][0], places[at][1] + turn))
         return calls
+
+
+class PairwiseBackend(MpiBackend):
+    """Data from a lost process can come long after its call has raised, so MPI never writes to the
+    caller's array. It fills windows, and one is copied out while the next travels."""
+
+    def __init__(self, member: Member, bulk: Nonblocking) -> None:
+        super().__init__(member, bulk)
+        self._window = tuning.staged_move_bytes(bulk.count)
+        self._staging = np.empty((2, bulk.count, self._window), np.uint8)  # touched only if used
+
+    def all_gather(self, move: Move) -> None:
+        mpi, senders = self._mpi, [at for at, length in enumerate(move.lengths) if length]
+        sends = {dest: data for _, data in move.sends for dest in range(mpi.count)}
+
+        def broadcast(pieces: _Buffers, rooms: _Buffers) -> Step:
+            (root,) = senders
+            return mpi.broadcast((pieces if root == mpi.index else rooms)[root], root)
+
+        self._stage(move, sends, broadcast if len(senders) == 1 else mpi.all_to_all)
+
+    def all_to_all(self, move: Move) -> None:
+        self._stage(move, dict(move.sends), self._mpi.all_to_all)
+
+    def _stage(
+        self, move: Move, sends: _Buffers, describe: Callable[[_Buffers, _Buffers], Step]
+    ) -> None:
+        def start(turn: int) -> tuple[Step, _Buffers, _Buffers]:
+            cut = slice(turn * self._window, (turn + 1) * self._window)
+            rooms = staged = {read.source: read.into[cut] for read in move.reads}
+            if move.is_lent:
+                windows = self._staging[turn % 2]
+                staged = {source: windows[source, : room.size] for source, room in rooms.items()}
+            step = describe({dest: data[cut] for dest, data in sends.items()}, staged)
+            return self._mpi.start(step), rooms, staged
+
+        turns = -(-move.longest // self._window)
+        pending = list(map(start, range(min(2, turns))))
+        for turn in range(turns):
+            step, rooms, staged = pending.pop(0)
+            self._mpi.wait(step)
+            for source, room in rooms.items():
+                room[:] = staged[source]
+            if turn + 2 < turns:
+                pending.append(start(turn + 2))
+        self._confirm()

@@ -11,7 +11,7 @@ from rolemaker.backends.arrival import Arrival
 from rolemaker.backends.base import Backend, Member
 from rolemaker.backends.mpi import MpiBackend
 from rolemaker.backends.nonblocking import Nonblocking
-from rolemaker.backends.pairwise import Pairwise
+from rolemaker.backends.pairwise import Pairwise, PairwiseBackend
 from rolemaker.backends.segment import Segment, segment_bytes
 from rolemaker.errors import ConfigError
 from rolemaker.runtime.context import Context
@@ -65,7 +65,7 @@ def open_backend(member: Member) -> Backend:
         return shm.ShmBackend(segment)
     among_all = _open_bulk(member, members, "bulk", all_gather)
     assert among_all
-    direct = MpiBackend(member, among_all)
+    direct = (PairwiseBackend if member.context.continues else MpiBackend)(member, among_all)
     if segment is None:
         return direct
     leaders = [members[host[0]] for host in hosts]

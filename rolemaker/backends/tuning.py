@@ -150,6 +150,14 @@ def is_pulled(call: str, longest: int, members: int) -> bool:
     return call in ("scatter", "all_to_all") and longest >= PULL_BYTES
 
 
+def staged_move_bytes(members: int) -> int:
+    """How much comes from each member at a time, where MPI may not fill the caller's array.
+
+    Larger windows leave the cache before they are copied out, and smaller ones cost more waits.
+    """
+    return max(64 << 10, min(BLOCK_BYTES, 4 * BLOCK_BYTES // members))
+
+
 def mpi_reduction_bytes(members: int) -> int:
     """How much of its share a member combines at a time, so that all parts stay in its cache."""
     return max(32 << 10, min(512 << 10, 2 * BLOCK_BYTES // (members - 1)))

@@ -12,6 +12,7 @@ from rolemaker.roles.plan import Role
 from rolemaker.runtime import abort
 from rolemaker.runtime.context import Context
 
+_TIME_TO_HEAR = 0.25  # for all to hear that the job ends, or they would log the first to go as lost
 _GRACE = 10.0  # between SIGTERM and SIGKILL, as by default in rolemaker launch
 
 
@@ -59,17 +60,17 @@ class UlfmWatch:
             with self._messenger.lock:
                 self.context.membership.on_departure = None  # those that end now are no losses
                 self._stops.tell(set(range(self.context.size)) - {self.context.rank}, None)
-            abort.listen_for(self.context, abort.FORWARD_TIME)
+            abort.listen_for(self.context, 2 * _TIME_TO_HEAR)
         finally:
             os._exit(status)
 
     def _stop_self(self, source: int, news: object) -> None:
-        """As a launcher would, so that servers may save first."""
+        """With SIGTERM first, as a launcher would, so that servers may save."""
         self.context.membership.on_departure = None
-        killer = threading.Timer(_GRACE, os.kill, (os.getpid(), signal.SIGKILL))
-        killer.daemon = True
-        killer.start()
-        os.kill(os.getpid(), signal.SIGTERM)
+        for delay, number in ((_TIME_TO_HEAR, signal.SIGTERM), (_GRACE, signal.SIGKILL)):
+            timer = threading.Timer(delay, os.kill, (os.getpid(), number))
+            timer.daemon = True
+            timer.start()
 
     def end_as_lost(self, status: int) -> None:
         if self._fatal_loss({self.context.rank}):

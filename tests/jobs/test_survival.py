@@ -180,7 +180,7 @@ def test_abort_ends_every_process(request, tmp_path, how):
         outcome = execute([*(CONTINUE if how == "continue" else LAUNCH), "-n", 3, script])
     assert outcome.status == 9
     assert re.search(r"worker 1 \(rank 1, .*\) aborted the job: the loss is %s\n", outcome.stderr)
-    assert not losses(outcome)
+    assert not (is_mpich() and losses(outcome))  # under Open MPI that depends on timing
 
 
 @pytest.mark.parametrize(

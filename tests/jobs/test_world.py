@@ -3,12 +3,13 @@
 import re
 
 import pytest
-from support import ROOT, mpirun, succeeded
+from support import LAUNCH, ROOT, execute, mpirun, succeeded
+
+PYTEST = ["-m", "pytest", "--with-mpi", "-q", "-x", "-p", "no:cacheprovider", "--tb=short"]
 
 
 def run_world_tests(n, env, only=""):
-    options = ["--with-mpi", "-q", "-x", "-p", "no:cacheprovider", "--tb=short", "-k", only]
-    outcome = mpirun(n, "-m", "pytest", *options, ROOT / "tests/world", env=env, timeout=280)
+    outcome = mpirun(n, *PYTEST, "-k", only, ROOT / "tests/world", env=env, timeout=280)
     assert len(re.findall(r"\d+ passed", succeeded(outcome))) == n
 
 
@@ -31,3 +32,15 @@ def test_every_schedule():
 def test_three_hosts_whose_ranks_interleave(mpich):
     env = {"MPIR_CVAR_NUM_CLIQUES": "3", "EXPECTED_TRANSPORT": "shm+mpi"}
     run_world_tests(4, env, "(reductions or movement or expected or 12001) and not many")
+
+
+@pytest.mark.parametrize(
+    ("expected", "env"),
+    [("mpi", {"ROLEMAKER_TRANSPORT": "mpi"}), ("shm+mpi", {"MPIR_CVAR_NUM_CLIQUES": "2"})],
+)
+def test_a_job_that_would_outlive_a_process(mpich, expected, env):
+    """It has collectives of its own between hosts."""
+    command = [*LAUNCH, "-n", 4, "--on-failure", "continue", *PYTEST, ROOT / "tests/world"]
+    only = "(reductions or movement or expected or groups) and not (many or thousands)"
+    outcome = execute([*command, "-k", only], env | {"EXPECTED_TRANSPORT": expected}, 280)
+    assert len(re.findall(r"\d+ passed", succeeded(outcome))) == 4

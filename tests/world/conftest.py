@@ -15,6 +15,7 @@ def job():
         return "server" if rank % 3 == 1 else "worker"
 
     tuning.MPI_MOVE_BYTES = tuning.BLOCK_BYTES  # so that the largest arrays here take two windows
+    tuning.staged_move_bytes = lambda members: 128 << 10  # and those of 70,000 items several
     with rolemaker.init(layout) as job:
         yield job
 
