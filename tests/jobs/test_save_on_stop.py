@@ -26,7 +26,7 @@ import numpy as np
 from rolemaker import ps
 
 job, folder = rolemaker.init("server:2,worker:*"), os.path.dirname(__file__) + "/saved"
-tables = {{"w": ps.Dense(100_000, dtype=np.float64), "rows": ps.Sparse(1, init=0, dtype=np.float64)}}
+tables = {{"w": ps.Dense(100_000, dtype=float), "rows": ps.Sparse(1, init=0, dtype=float)}}
 pids = job.world.all_gather(os.getpid())
 if job.is_server():
     restore = folder if os.path.exists(folder) else None
