@@ -35,7 +35,7 @@ def train(workers: rolemaker.Group, steps: int) -> np.ndarray:
             _, furthest = workers.all_reduce(step, "maxloc")
             step, weights = workers.broadcast((step, weights), furthest)
             if workers.rank == 0:
-                print(f"{workers.size} workers, from step {step}")
+                print(f"from step {step}, in a group of {workers.size}")
             while step < steps:
                 step, weights = step + 1, update(workers, step, weights)
             return weights

@@ -134,6 +134,10 @@ class Membership:
     def has_left(self) -> bool:
         return None in self._farewells
 
+    @property
+    def has_left_in_good_order(self) -> bool:
+        return self.has_left and not self._farewells[None].is_failure
+
     def leave(self, group: GroupState | None, how: str, failure: str = "") -> None:
         """Announce that this process is done with one group, or with all.
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from rolemaker.errors import PeerError, StallError
 from rolemaker.health.status import Snapshot, Status, WaitStatus, absentees
 from rolemaker.health.work import Departure, Work
+from rolemaker.roles.plan import Role
 from rolemaker.roles.roster import Roster
 
 _MORE_TIME = "If they are only slow, raise timeout= (or ROLEMAKER_TIMEOUT)."
@@ -77,7 +78,10 @@ def departed(
 ) -> PeerError:
     facts = {rank: departure.how for rank, departure in departures.items()}
     fix = "Every member must make this call before it leaves." if work.number else work.advice
-    if continues and any(departure.is_failure for departure in departures.values()):
+    lost = {rank for rank, departure in departures.items() if continues and departure.is_failure}
+    if roster.plan and not lost.isdisjoint(roster.plan.ranks(Role.SERVER)):
+        fix = "A job cannot go on without a server. Restart it."
+    elif lost:
         fix = "To go on without it, catch PeerError" + (
             ", and use the group that shrink() returns." if work.number else "."
         )

@@ -114,6 +114,8 @@ class Children:
         if child.process.exit_code():
             return _failure_of(child)
         if exit_note.read_roles(child.note) and not exit_note.has_left(child.note):
+            if child.name == MPIRUN:  # which takes no killed rank for a failure
+                return Failure(1, "every process died.")
             return Failure(0, "", rank=child.rank, loss="exited without leaving the job.")
         return None
 

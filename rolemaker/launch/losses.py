@@ -57,4 +57,7 @@ class Losses:
         by_cause: dict[str, list[int]] = {}
         for rank, failure in lost.items():
             by_cause.setdefault(failure.loss, []).append(rank)
-        return table((self._roster.name(*ranks), cause) for cause, ranks in by_cause.items())
+        return table(
+            (self._roster.name(*ranks), f"each {cause}" if len(ranks) > 1 else cause)
+            for cause, ranks in by_cause.items()
+        )

@@ -5,6 +5,7 @@ The notes are files on the rank's own node, so they are there by the time the la
 
 import contextlib
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -55,6 +56,6 @@ def has_left(path: Path) -> bool:
 def _replace(suffix: str, text: str) -> None:
     if path := variable(VARIABLE):
         with contextlib.suppress(OSError):  # the launcher may have gone
-            draft = Path(f"{path}.draft")
+            draft = Path(f"{path}.{os.getpid()}")  # under mpirun, all ranks share the notes
             draft.write_bytes(text.encode(errors="replace"))
             draft.replace(path + suffix)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 from rolemaker.errors import ConfigError
-from rolemaker.mpi import environment, library, lineage
+from rolemaker.mpi import environment, library, lineage, ulfm
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -96,6 +96,8 @@ def watchdog(join_timeout: float) -> Iterator[None]:
         import signal
 
         unlink_mpich_files()
+        if ulfm.is_on():  # where a killed process leaves the job's status at 0
+            os._exit(1)
         os.kill(os.getpid(), signal.SIGKILL)  # Hydra ignores a mere exit before MPI has started
 
     timer = threading.Timer(join_timeout, bark)

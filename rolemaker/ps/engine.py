@@ -103,8 +103,8 @@ class Engine:
         return dict(self._performed)
 
     @property
-    def has_begun(self) -> bool:
-        return not self._unheard
+    def has_trained(self) -> bool:
+        return self.step > self._start.step or bool(self.shards.push_staleness)
 
     @property
     def has_lost_every_worker(self) -> bool:

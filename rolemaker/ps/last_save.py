@@ -44,7 +44,7 @@ def save(session: Session, engine: Engine, folder: Path, catch_up: CatchUp) -> N
     gather = functools.partial(session.gather_among_servers, timeout=math.inf)
     is_first = session.peers.rank == session.servers[0]
     try:
-        if any(gather(engine.has_begun)):
+        if any(gather(engine.has_trained)):  # or fresh tables would replace a good checkpoint
             _level(engine, gather, catch_up)
             _write(engine, folder, gather, is_first)
     except (OSError, RoleMakerError) as error:

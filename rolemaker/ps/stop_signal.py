@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rolemaker.ps.session import Session
 from rolemaker.transport.message import Message
@@ -28,7 +28,7 @@ class StopSignal:
 
     def __enter__(self) -> "StopSignal":
         self._messenger.subscribe(self._session.stopping, self._set)
-        self._previous = signal.signal(signal.SIGTERM, self._set)
+        self._previous = signal.signal(signal.SIGTERM, self._set) or signal.SIG_DFL
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -41,12 +41,13 @@ class StopSignal:
         self.is_set = True
 
     def announce(self) -> None:
-        self._tell(self._session.peers.members, _SAVING)
+        peers = self._session.peers
+        self._tell([rank for rank in peers.members if rank != peers.rank], _SAVING)
 
     def release_clients(self) -> None:
         self._tell(self._session.clients, _SAVED)
 
-    def _tell(self, ranks: list[int] | tuple[int, ...], news: bytes) -> None:
+    def _tell(self, ranks: Iterable[int], news: bytes) -> None:
         for rank in ranks:
             self._messenger.post(rank, self._session.stopping, news)
             self._session.peers.flushes_soon(rank)
@@ -58,15 +59,16 @@ def outlasting_the_save(session: Session) -> Iterator[None]:
 
     It would leave a request half sent, and mpirun would then kill the servers as they save.
     """
-    peers, pid, latest = session.peers, os.getpid(), b""
+    peers, pid = session.peers, os.getpid()
+    latest, heard_at = b"", 0.0
 
     def note(message: Message) -> None:
-        nonlocal latest
-        latest = message.header
+        nonlocal latest, heard_at
+        latest, heard_at = message.header, time.monotonic()
 
     def die_when_saved() -> None:
-        deadline = time.monotonic() + _TIME_TO_BEGIN
-        while latest == _SAVING or (not latest and time.monotonic() < deadline):
+        began = time.monotonic()  # older news is of a save that the job has outlived
+        while latest == _SAVING or (heard_at < began and time.monotonic() < began + _TIME_TO_BEGIN):
             if peers.is_closed() or not peers.departures().keys().isdisjoint(session.servers):
                 break
             time.sleep(0.005)

@@ -71,7 +71,7 @@ def tell_launcher(error: BaseException | None) -> None:
 def on_death(who: str, reason: str, own_name: str) -> None:
     """With no launcher to do it, each process ends itself when another has died."""
     try:
-        say(f"rolemaker.PeerError: {who} {reason}, so {own_name} ends too.")
+        say(f"rolemaker.PeerError: {who} {reason.rstrip('.')}, so {own_name} ends too.")
         flush()
         exit_note.write_cause(f"ended itself, since {who} {reason}")
         lifecycle.unlink_mpich_files()

@@ -48,6 +48,8 @@ def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
         _join_launcher(ticket, settings)
     if continues := settings.continues and comm.size > 1:
         survival.check_launcher(_death_watch is not None)
+    elif comm.size > 1:
+        survival.check_abort_is_possible()
     alike = [context for context in _contexts if context.spans(comm)]
 
     def check_nobody_has_ended() -> None:
@@ -200,7 +202,7 @@ def _at_exit() -> None:
         abort.tell_launcher(getattr(sys, "last_value", None))  # if another hook replaced ours
         _leave_all(is_status_hidden and not (_death_watch or _outlives))
         if _ulfm_watch:
-            _ulfm_watch.check_job_at_exit()
+            _ulfm_watch.judge_job()
         lifecycle.finalize()
     if _death_watch:
         _death_watch.end(LEFT)
@@ -217,8 +219,14 @@ def _leave_all(is_status_hidden: bool = False) -> None:
     for context in _contexts:
         context.leave("ended")
         context.membership.follow_absentees()
-        context.shutdown.begin(is_exiting=True)
     began, messenger = time.monotonic(), _contexts[-1].messenger if _contexts else None
+
+    def is_over() -> bool:
+        if _ulfm_watch and _ulfm_watch.context in _contexts and _ulfm_watch.are_others_at_work():
+            return False
+        for context in _contexts:
+            context.shutdown.begin(is_exiting=True)
+        return all([context.is_drained() for context in _contexts])  # noqa: C419 (each must be driven)
 
     def check() -> None:
         nonlocal is_status_hidden
@@ -230,7 +238,7 @@ def _leave_all(is_status_hidden: bool = False) -> None:
 
     try:
         backoff.wait_until(
-            lambda: all([context.is_drained() for context in _contexts]),  # noqa: C419 (each must be driven)
+            is_over,
             check,
             messenger,
             bell=messenger.bells.get(messenger.rank) if messenger else None,

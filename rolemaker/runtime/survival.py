@@ -11,7 +11,7 @@ from rolemaker.mpi import exit_note, library, ulfm
 from rolemaker.runtime import abort
 from rolemaker.runtime.context import Context
 from rolemaker.runtime.ulfm_watch import UlfmWatch
-from rolemaker.settings import COORDINATOR, variable
+from rolemaker.settings import COORDINATOR, continues, variable
 from rolemaker.transport import backoff
 
 if TYPE_CHECKING:
@@ -42,6 +42,14 @@ def check_launcher(is_formed: bool) -> None:
     raise ConfigError(
         f"on_failure is 'continue', but {launcher} kills every process when one dies. {fix}"
     )
+
+
+def check_abort_is_possible() -> None:
+    if ulfm.is_on() and continues(None):
+        raise ConfigError(
+            "on_failure is 'abort' in the script, but the job was started with 'continue', and "
+            "Open MPI cannot then end it when a process dies. Drop one of the two."
+        )
 
 
 def check_all_agree(context: Context) -> None:

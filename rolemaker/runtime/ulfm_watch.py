@@ -21,6 +21,7 @@ class UlfmWatch:
 
     def __init__(self, context: Context) -> None:
         self.context, self._messenger = context, context.messenger
+        self._is_ending = False  # the whole job is, so those that die now are no losses
         self._topic = control.Topic(context.messenger, control.EXITS, self._handle)
         self._stops = control.Topic(context.messenger, control.STOPS, self._stop_self)
         context.messenger.on_fault = self._ask_mpi
@@ -47,7 +48,7 @@ class UlfmWatch:
     def _note_exit(self, rank: int, may_poll: bool) -> bool:
         """True if that is news. One that had left in good order stays so."""
         is_news = rank not in self.context.membership.ranks_in(PeerState.DEAD)
-        if is_news:
+        if is_news and not self._is_ending:
             self.context.note_death(rank, "died", may_poll)
         return is_news
 
@@ -58,7 +59,7 @@ class UlfmWatch:
         try:
             abort.flush()
             with self._messenger.lock:
-                self.context.membership.on_departure = None  # those that end now are no losses
+                self._is_ending = True
                 self._stops.tell(set(range(self.context.size)) - {self.context.rank}, None)
             abort.listen_for(self.context, 2 * _TIME_TO_HEAR)
         finally:
@@ -66,23 +67,33 @@ class UlfmWatch:
 
     def _stop_self(self, source: int, news: object) -> None:
         """With SIGTERM first, as a launcher would, so that servers may save."""
-        self.context.membership.on_departure = None
+        self._is_ending = True
         for delay, number in ((_TIME_TO_HEAR, signal.SIGTERM), (_GRACE, signal.SIGKILL)):
             timer = threading.Timer(delay, os.kill, (os.getpid(), number))
             timer.daemon = True
             timer.start()
 
     def end_as_lost(self, status: int) -> None:
+        if self.context.membership.has_left_in_good_order:  # so the others would take no notice
+            os._exit(status)
         if self._fatal_loss({self.context.rank}):
             self.end_job(status)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def check_job_at_exit(self) -> None:
-        """No launcher judges whether the job could do without those that it lost."""
-        if loss := self._fatal_loss(set()):
-            remaining = set(range(self.context.size)) - self.context.membership.failed.keys()
-            if self.context.rank == min(remaining, default=None):
-                abort.say(f"rolemaker: the job failed, since {loss}.")
+    def are_others_at_work(self) -> bool:
+        """A process that has ended waits for those, so that somebody is left to judge the job."""
+        self._messenger.progress()
+        others = set(range(self.context.size)) - {self.context.rank}
+        return not (self._is_ending or others <= self.context.membership.departures.keys())
+
+    def judge_job(self) -> None:
+        """List the losses, and exit with 1 if the job could not do without them."""
+        context, loss = self.context, self._fatal_loss(set())
+        failed = context.membership.failed
+        if failed and context.rank == min(set(range(context.size)) - failed.keys(), default=None):
+            verdict = f"failed, since {loss}" if loss else "finished without"
+            abort.say(f"rolemaker: the job {verdict}:\n{context.roster.table(failed)}")
+        if loss:
             abort.flush()
             os._exit(1)
 

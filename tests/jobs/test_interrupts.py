@@ -182,7 +182,7 @@ def test_an_interrupted_collective_gives_nobody_a_wrong_value_or_a_locked_group(
         return is_interrupted
 
     def body(job):
-        rolemaker.collectives.communicator.FAILURE_GRACE = 0.0
+        job._context.membership.grace = 0.0
         tracer = EachPlace(*within)
         for name, length in [("all_reduce", 3), ("all_reduce", LARGE), ("broadcast", LARGE)]:
             while attempt(job, tracer, name, length):

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -116,6 +117,31 @@ def test_sigterm_to_one_server_under_mpirun_saves_on_all(tmp_path):
     fault = "if client.steps == 5: job.workers.barrier(); os.kill(pids[1], 15); time.sleep(600)"
     assert mpirun(4, training(tmp_path, fault=fault)).status
     assert saved_pushes(tmp_path) == (5, [5, 5])
+
+
+def test_training_goes_on_after_a_handler_that_returns(tmp_path):
+    script = training(tmp_path, steps=8, fault="if client.steps == 5: stop_and_await_the_save()")
+    prelude = """
+    import signal
+    signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+
+    def stop_and_await_the_save():
+        job.workers.barrier()
+        if job.is_first_worker():
+            os.kill(pids[1], 15)
+        while not os.path.exists(folder + "/manifest.json"):
+            time.sleep(0.01)
+    """
+    script.write_text(textwrap.dedent(prelude) + script.read_text())
+    output = succeeded(mpirun(4, script))
+    assert (output.count("handled"), done(output)) == (2, [8, 8])
+    assert saved_pushes(tmp_path) == (5, [5, 5])
+
+
+def test_untrained_tables_are_not_saved(tmp_path):
+    script = training(tmp_path, fault="1 / 0")
+    assert execute([*LAUNCH, "-n", 4, "--on-failure", "continue", script]).status == 1
+    assert not (tmp_path / "saved").exists()
 
 
 def test_a_job_that_ends_by_itself_saves_nothing(tmp_path):

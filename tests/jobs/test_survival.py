@@ -89,9 +89,8 @@ def test_each_loss_is_logged_once_with_its_cause(tmp_path, fault, cause):
     outcome = execute([*LAUNCH, "-n", 4, script] if is_mpich() else [*CONTINUE, "-n", 4, script])
     assert results(outcome) == SHRUNK
     assert [bool(re.search(cause, logged)) for _, logged in losses(outcome)] == [True, True]
-    if is_mpich():
-        ending = outcome.stderr.rpartition("rolemaker: ")[2]
-        assert ending.startswith("the job finished without:\n  workers 0, 2 ")
+    ending = outcome.stderr.rpartition("rolemaker: ")[2]
+    assert ending.startswith("the job finished without:\n  workers 0, 2 ")
 
 
 def test_processes_started_by_hand_outlive_rank_0(mpich, tmp_path):
@@ -145,6 +144,21 @@ def test_bad_choices(mpich, tmp_path, variables, shown):
     outcomes = execute_all([(command, a | b) for a, b in zip(by_hand(2), variables, strict=True)])
     assert all(outcome.status for outcome in outcomes)
     assert shown in "".join(outcome.stderr for outcome in outcomes)
+
+
+def test_a_script_that_wants_to_abort_overrules_the_launcher_or_is_refused(tmp_path):
+    source = """
+    job = rolemaker.init(on_failure="abort")
+    die() if job.rank else time.sleep(600)
+    """
+    outcome = execute([*CONTINUE, "-n", 2, script_of(tmp_path, source)])
+    assert outcome.status == (137 if is_mpich() else 1)
+    assert is_mpich() or "Drop one of the two" in outcome.stderr
+
+
+def test_a_death_before_init_fails_the_job(tmp_path):
+    source = 'die() if os.environ["RANK"] == "1" else rolemaker.init(join_timeout=3)'
+    assert execute([*CONTINUE, "-n", 2, script_of(tmp_path, source)]).status in (1, 137)
 
 
 def test_a_process_alone_needs_no_launcher(tmp_path):
@@ -208,6 +222,10 @@ def test_a_lost_server_or_no_worker_left_uses_a_restart(mpich, tmp_path, victims
         ("die()", "job.world.shrink()", r"the job failed, since (it lost )?server 0"),
         ("job.world.shrink()", "die()", "the job failed, since no worker is left"),
         ("time.sleep(600)", "1 / 0", "ZeroDivisionError"),
+        ("time.sleep(1) or die()", "None", r"the job failed, since (it lost )?server 0"),
+        ("None", "time.sleep(1) or die()", "the job failed, since no worker is left"),
+        ("None", "job.close() or 1 / 0", "ZeroDivisionError"),
+        ("die()", "die()", "the job failed"),
     ],
 )
 def test_the_status_shows_a_loss_that_the_job_cannot_bear(tmp_path, server, worker, shown):
@@ -337,4 +355,4 @@ def test_shrinking_training_gives_the_undisturbed_answer(tmp_path):
     outcome = execute([*CONTINUE, "-n", 4, script_of(tmp_path, source)], EXAMPLES)
     alone = succeeded(execute([sys.executable, ROOT / "examples/shrinking.py", 12]))
     assert results(outcome) == [ast.literal_eval(alone.rpartition("weights ")[2])] * 2
-    assert "3 workers, from step 4\n" in outcome.stdout
+    assert "from step 4, in a group of 3\n" in outcome.stdout

@@ -50,7 +50,7 @@ def test_a_late_member_neither_uses_nor_writes_arrays_that_were_given_up(env):
             return type(error), f"{group.name}.{name}" in str(error)
 
     def body(job):
-        rolemaker.collectives.communicator.FAILURE_GRACE = 0.0
+        job._context.membership.grace = 0.0
         return [
             attempt(job, "all_reduce", True, "deadline"),
             attempt(job, "all_reduce", True, "alarm"),
@@ -83,7 +83,7 @@ def test_an_interrupt_at_any_moment_of_a_call_in_place_spoils_nothing(env):
             return type(error), float(x.max())
 
     def body(job):
-        rolemaker.collectives.communicator.FAILURE_GRACE = 0.0
+        job._context.membership.grace = 0.0
         # A handler runs within the compiled core's call only once a wait is handed to Python.
         tuning.PATIENCE = tuning.PATIENCE_WITHOUT_CORE = (0.0, 0.0)
         return {attempt(job, 0.001 + 0.003 * turn) for turn in range(12)}
