@@ -39,7 +39,7 @@ EXPECTED = {
     "wrapped PeerError": (r"the job failed, since {who} exited with status 5", 5),
     "collective at exit": (r"(at exit 20\n.*){{4}}", None),
     "close in except": (r"PeerError: .*\n  {who} +closed the role maker", 5),
-    "holds the GIL": (r"(pulled \[-1\.\].*){{3}}", None),
+    "holds the GIL": (r"(pulled \[-3\.\].*){{3}}", None),
     "half a line": (r"since {who} was killed by SIGKILL. Running out of memory.*loading\.\.\.", 5),
 }
 

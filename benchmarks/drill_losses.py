@@ -81,6 +81,9 @@ def run_once(fault, seed, path):
     output = "".join(outcome.stderr for outcome in outcomes)
     heard = output if path == "by hand" else "".join(outcome.stderr for outcome in others)
     logged = re.findall(r"rolemaker: lost worker \d+ \(rank (\d+), host \S+\), which \w", heard)
+    # Where rank 0 logs the losses, it may die after printing one, which the next then repeats.
+    if (drill_starts.IS_OPEN_MPI or path == "by hand") and 0 in victims and len(victims) > 1:
+        logged = set(logged)
     servers = 2 * (fault in ("lost: ps worker", "caught: push"))
     results = list(notes["result"].values())
     # Open MPI gives the job the status of a process that calls os._exit.
