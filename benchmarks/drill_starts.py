@@ -18,7 +18,7 @@ import namespaces
 IS_OPEN_MPI = launcher.is_open_mpi(launcher.find_mpirun())
 LAUNCH = [sys.executable, "-m", "rolemaker", "launch"]
 # How survivors can be started, and where their data then goes. "plain" is without shared memory.
-PATHS = ["shm", "plain", "tcp", "tcp plain", *["by hand"] * (not IS_OPEN_MPI)]
+PATHS = ["shm", "plain"] if IS_OPEN_MPI else ["shm", "plain", "tcp", "tcp plain", "by hand"]
 PLAIN = {"ROLEMAKER_TRANSPORT": "mpi"}
 _ports = itertools.count(20_000 + os.getpid() % 50 * 200)  # below those that the kernel hands out
 

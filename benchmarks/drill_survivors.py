@@ -41,7 +41,7 @@ class Run:
 
     def note(self, kind, value=None):
         text = json.dumps(time.time() if value is None else value)
-        draft = self.folder / f"{self.job.rank}.draft"
+        draft = self.folder / f"{self.job.rank}.{kind}.draft"
         draft.write_text(text)
         draft.replace(self.folder / f"{self.job.rank}.{kind}")
 

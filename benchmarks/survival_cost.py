@@ -55,7 +55,8 @@ def measure():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--paths", nargs="+", default=["shm", "tcp"], choices=drill_starts.PATHS)
+    paths = [path for path in ("shm", "tcp") if path in drill_starts.PATHS]
+    parser.add_argument("--paths", nargs="+", default=paths, choices=drill_starts.PATHS)
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4], choices=[2, 4])
     options = parser.parse_args()
     for path, ranks in itertools.product(options.paths, options.ranks):

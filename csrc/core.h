@@ -114,6 +114,10 @@ PyObject *call_op(Executor *self, PyObject *op, int64_t fingerprint, PyObject *x
 /* peek_word(pid, address): an int64 of another process, or None if that cannot be read. */
 PyObject *peek_word(PyObject *module, PyObject *arguments);
 
+/* mpich_guard.c */
+
+PyObject *guard_failed_sends(PyObject *module, PyObject *nothing);
+
 /* warm_path.c */
 
 extern PyTypeObject WarmPathType;

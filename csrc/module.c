@@ -9,7 +9,10 @@ static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "rolemaker._core",
     .m_size = -1,
-    .m_methods = (PyMethodDef[]){{"peek_word", peek_word, METH_VARARGS}, FAST(cast), {NULL}},
+    .m_methods = (PyMethodDef[]){{"peek_word", peek_word, METH_VARARGS},
+                                 {"guard_failed_sends", guard_failed_sends, METH_NOARGS},
+                                 FAST(cast),
+                                 {NULL}},
 };
 
 #if defined(__x86_64__)

@@ -8,9 +8,12 @@ assignment statement with no call left in it happens whole or not at all. The co
 Storing the lazy ``map`` makes the calls, in C, so no request can be started and then lost.
 """
 
+import contextlib
+import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
 from rolemaker.errors import RoleMakerError
@@ -32,6 +35,33 @@ def shielded(step: Callable[[], object]) -> None:
             return
         except BaseException:
             continue
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """Put off Python's signal handlers to the end of the block. It is too slow for every call."""
+    is_main = threading.current_thread() is threading.main_thread()  # only that runs them
+    numbers = range(1, signal.NSIG) if is_main else ()
+    handlers = {number: its for number in numbers if callable(its := signal.getsignal(number))}
+    pending: dict[int, FrameType | None] = {}
+    is_holding = True
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        if is_holding:
+            pending[number] = frame
+        else:  # an interrupt has kept the handler from being restored
+            handlers[number](number, frame)
+
+    try:
+        for number in handlers:
+            signal.signal(number, hold)
+        yield
+    finally:
+        is_holding = False
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in pending.items():
+            handlers[number](number, frame)
 
 
 def is_repeatable(error: Exception, function: Callable[..., _Result], *arguments: Any) -> bool:

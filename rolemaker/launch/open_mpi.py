@@ -58,6 +58,11 @@ def command(config: LaunchConfig) -> list[str] | None:
             "Before version 5, Open MPI cannot continue after a failure. Use a newer one, or MPICH "
             "('pip install mpich')."
         )
+    if tolerance and nodes > 1:
+        raise ConfigError(
+            "Open MPI can continue after a failure only on one node. Use MPICH "
+            "('pip install mpich')."
+        )
     if reasons := [name for name, is_given in refused.items() if is_given]:
         roles = variables(config, nodes).get("ROLEMAKER_ROLES")
         hosts = ",".join(f"HOST{node}:{local_size(config)}" for node in range(nodes))

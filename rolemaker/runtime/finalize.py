@@ -71,12 +71,15 @@ def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
         connection.join(settings, comm, key, check_nobody_has_ended)
     _contexts.append(context := Context(settings, connection))
     try:
+        if continues and _death_watch:
+            survival.guard_failed_sends()
+        elif continues:
+            _ulfm_watch = UlfmWatch(context)
+            survival.check_hosts_under_ulfm(context)
         survival.check_all_agree(context)
     except ConfigError:
         context.leave("could not connect")
         raise
-    if continues and not _death_watch:
-        _ulfm_watch = UlfmWatch(context)
     return context
 
 

@@ -4,6 +4,7 @@ import os
 import time
 from typing import TYPE_CHECKING, NoReturn
 
+from rolemaker._util import compiled
 from rolemaker.cluster import torch
 from rolemaker.errors import ConfigError
 from rolemaker.health.losses import LossLog
@@ -60,6 +61,21 @@ def check_all_agree(context: Context) -> None:
             f"The processes disagree on on_failure:\n{context.roster.table(facts)}\n"
             "Give all the same, as an argument or in ROLEMAKER_ON_FAILURE."
         )
+
+
+def check_hosts_under_ulfm(context: Context) -> None:
+    """Over TCP, Open MPI 5.0 can hang after a death, or report living processes as dead."""
+    if len({place.host for place in context.places}) > 1:
+        raise ConfigError(
+            "on_failure is 'continue', but Open MPI can outlive a process only on one host. "
+            "Use MPICH ('pip install mpich'), and start each node with 'rolemaker launch'."
+        )
+
+
+def guard_failed_sends() -> None:
+    """``csrc/mpich_guard.c`` says why."""
+    if compiled.core:
+        compiled.core.guard_failed_sends()
 
 
 def log_losses(context: Context) -> None:

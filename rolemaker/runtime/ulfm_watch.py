@@ -22,35 +22,23 @@ class UlfmWatch:
     def __init__(self, context: Context) -> None:
         self.context, self._messenger = context, context.messenger
         self._is_ending = False  # the whole job is, so those that die now are no losses
-        self._topic = control.Topic(context.messenger, control.EXITS, self._handle)
         self._stops = control.Topic(context.messenger, control.STOPS, self._stop_self)
         context.messenger.on_fault = self._ask_mpi
         facts, host = context.connection.facts, context.places[context.rank].host
         local = {rank: fact.pid for rank, fact in enumerate(facts) if fact.place.host == host}
-        self._elsewhere = set(range(context.size)) - local.keys()
         del local[context.rank]
         if context.allows_threads:
-            ulfm.watch_exits(local, self._on_local_exit)
+            ulfm.watch_exits(local, self._note_exit)
 
     def _ask_mpi(self) -> None:
         for rank in self.context.connection.acknowledge_failures():
             self._note_exit(rank, may_poll=False)
 
-    def _on_local_exit(self, rank: int) -> None:
+    def _note_exit(self, rank: int, may_poll: bool = True) -> None:
+        """One that had left in good order stays so."""
         with self._messenger.lock:
-            if self._note_exit(rank, may_poll=True):
-                self._topic.tell(self._elsewhere, rank)
-
-    def _handle(self, source: int, rank: object) -> None:
-        assert isinstance(rank, int)
-        self._note_exit(rank, may_poll=False)
-
-    def _note_exit(self, rank: int, may_poll: bool) -> bool:
-        """True if that is news. One that had left in good order stays so."""
-        is_news = rank not in self.context.membership.ranks_in(PeerState.DEAD)
-        if is_news and not self._is_ending:
-            self.context.note_death(rank, "died", may_poll)
-        return is_news
+            if not (self._is_ending or rank in self.context.membership.ranks_in(PeerState.DEAD)):
+                self.context.note_death(rank, "died", may_poll)
 
     # Ending. Open MPI reports a process that is killed, and gives the job the status of one that
     # exits. Its MPI_Abort may leave the others running, or give the job status 0.

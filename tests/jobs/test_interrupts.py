@@ -265,3 +265,22 @@ def test_a_push_that_times_out_says_whether_it_was_sent():
 
     sent, values = run(body, 3, "server:1,worker:*")[2]
     assert values == {sent}
+
+
+def test_an_interrupt_while_a_group_is_set_up_strands_nobody_in_mpi():
+    def body(job):
+        create = job._context.new_comm
+
+        def interrupted_first(*arguments):
+            signal.raise_signal(signal.SIGINT)
+            return create(*arguments)
+
+        if job.rank == 0:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            job._context.new_comm = interrupted_first
+        try:
+            job.world.split(0).barrier()
+        except (KeyboardInterrupt, rolemaker.PeerError) as error:
+            return type(error).__name__, job.world.all_reduce(1)
+
+    assert run(body, 2) == [("KeyboardInterrupt", 2), ("PeerError", 2)]

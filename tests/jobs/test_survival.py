@@ -270,6 +270,42 @@ def test_the_job_outlives_any_node_but_the_first(mpich, tmp_path, victim):
         assert "SIGTERM" in other.stderr
 
 
+def test_a_send_to_one_whose_death_is_not_yet_known(mpich, tmp_path):
+    """Over TCP, MPICH would crash. The messenger's lock holds back the news."""
+    source = """
+    job = rolemaker.init()
+    pids = job.world.all_gather(os.getpid())
+    if job.rank:
+        time.sleep(600)
+    with job._context.messenger.lock, contextlib.suppress(rolemaker.PeerError):
+        os.kill(pids[1], 9)
+        for _ in range(10):
+            time.sleep(0.05)
+            job.world.isend(1, 1)
+    print("RESULT", job.world.shrink().members)
+    """
+    script = script_of(tmp_path, "import contextlib" + textwrap.dedent(source))
+    over_tcp = {"MPIR_CVAR_NOLOCAL": 1, "UCX_TLS": "tcp,self"}
+    assert results(execute([*CONTINUE, "-n", 2, script], over_tcp)) == [(0,)]
+
+
+@pytest.mark.parametrize("fault", ["ctypes.memset(8, 0, 1)", "os.kill(os.getpid(), 11)"])
+def test_a_true_crash_is_still_one(mpich, tmp_path, fault):
+    source = f"import ctypes\njob = rolemaker.init()\njob.rank and {fault}"
+    outcome = execute([*CONTINUE, "-n", 2, script_of(tmp_path, source)])
+    assert losses(outcome) == [("worker 1", "was killed by SIGSEGV.")]
+
+
+def test_open_mpi_is_refused_on_several_hosts(hosts, tmp_path):
+    if is_mpich():
+        pytest.skip("needs Open MPI")
+    env = hosts.mpirun_env(tmp_path, launcher.find_mpirun())
+    script = write_script(tmp_path, "rolemaker.init(on_failure='continue')")
+    command = [launcher.find_mpirun(environment(env)), "-n", 4, "--with-ft", "ulfm"]
+    outcome = execute([*command, sys.executable, script], env)
+    assert (outcome.status, "only on one host" in outcome.stderr) == (1, True)
+
+
 # Servers
 
 
