@@ -48,6 +48,7 @@ def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
         _join_launcher(ticket, settings)
     if continues := settings.continues and comm.size > 1:
         survival.check_launcher(_death_watch is not None)
+        survival.check_library()
     elif comm.size > 1:
         survival.check_abort_is_possible()
     alike = [context for context in _contexts if context.spans(comm)]

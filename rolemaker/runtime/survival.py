@@ -22,6 +22,18 @@ _TIME_TO_SAY_GOODBYE = 0.5  # in which what a failing process has sent can still
 _USE_OUR_LAUNCHER = "Start the job with 'rolemaker launch', which leaves them running."
 
 
+def check_library() -> None:
+    """In the drill, MPICH 3.4 hung and 4.0 crashed when a peer died in mid-transfer."""
+    from mpi4py import MPI
+
+    vendor, version = MPI.get_vendor()
+    if vendor == "MPICH" and version < (4, 3):
+        raise ConfigError(
+            f"on_failure is 'continue', but {library.name()} cannot be relied on once a process "
+            "has died. Use MPICH 4.3 or newer ('pip install mpich')."
+        )
+
+
 def check_launcher(is_formed: bool) -> None:
     """Raise if the launcher would kill the survivors."""
     if is_formed and variable(COORDINATOR):

@@ -1,6 +1,7 @@
 """on_failure="continue". benchmarks/drill.py tries many more moments, and measures the recovery."""
 
 import ast
+import os
 import re
 import signal
 import sys
@@ -45,8 +46,12 @@ def losses(*outcomes):
     return re.findall(pattern, "".join(outcome.stderr for outcome in outcomes))
 
 
-def has_ulfm():
-    return not is_mpich() and launcher.has_ulfm(launcher.find_mpirun())
+def expected_refusal():
+    """For the old libraries among those of .ci/test-libraries."""
+    library = os.environ.get("EXPECTED_MPI")
+    if library in ("MPICH 3.4", "MPICH 4.0"):
+        return "Use MPICH 4.3 or newer"
+    return "Before version 5" if library == "Open MPI 4.1" else None
 
 
 SHRINKING = """
@@ -72,8 +77,9 @@ SHRUNK = [((1, 3), (0, 2), {4})] * 2
 def test_survivors_shrink_twice(tmp_path, transport):
     script = script_of(tmp_path, SHRINKING.format(fault="die()"))
     outcome = execute([*CONTINUE, "-n", 4, script], {"ROLEMAKER_TRANSPORT": transport})
-    if not (is_mpich() or has_ulfm()):
-        assert (outcome.status, "Before version 5" in outcome.stderr) == (2, True)
+    if refusal := expected_refusal():
+        assert outcome.status
+        assert refusal in outcome.stderr
         return
     assert results(outcome) == SHRUNK
     assert sorted(name for name, _ in losses(outcome)) == ["worker 0", "worker 2"]
@@ -320,8 +326,8 @@ def test_open_mpi_is_refused_on_several_hosts(hosts, tmp_path):
     ids=str,
 )
 def test_servers_train_on_and_the_mean_keeps_its_weight(tmp_path, mode):
-    if not (is_mpich() or has_ulfm()):
-        pytest.skip("needs MPICH or Open MPI 5")
+    if expected_refusal():
+        pytest.skip("needs a newer MPI library")
     source = f"""
     job = rolemaker.init("server:2,evaluator:1,worker:*")
     tables = {{"w": ps.Dense(100_000, dtype=np.float64)}}
