@@ -263,16 +263,16 @@ class Communicator:
         self.check_usable(self._call[0])
         if not self.is_open:  # this and the call itself share one deadline
             self._call = (*self._call[:2], time.monotonic())
-            self._run(self._when_all_have_come, (self._set_up,))
+            self._run(self._set_up_together, ())
 
-    def _when_all_have_come(self, make_comms: Callable[[], None]) -> None:
+    def _set_up_together(self) -> None:
         """A member that an interrupt took away after a round would leave the rest stuck in MPI.
 
-        So interrupts wait from the end of this round on, and ``make_comms`` begins with another.
+        So interrupts wait from the end of this round on, and ``_set_up`` begins with another.
         """
         selection.object_gatherer(self._member)(None)
         with interrupts.held():
-            make_comms()
+            self._set_up()
 
     def _set_up(self) -> None:
         backend = selection.open_backend(self._member)
@@ -305,7 +305,7 @@ class Communicator:
 
     def _make_users_comm_together(self) -> None:
         self.gather_objects(signature("comm"), None)
-        with interrupts.held():  # as in ``_when_all_have_come``
+        with interrupts.held():  # as in ``_set_up_together``
             self.gather_objects(signature("comm"), None)
             self.make_users_comm()
 

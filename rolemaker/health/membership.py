@@ -208,6 +208,10 @@ class Membership:
             self._messenger.abandon(rank)
             self._note_gone(rank, Departure({}, how, True, time.monotonic() + self.grace))
 
+    def others_at_work(self) -> set[int]:
+        """Those who are not known to have left the job."""
+        return set(range(self.size)) - {self.rank} - self.departures.keys()
+
     def left(self, group: GroupState) -> dict[int, Departure]:
         """Those who are known to have left the job or closed this group."""
         return self.departures | group.departures

@@ -278,7 +278,7 @@ def _check_stragglers(context: Context, waited: float) -> None:
 
 def _warn_of_hidden_status(context: Context, waited: float) -> bool:
     """If this rank has failed, the others may be waiting for it in a call that is not ours."""
-    running = set(range(context.size)) - {context.rank} - context.membership.departures.keys()
+    running = context.membership.others_at_work()
     if running:
         is_known = running <= context.membership.neighbours  # only those say when they end
         reports.warn(

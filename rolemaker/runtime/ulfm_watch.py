@@ -71,8 +71,7 @@ class UlfmWatch:
     def are_others_at_work(self) -> bool:
         """A process that has ended waits for those, so that somebody is left to judge the job."""
         self._messenger.progress()
-        others = set(range(self.context.size)) - {self.context.rank}
-        return not (self._is_ending or others <= self.context.membership.departures.keys())
+        return not self._is_ending and bool(self.context.membership.others_at_work())
 
     def judge_job(self) -> None:
         """List the losses, and exit with 1 if the job could not do without them."""
