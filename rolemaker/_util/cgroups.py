@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 
 def folders(controller: str, proc: str) -> Iterator[str]:
-    """That of its own cgroup, and those of the cgroups above it."""
+    """The folders of this process's cgroup for ``controller``, and of the cgroups above it."""
     paths = {}
     for line in read(f"{proc}/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

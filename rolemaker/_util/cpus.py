@@ -10,11 +10,11 @@ from rolemaker._util import cgroups
 
 
 class Allowance(NamedTuple):
-    """What one process may use."""
+    """The cores that one process may run on, and its CPU quota."""
 
     cores: frozenset[int] = frozenset()
     quota: float = math.inf  # in cores
-    cgroup: int = 0  # that sets the quota, which all processes in it share
+    cgroup: int = 0  # the inode of the cgroup that sets the quota; its processes share that quota
 
     @classmethod
     def own(cls) -> "Allowance":
@@ -24,7 +24,7 @@ class Allowance(NamedTuple):
 
 
 def count(allowances: Collection[Allowance] = ()) -> int:
-    """The cores that some processes of one host have between them; by default, this one's."""
+    """How many cores some processes of one host can use together; by default, this one alone."""
     allowances = allowances or [Allowance.own()]
     cores = len(frozenset().union(*(each.cores for each in allowances)))
     quota = sum({each.cgroup: each.quota for each in allowances}.values())

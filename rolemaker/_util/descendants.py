@@ -24,8 +24,11 @@ def with_mark(env: Mapping[str, str], mark: str) -> dict[str, str]:
 
 
 def keep_exit_statuses() -> None:
-    """Call before starting a child. While SIGCHLD is ignored, as a parent may have left it, the
-    kernel discards every status, and Python reports 0."""
+    """Stop ignoring SIGCHLD. Call this before starting a child.
+
+    A parent may have left the signal ignored. The kernel then discards every child's exit status,
+    and Python reports 0.
+    """
     if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         import ctypes
 
@@ -63,7 +66,7 @@ def _live(pid: int) -> psutil.Process | None:
 
 
 def _birth(process: psutil.Process) -> tuple[float, int]:
-    """Parents are signalled first: a shell that outlived its child would run its next command."""
+    """Sorts parents first, since a shell that outlived its child would run its next command."""
     with contextlib.suppress(psutil.Error):
         return process.create_time(), process.pid
     return 0.0, process.pid
@@ -78,7 +81,10 @@ def send(processes: Collection[psutil.Process], numbers: Collection[int]) -> Non
 
 @contextlib.contextmanager
 def suspended(marks: Collection[str]) -> Iterator[None]:
-    """SIGSTOP, since the kernel discards SIGTSTP for a session that has no terminal."""
+    """Stop the marked processes for the length of the block.
+
+    This uses SIGSTOP, since the kernel discards SIGTSTP for a session that has no terminal.
+    """
     stopped: set[psutil.Process] = set()
     try:
         while running := find(marks) - stopped:  # again, for any that were started meanwhile
@@ -95,12 +101,14 @@ def end(
     is_urgent: Callable[[], bool] = bool,
     first_signals: Collection[int] = (signal.SIGTERM, signal.SIGCONT),
 ) -> int:
-    """Send SIGTERM once, wait up to ``grace`` seconds, and kill the rest. Returns how many were
-    killed."""
+    """Send ``first_signals``, wait up to ``grace`` seconds, and kill what still runs.
+
+    The wait is cut short once ``is_urgent()`` is true. Returns how many processes were killed.
+    """
     known, deadline = look(), time.monotonic() + grace
     send(known, first_signals if grace else ())
     killed: set[psutil.Process] = set()
-    unkillable_at = deadline + 10  # stuck in the kernel, or another user's
+    unkillable_at = deadline + 10  # a process may be stuck in the kernel, or another user's
     while known and time.monotonic() < unkillable_at:
         if time.monotonic() >= deadline or is_urgent():
             killed |= known

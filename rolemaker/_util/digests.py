@@ -4,6 +4,8 @@ _PRIME = 0x6A09E667F3BCC91D
 
 
 def digest(value: object) -> int:
-    """63 bits that stand for a value's repr. It tells slips apart, and need not resist attack,
-    so a remainder does what hashlib would, without the time that importing it takes."""
+    """A 63-bit hash of a value's repr.
+
+    It has to catch mistakes, not attacks. So a remainder is enough, and saves importing hashlib.
+    """
     return int.from_bytes(ascii(value).encode(), "big") % _PRIME

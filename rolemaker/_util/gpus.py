@@ -11,7 +11,8 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def count(env: Mapping[str, str] = os.environ) -> int:
-    """As in CUDA, the variable's list ends at the first entry that names no GPU."""
+    """The number of visible GPUs. As in CUDA, the list in ``CUDA_VISIBLE_DEVICES`` ends at the
+    first entry that names no GPU."""
     installed, listed = _installed(), env.get(VISIBLE)
     if listed is None or listed == "all":
         return installed or 0
@@ -20,7 +21,7 @@ def count(env: Mapping[str, str] = os.environ) -> int:
         is_index = is_count(name) and (installed is None or int(name) < installed)
         if not (is_index or name.startswith(("GPU-", "MIG-"))):
             break
-        if name in seen:  # CUDA then shows none
+        if name in seen:  # CUDA shows no GPU if one is listed twice
             return 0
         seen.add(name)
     return len(seen)
@@ -28,7 +29,7 @@ def count(env: Mapping[str, str] = os.environ) -> int:
 
 @functools.cache
 def _installed() -> int | None:
-    """What NVIDIA's management library counts. None if there is none to ask."""
+    """The number of GPUs by NVIDIA's management library, or None if it cannot be asked."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

@@ -39,8 +39,8 @@ def shielded(step: Callable[[], object]) -> None:
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """Put off Python's signal handlers to the end of the block. It is too slow for every call."""
-    is_main = threading.current_thread() is threading.main_thread()  # only that runs them
+    """Put off Python's signal handlers to the end of the block. Too slow for a hot path."""
+    is_main = threading.current_thread() is threading.main_thread()  # no other runs handlers
     numbers = range(1, signal.NSIG) if is_main else ()
     handlers = {number: its for number in numbers if callable(its := signal.getsignal(number))}
     pending: dict[int, FrameType | None] = {}
@@ -49,7 +49,7 @@ def held() -> Iterator[None]:
     def hold(number: int, frame: FrameType | None) -> None:
         if is_holding:
             pending[number] = frame
-        else:  # an interrupt has kept the handler from being restored
+        else:  # the block is over, but an interrupt struck before this handler was restored
             handlers[number](number, frame)
 
     try:
@@ -65,7 +65,10 @@ def held() -> Iterator[None]:
 
 
 def is_repeatable(error: Exception, function: Callable[..., _Result], *arguments: Any) -> bool:
-    """Whether ``error`` is the function's own. An alarm's exception looks the same, once."""
+    """Whether calling ``function`` again raises the same type of error.
+
+    That tells the function's own error from one that a signal handler raised in the middle of it.
+    """
     try:
         function(*arguments)
     except Exception as again:
@@ -83,8 +86,8 @@ def refusal(what: str) -> RoleMakerError:
 class Section:
     """Code that threads run in turn, and that a signal handler must not enter a second time.
 
-    Use it as ``with section.lock, section.entry(name):``. Only ``with`` on a lock of C is certain
-    to undo itself, so the flag is a lock too.
+    Use it as ``with section.lock, section.entry(name):``. The flag that marks the section as
+    entered is a lock too, because no interrupt can keep ``with`` from releasing a built-in lock.
     """
 
     def __init__(self) -> None:

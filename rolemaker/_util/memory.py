@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from rolemaker._util import cgroups
 
-# The files with the limit and the use, and the entry for file pages, which can be given back.
+# For cgroups of version 2 and 1: the files that hold the limit and the usage, and the two entries
+# of memory.stat that count file cache, which the kernel can reclaim.
 _VERSIONS = [
     ("memory.max", "memory.current", "inactive_file", "active_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file", "total_active_file"),

@@ -1,10 +1,10 @@
-"""The one loop for looking at a store again and again. Waits inside a job are in ``control``."""
+"""The one loop for polling a store or a child process. Waits on MPI are in ``transport``."""
 
 import time
 from collections.abc import Iterator
 
 _FIRST_PAUSE = 0.004
-_MOST_OVERSLEEP = 1.0  # past this the process was stopped, as the others probably were
+_MOST_OVERSLEEP = 1.0  # seconds; a longer oversleep means that the process was suspended
 
 
 def looks(timeout: float, longest_pause: float = 0.1) -> Iterator[float]:

@@ -1,5 +1,6 @@
 """Reading values as people type them."""
 
+# "1" and "0" stay numbers, since an option that is read with this table may be a count.
 FLAGS = {"true": True, "false": False, "yes": True, "no": False, "1": 1, "0": 0}
 
 

@@ -14,7 +14,7 @@ def listed(items: Iterable[str]) -> str:
 
 
 def folded(numbers: Iterable[int]) -> str:
-    """``0-61, 63``: sorted, with runs of three or more folded."""
+    """Numbers in order, with runs of three or more written as ranges: ``0-61, 63``."""
     runs: list[list[int]] = []
     for number in sorted(numbers):
         if runs and runs[-1][-1] == number - 1:

@@ -59,7 +59,8 @@ def form_world(settings: Settings, info: LaunchInfo) -> int:
 
 
 def serve_store(settings: Settings, info: LaunchInfo) -> None:
-    """Host the store until the job has formed, unless one of its own processes does."""
+    """In a scheduler outside the job: host the store until the job has formed, unless one of the
+    job's own processes hosts it."""
     params = _parameters(settings, info, info.serves)
     if params.backend == "c10d":
         params.config["is_host"] = True
@@ -83,7 +84,7 @@ def _parameters(settings: Settings, info: LaunchInfo, size: int) -> RendezvousPa
     torch = sys.modules.get("torch.distributed")
     is_torchs_port = url == info.rendezvous and detection.source_of(info).meets_at_torchs_port
     if is_torchs_port and torch and torch.is_initialized():
-        options["host"] = "torch"  # its own store holds the port already
+        options["host"] = "torch"  # torch's own store holds the port already
     rank: int | range | None = info.rank
     if rank is None and info.plan and info.role:
         ranks = info.plan.ranks(info.role)
@@ -104,6 +105,6 @@ def _parameters(settings: Settings, info: LaunchInfo, size: int) -> RendezvousPa
 
 
 def _store_host(info: LaunchInfo, endpoint: Endpoint | None) -> int:
-    """The rank whose endpoint the processes meet at, or else rank 0."""
+    """The rank that hosts the store: the one whose endpoint is ``endpoint``, or else rank 0."""
     listed = info.plan.endpoints if info.plan and info.hosts_store is not None else ()
     return listed.index(str(endpoint)) if str(endpoint) in listed else 0

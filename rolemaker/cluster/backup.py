@@ -6,7 +6,7 @@ from rolemaker.errors import ConfigError
 from rolemaker.settings import variable
 
 PATH_VARIABLE = "PADDLE_BACKUP_ENV_PATH"
-PADDLES_LISTS = ("PADDLE_TRAINER_ENDPOINTS", "TRAINER_IP_PORT_LIST")  # those that Paddle moves
+PADDLES_LISTS = ("PADDLE_TRAINER_ENDPOINTS", "TRAINER_IP_PORT_LIST")  # Paddle moves these too
 LISTS = (
     *PADDLES_LISTS,
     *("ROLEMAKER_ENDPOINTS", "PADDLE_PSERVERS_IP_PORT_LIST", "PADDLE_XPU_ENDPOINTS"),

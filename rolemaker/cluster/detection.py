@@ -1,4 +1,7 @@
-"""Choosing the source that describes this process. It is never a job of one by accident."""
+"""Choosing which launcher's variables describe this process.
+
+If any variable says that the process is one of several, it never silently runs as a job of one.
+"""
 
 import contextlib
 import dataclasses
@@ -43,14 +46,15 @@ def detect(env: Mapping[str, str], source: str | None = None) -> LaunchInfo | No
         return _unless_one_of_several(info, env)
     if source_of(info).is_set_per_host:
         inner = next(_several(_launchers_inside_host(env), env), None)
-        # It may have started just these processes, and an evaluator or a scheduler.
+        # If the sizes agree, the inner launcher started the very processes that the platform
+        # describes. It may have started one more: an evaluator or a scheduler.
         if inner and (inner.size or 0) - (info.size or 0) not in (0, 1):
             return inner
     return info
 
 
 def first_in_order(env: Mapping[str, str]) -> LaunchInfo | None:
-    """What the first source that recognises ``env`` says, whatever the others do."""
+    """What the first source that recognises ``env`` says, with no check against the others."""
     return next(filter(None, (_read(each, env) for each in _in_order())), None)
 
 
@@ -60,7 +64,7 @@ def source_of(info: LaunchInfo) -> Source:
 
 
 def sign_of_several(env: Mapping[str, str]) -> str | None:
-    """What says that this process is one of several, such as ``RANK=3``, if anything does."""
+    """The evidence that this process is one of several, such as ``RANK=3``, or None."""
     with contextlib.suppress(ConfigError):
         if info := next(_several(_in_order(), env), None):
             return _sign_in(info, env)
@@ -74,17 +78,20 @@ def advice(env: Mapping[str, str]) -> str:
 
 
 def without_identity(env: Mapping[str, str]) -> dict[str, str]:
-    """``env`` for a job that this process starts: without what launchers said of this one."""
+    """``env`` without the launchers' variables about this process, for a job that it starts."""
     sources = BUILT_IN.values()
     return {name: env[name] for name in env if not any(each.owns(name) for each in sources)}
 
 
 def _unless_one_of_several(one: LaunchInfo | None, env: Mapping[str, str]) -> LaunchInfo | None:
-    """``one`` makes this process a job of one. Return that only if nothing contradicts it."""
+    """Check the finding that this process is alone: ``one`` is None, or a job of size 1.
+
+    Returns ``one`` if nothing contradicts it. Otherwise follows the source that does, or raises.
+    """
     was_asked_for = one is not None and source_of(one).was_run(env)
     other = next(_several(_in_order(), env), None) if one else None
     if one and other:
-        # A script that sets the variables itself runs inside the launcher.
+        # If a script set the other variables itself, it runs inside the launcher, so they win.
         if not was_asked_for or other.source == one.source or source_of(other).is_set_by_scripts:
             return other
         raise ConfigError(
@@ -103,7 +110,7 @@ def _unless_one_of_several(one: LaunchInfo | None, env: Mapping[str, str]) -> La
 
 
 def _several(sources: Iterable[Source], env: Mapping[str, str]) -> Iterator[LaunchInfo]:
-    """What those of ``sources`` say that make this process one of several."""
+    """The results of those ``sources`` by which this process is one of several."""
     for source in sources:
         sign = source.sign_of_several(env)
         try:
@@ -121,7 +128,7 @@ def _sign_in(info: LaunchInfo, env: Mapping[str, str]) -> str:
 
 
 def _stray_sign(env: Mapping[str, str]) -> str | None:
-    """A variable that speaks of other processes, whether or not a source makes sense of it."""
+    """``NAME=value`` of a variable that implies other processes, even if no source can use it."""
     for source in BUILT_IN.values():
         if sign := source.sign_of_several(env):
             return sign
@@ -132,7 +139,10 @@ def _stray_sign(env: Mapping[str, str]) -> str | None:
 
 
 def _launchers_inside_host(env: Mapping[str, str]) -> list[Source]:
-    """An MPI launcher is left out: it often starts the very processes that a platform describes."""
+    """The launchers whose command was run here, as inside a platform's pod.
+
+    MPI launchers are left out: they often start the very processes that the platform describes.
+    """
     return [each for each in BUILT_IN.values() if each.was_run(env) and not each.brings_mpi_world]
 
 

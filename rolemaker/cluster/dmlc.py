@@ -33,10 +33,10 @@ def _read(env: Mapping[str, str]) -> LaunchInfo | None:
     if found.has(own_id := f"DMLC_{role.upper()}_ID"):
         index = found.number("index", own_id, below=len(ranks))
         rank = None if index is None else ranks[index]
-    else:  # a task id counts across roles; with none, the join supplies the rank
+    else:  # a task id counts across roles; without one, the rendezvous assigns the rank
         rank = found.number("rank", "DMLC_TASK_ID", low=ranks[0], below=ranks[-1] + 1)
     found.check()
-    # Any process on the root's host may be the one that is there first.
+    # Whichever process on the root's host comes first hosts the store.
     meeting = c10d_url(root) + "?host=any"
     return LaunchInfo(plan.size, rank, role, plan, rendezvous=meeting, evidence=found.evidence)
 

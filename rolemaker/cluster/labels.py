@@ -1,4 +1,4 @@
-"""Telling a role from a mere label, since torchrun's ``--role`` is used for both."""
+"""Telling a role from a mere label for the logs, since torchrun's ``--role`` is used for both."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ def are_roles(names: Sequence[str | None], spec: LayoutSpec) -> bool:
 
 
 def without_mere_label(info: LaunchInfo, spec: LayoutSpec) -> LaunchInfo:
-    """Where all ranks have the same name, each can judge it alone."""
+    """Drop the role from ``info`` if it is only a label.
+
+    This covers jobs in which all ranks have the same name, so that each can decide alone.
+    """
     if info.label and info.plan and not are_roles(info.plan.roles, spec):
         return dataclasses.replace(info, role=None, plan=None, label=None)
     return info

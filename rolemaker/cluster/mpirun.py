@@ -57,9 +57,10 @@ def stated_sizes(env: Mapping[str, str]) -> dict[str, int]:
 
 
 def contradiction(env: Mapping[str, str], world_size: int) -> str | None:
-    """``NAME=value`` of what a launcher states, unless one of them fits a world of that size.
+    """``NAME=value`` of a launcher's variable that contradicts an MPI world of ``world_size``.
 
-    A rank need only fit: Cray's MPI can be told to reorder them.
+    None if there is none, or if another launcher's variables agree with that world. A rank need
+    only be below the size, since Cray's MPI can be told to reorder ranks.
     """
     misfits = []
     for rank_name, size_name in _RANKS_AND_SIZES.items():

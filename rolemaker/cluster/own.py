@@ -1,4 +1,4 @@
-"""rolemaker's own variables: for ``rolemaker launch``, starting by hand, and indexed Jobs."""
+"""rolemaker's own variables: for ``rolemaker launch``, starting by hand, and Kubernetes Jobs."""
 
 from collections.abc import Mapping
 
@@ -24,7 +24,7 @@ def _read(env: Mapping[str, str]) -> LaunchInfo | None:
     size = plan.size if plan else size
     role = found.role("ROLEMAKER_ROLE")
     names: tuple[str, ...] = ("ROLEMAKER_RANK", *mpirun.SOURCE.ranks, "JOB_COMPLETION_INDEX")
-    if has_roles and role:  # the join, or MPI's order, supplies a rank of that role
+    if has_roles and role:  # the rendezvous, or MPI's order, supplies a rank of that role
         names = names[:1]
     rank = found.number("rank", *names, below=size)
     if not found.has(*names) and not (has_roles and role):
@@ -41,7 +41,7 @@ def _read(env: Mapping[str, str]) -> LaunchInfo | None:
 
 
 def _plan(found: Variables) -> Plan | None:
-    """``server:2,worker:6``: runs of ranks. A role may come more than once."""
+    """The plan in ``ROLEMAKER_ROLES``, such as ``server:2,worker:6``. A role may recur."""
     text = found.text("roles", "ROLEMAKER_ROLES")
     if text is None:
         return None

@@ -84,7 +84,8 @@ def _with_roles(
         [endpoint for endpoints in by_role.values() for endpoint in endpoints],
     )
     rank = plan.ranks(role)[index]
-    host = count  # the first rank after the workers, whose list some launchers leave out
+    # The first rank after the workers hosts the store, since some launchers list no workers.
+    host = count
     found.evidence["rendezvous"] = found.evidence[f"{plan.roles[host]}s"]
     return LaunchInfo(
         plan.size,
@@ -98,7 +99,8 @@ def _with_roles(
 
 
 def _index_in(found: Variables, role: str, listed: list[str]) -> int | None:
-    """By the role's own id, then by endpoint, and only then by the operator's trainer id."""
+    """This process's index in ``listed``: from its role's id variable, else from its endpoint, else
+    from the trainer id, which Paddle's operator gives to every role."""
     if found.has(own_id := _OWN_IDS.get(role, "")):
         return found.number("index", own_id, below=len(listed))
     own = found.address("endpoint", "POD_IP", "PADDLE_PORT")
@@ -123,8 +125,11 @@ def training_role(role: str) -> str:
 
 
 def as_collective(env: Mapping[str, str]) -> tuple[Mapping[str, str], str | None]:
-    """A trainer's variables as Paddle reads them in collective mode, where other roles do not
-    count and the id may be left out; and a warning, if the id had to be guessed."""
+    """A trainer's variables as Paddle reads them in collective mode, and a warning or None.
+
+    That mode ignores other roles, and allows the id to be left out. The warning says that the id
+    had to be guessed.
+    """
     found = Variables(env, "Paddle")
     workers = found.endpoints("workers", _WORKERS)
     if not workers or found.role(*_ROLE) not in (None, Role.WORKER):

@@ -49,7 +49,7 @@ def _read(env: Mapping[str, str]) -> LaunchInfo | None:
 
 
 def hint(env: Mapping[str, str]) -> str | None:
-    """For a process that is alone in an allocation that has room for more."""
+    """Advice for a process that runs alone in an allocation that has room for more."""
     tasks = variable("SLURM_NTASKS", env) or variable("SLURM_JOB_NUM_NODES", env)
     if tasks in (None, "1") or variable("SLURM_STEP_NUM_TASKS", env):
         return None

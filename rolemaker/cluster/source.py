@@ -19,11 +19,11 @@ class Source(NamedTuple):
     ranks: tuple[str, ...] = ()
     """Variables that give a process's rank, so that a value above 0 means "one of several"."""
     sizes: tuple[str, ...] = ()
-    """Variables that count processes, so that a value above 1 means the same."""
+    """Variables that count processes, so that a value above 1 means "one of several"."""
     others: tuple[str, ...] = ()
-    """The other variables that must not reach a job which this process starts. ``*`` is wild."""
+    """The other variables that must not reach a job which this process starts. Globs work."""
     kept: tuple[str, ...] = ()
-    """Exceptions to ``others``, which are the user's own settings."""
+    """Variables that match ``others`` but are passed on, since they are the user's settings."""
     identifiers: tuple[str, ...] = ()
     """With ``ranks``, the variables that tell a new launch from an inherited environment."""
     node_counts: tuple[str, ...] = ()
@@ -32,13 +32,15 @@ class Source(NamedTuple):
     """Variables that only the launcher's command sets, as opposed to a platform or a user."""
 
     brings_mpi_world: bool = False
+    """The launcher gives MPI its world, so rolemaker need not form one."""
     is_set_per_host: bool = False
     """A platform sets the variables once for a pod, inside which a launcher may start several."""
     is_set_by_scripts: bool = False
     """A rank may set the variables itself, for the sake of another library."""
     meets_at_torchs_port: bool = False
+    """The rendezvous is at ``MASTER_PORT``, where torch may have started a store of its own."""
     advice: str = ""
-    """Another way to an MPI world, for when none can be joined or formed."""
+    """How else to get an MPI world; added to the error when none can be joined or formed."""
 
     def owns(self, name: str) -> bool:
         """Whether a variable is among those that describe one process of this launcher."""
@@ -47,7 +49,7 @@ class Source(NamedTuple):
         return name in self.ranks + self.sizes or any(fnmatchcase(name, p) for p in self.others)
 
     def was_run(self, env: Mapping[str, str]) -> bool:
-        """Whether a command started this process, which was told how many to start."""
+        """Whether the launcher's command was run. A platform may set its variables without that."""
         return any(variable(name, env) for name in self.from_command)
 
     def sign_of_several(self, env: Mapping[str, str]) -> str | None:

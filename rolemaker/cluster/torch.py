@@ -27,9 +27,10 @@ def _read_bare(env: Mapping[str, str]) -> LaunchInfo | None:
     peers = found.number("role size", "ROLE_WORLD_SIZE") if label else None
     run_id = found.text("job id", "TORCHELASTIC_RUN_ID")
     found.check()
-    # torch compares with this exact word. The agent then owns the port, and keeps it.
+    # torch accepts only this exact word. It means that torchrun's agent holds the port.
     has_agent = variable("TORCHELASTIC_USE_AGENT_STORE", env) == "True"
-    others_differ = peers not in (None, size)  # so whether their names are roles must be asked
+    # Ranks with other names exist, so only all ranks together can tell roles from labels.
+    others_differ = peers not in (None, size)
     return LaunchInfo(
         size,
         rank,
@@ -43,7 +44,7 @@ def _read_bare(env: Mapping[str, str]) -> LaunchInfo | None:
 
 
 def as_role(label: str) -> str | None:
-    """``--role`` is often only a prefix for the logs, such as ``node3:``."""
+    """The role that torchrun's ``--role`` names, or None for a log prefix such as ``node3:``."""
     try:
         return None if label == "default" else our_role(label)
     except ConfigError:

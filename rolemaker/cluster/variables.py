@@ -27,9 +27,10 @@ def c10d_url(endpoint: object) -> str:
 
 
 class Variables:
-    """Each getter reads the first of ``names`` that is set, and notes it as evidence of ``fact``.
+    """One launcher's variables.
 
-    A bad or missing value gives None, and ``check`` raises for all of those together.
+    Each getter reads the first of ``names`` that is set, and notes that name in ``evidence`` under
+    ``fact``. A bad or missing value gives None, and ``check`` raises for all problems together.
     """
 
     def __init__(self, env: Mapping[str, str], launcher: str) -> None:
@@ -104,7 +105,7 @@ class Variables:
         return listed[0] if listed else None
 
     def address(self, fact: str, host: str, port: str, required: bool = False) -> Endpoint | None:
-        """An endpoint that two variables give between them."""
+        """An endpoint from two variables: one for the host, and one for the port."""
         number = self.number(f"port of the {fact}", port, below=65536, required=required)
         value = self.text(fact, host, required=required)
         try:

@@ -68,8 +68,11 @@ def spawn_coordinator(
     owner: int = 0,
     patience: float = 0.0,
 ) -> None:
-    """In a session of its own, and holding none of the launcher's pipes, since it must outlive
-    this process. It waits 10 s or more for the ranks to connect, and ``patience`` if longer."""
+    """Start the coordinator as a process, on the host of rank ``owner``.
+
+    It must outlive this process, so it gets its own session and none of the launcher's pipes. It
+    waits 10 s or more for the ranks to connect, or ``patience`` seconds if that is longer.
+    """
     import subprocess  # only one process of the job needs it
 
     patience = max(patience, 10 + size / 50)
@@ -91,7 +94,7 @@ def spawn_coordinator(
 
 
 def start_mpi(ticket: Ticket, rank: int, size: int, join_timeout: float) -> None:
-    """Start MPI, showing it our coordinator in place of any outer launcher."""
+    """Start MPI with our coordinator as its PMI server, hiding any outer launcher's."""
     ours = pmi_variables(ticket.connect_pmi(rank).detach(), rank, size)
     with environment.replaced_by(environment.without_mpi_launcher() | ours):
         world = lifecycle.start(join_timeout)

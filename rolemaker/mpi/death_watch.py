@@ -1,6 +1,6 @@
-"""In a world that rolemaker formed, the connection on which a process hears of the others' ends.
+"""A process's connection to the coordinator, on which it hears when and why other ranks end.
 
-``watchers.py`` describes the messages.
+Only a world that rolemaker formed has one. ``watchers.py`` describes the messages.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from rolemaker.roles.endpoint import Endpoint
 
 
 class DeathWatch:
-    """This process's watch on the others' ends, and its word on its own."""
+    """Reports how this process ends, and calls ``on_end(rank, reason)`` as each other one does."""
 
     def __init__(
         self,
@@ -31,19 +31,19 @@ class DeathWatch:
         on_end: Callable[[int, str], None],
         on_cut_off: Callable[[int, str, bool], None],
     ) -> None:
-        """``on_cut_off`` is called if the coordinator is lost: with the rank beside which it ran,
-        what became of it, and whether that rank had ended before."""
+        """``on_cut_off(owner, reason, has_owner_ended)`` is called if the coordinator is lost. The
+        owner is the rank on whose host it ran."""
         self._ticket, self._rank, self._size = ticket, rank, size
         self._host_timeout, self._on_end, self._on_cut_off = host_timeout, on_end, on_cut_off
         self._owner = 0  # the rank beside which the coordinator runs
         self._ended: set[int] = set()
-        self._lock = threading.Lock()  # so that the last word goes to the present coordinator
+        self._lock = threading.Lock()  # keeps the coordinator from changing while a message is sent
         self._socket = self._connect(ticket)
         self._thread = threading.Thread(
             target=self._listen, name="rolemaker-death-watch", daemon=True
         )
         self._thread.start()
-        # A forked child that kept it open would hide this process's death.
+        # A forked child that kept the socket open would hide this process's death.
         os.register_at_fork(after_in_child=lambda: _close_quietly(self._socket))
 
     def end(self, reason: str, patience: float = 30.0) -> None:
@@ -78,7 +78,7 @@ class DeathWatch:
             self._on_cut_off(self._owner, reason, self._owner in self._ended)
 
     def _messages(self) -> Iterator[object]:
-        """From whichever coordinator is the present one, until that hangs up."""
+        """The coordinator's messages, across hand-overs, until the current one hangs up."""
         pending = b""
         while chunk := (connection := self._socket).recv(1 << 16):
             *lines, pending = (pending + chunk).split(b"\n")
@@ -137,7 +137,7 @@ class DeathWatch:
 
     def _leave_old_coordinator(self) -> None:
         with self._socket, contextlib.suppress(OSError):  # it may have been killed
-            say_last(self._socket, "moved")  # the new one will repeat any news that this skips
+            say_last(self._socket, "moved")  # the new coordinator repeats any news dropped here
 
 
 def _shortened(reason: str) -> str:

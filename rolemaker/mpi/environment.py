@@ -28,6 +28,7 @@ def usable() -> Mapping[str, str]:
 
 
 def _can_stand_in(other: LaunchInfo, offer: LaunchInfo) -> bool:
+    """Whether ``other`` describes this process well enough to replace the MPI launcher's."""
     if detection.source_of(other).is_set_by_scripts and other.size != 1:
         return True  # the launcher's task has started processes of its own
     return offer.rank in (None, other.rank) and offer.size in (None, other.size)
@@ -39,7 +40,7 @@ def without_mpi_launcher() -> dict[str, str]:
 
 @contextlib.contextmanager
 def replaced_by(env: Mapping[str, str]) -> Iterator[None]:
-    """Give the process ``env`` for a moment. Variables that it sets meanwhile stay."""
+    """Use ``env`` as the environment during the block. Other variables set meanwhile stay."""
     before = dict(os.environ)
     changed = [name for name in {*before, *env} if before.get(name) != env.get(name)]
 

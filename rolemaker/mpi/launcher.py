@@ -34,13 +34,13 @@ def find_mpirun(env: Mapping[str, str] = os.environ) -> str:
 
 
 def is_open_mpi(mpirun: str) -> bool:
-    """Whose that mpirun is."""
+    """Whether the program ``mpirun`` belongs to Open MPI."""
     version = _version(mpirun)
     return b"Open MPI" in version or b"OpenRTE" in version
 
 
 def has_ulfm(mpirun: str) -> bool:
-    """Whether it is of an Open MPI that can leave a job's survivors running."""
+    """Whether ``mpirun`` is of Open MPI 5 or later, which can leave a job's survivors running."""
     match = re.search(rb"Open MPI\) (\d+)", _version(mpirun))
     return match is not None and int(match[1]) >= 5
 

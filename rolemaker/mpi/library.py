@@ -21,7 +21,7 @@ def load() -> None:
         mpi4py.rc(initialize=False, finalize=False)
         from mpi4py import MPI  # noqa: F401
     except (ImportError, RuntimeError) as error:
-        # A line follows for each path that was tried. One that exists is the one of interest.
+        # mpi4py's error has a line for each path that it tried. Show one whose file exists.
         first, *tried = str(error).split("\n")
         reason = next((line for line in tried if "No such file" not in line), first)
         raise ConfigError(
@@ -48,7 +48,8 @@ def is_open_mpi() -> bool:
 def can_reach_launcher(env: Mapping[str, str]) -> bool:
     """Whether the library speaks a start-up protocol that the launcher of ``env`` offers.
 
-    Trying is no way to find out: a library that does not may abort, and cannot start twice.
+    This cannot be found out by trying: a failed start may abort the process, and MPI cannot start
+    twice.
     """
     if variable("PMI_FD", env) or variable("PMI_PORT", env):
         return True
@@ -60,7 +61,8 @@ def can_reach_launcher(env: Mapping[str, str]) -> bool:
 
     if "CRAY MPICH" in MPI.Get_library_version():
         return True
-    # Intel MPI loads PMIx only as it starts, so this is a guess, which choosing a source overrules.
+    # Intel MPI loads PMIx only as it starts, so assume that it can, unless ROLEMAKER_LAUNCHER is
+    # set.
     is_intel = name().startswith("Intel MPI") and not variable(LAUNCHER, env)
     speaks_pmix = is_intel or is_open_mpi() or function("PMIx_Init") is not None
     return speaks_pmix and variable("PMIX_RANK", env) is not None
@@ -75,7 +77,8 @@ def function(symbol: str) -> Any:
 
 
 def thread_level() -> int:
-    """The level that mpi4py would ask for. Loading has copied its variables into ``mpi4py.rc``."""
+    """The thread level that mpi4py would ask for. ``load`` must have run, since that copies
+    mpi4py's environment variables into ``mpi4py.rc``."""
     import mpi4py
     from mpi4py import MPI
 

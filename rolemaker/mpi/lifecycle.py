@@ -67,7 +67,7 @@ def start(join_timeout: float) -> "Intracomm":
             )
         level, provided = library.thread_level(), ctypes.c_int()
         with environment.replaced_by(environment.usable()), watchdog(join_timeout):
-            # MPI.Init_thread holds the GIL, which would keep the watchdog from barking.
+            # mpi4py's Init_thread holds the GIL, which would keep the watchdog from running.
             status = library.function("MPI_Init_thread")(None, None, level, ctypes.byref(provided))
         if status != MPI.SUCCESS:
             raise ConfigError(
@@ -96,7 +96,7 @@ def watchdog(join_timeout: float) -> Iterator[None]:
         import signal
 
         unlink_mpich_files()
-        if ulfm.is_on():  # where a killed process leaves the job's status at 0
+        if ulfm.is_on():  # under ULFM, a killed process leaves the job's status at 0
             os._exit(1)
         os.kill(os.getpid(), signal.SIGKILL)  # Hydra ignores a mere exit before MPI has started
 
@@ -119,13 +119,13 @@ def unlink_mpich_files(pid: int | None = None) -> None:
 
 
 def mark_as_formed() -> None:
-    """rolemaker formed this world: no launcher's variables describe it, and nobody finalises."""
+    """Note that rolemaker formed this world: no launcher describes it, and nobody finalises it."""
     global _is_formed
     _is_formed = True
 
 
 def skip_finalize() -> None:
-    """Under ULFM, MPI_Finalize can hang once a process has been killed."""
+    """Make ``finalize`` do nothing. Under ULFM, MPI_Finalize can hang once a rank was killed."""
     global _is_ours
     _is_ours = False
 

@@ -52,6 +52,7 @@ def has_lost_pmi_socket() -> bool:
 
 
 def _pmi_socket() -> str:
+    """The inode of the socket in ``PMI_FD``, or "" if there is none."""
     with contextlib.suppress(KeyError, ValueError, OSError):
         status = os.fstat(int(os.environ["PMI_FD"]))
         if stat.S_ISSOCK(status.st_mode):

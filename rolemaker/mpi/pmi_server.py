@@ -1,7 +1,8 @@
 """The server that makes separately started processes one MPI world, and sees each one end.
 
 MPI talks PMI-1 to it (Flux RFC 13). A process may also hold a second connection, on which it hears
-of the others' ends (``watchers.py``). Each starts with a line of JSON that says whose it is.
+of the others' ends (``watchers.py``). A connection starts with a line of JSON that gives its
+purpose, rank and host.
 """
 
 import asyncio
@@ -67,7 +68,7 @@ class PmiServer(serving.Server):
 
     @property
     def stranded_by(self) -> int | None:
-        """A rank that ended without starting MPI, while others wait for it there."""
+        """A rank that ended without starting MPI, while others wait for it in ``MPI_Init``."""
         return min(set(self._unused), default=None) if self._starting else None
 
     def reason(self, rank: int) -> str | None:
@@ -112,7 +113,10 @@ class PmiServer(serving.Server):
             self._check_barrier()
 
     def _count_as_starting(self, rank: int) -> None:
-        """Early ranks sleep in their first ``get``. Past it they would spin for the late ones."""
+        """Once every rank is starting, let ``get`` be answered.
+
+        Until then early ranks sleep in their first ``get``. Later in ``MPI_Init`` they would spin.
+        """
         self._starting.add(rank)
         if len(self._starting) == self.size and not self._all_here.is_set():
             mapping = process_mapping([self._hosts[at] for at in range(self.size)])

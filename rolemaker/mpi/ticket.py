@@ -16,7 +16,10 @@ def line(*message: object) -> bytes:
 
 
 def say_last(connection: socket.socket, *message: str) -> None:
-    """Wait for the coordinator to hang up: closing with news unread might lose the message."""
+    """Send a last message, and read until the coordinator hangs up.
+
+    Closing a socket that has unread data resets the connection, which might lose the message.
+    """
     connection.sendall(line(*message))
     while connection.recv(1 << 16):
         pass
@@ -34,12 +37,12 @@ class Ticket(NamedTuple):
         return cls(Endpoint.parse(ticket["endpoint"]), settings.secret() or ticket["token"])
 
     def encode(self) -> bytes:
-        """A job secret is left out: every process has it already."""
+        """The ticket as JSON. ``ROLEMAKER_SECRET`` is left out: every process has it already."""
         token = "" if settings.secret() else self.secret
         return encode({"endpoint": str(self.endpoint), "token": token})
 
     def variables(self) -> dict[str, str]:
-        """For a child of ``rolemaker launch``, to ``parse``."""
+        """The variable that hands this ticket to a child of ``rolemaker launch``."""
         return {settings.COORDINATOR: self.encode().decode()}
 
     def _connect(self, purpose: str, rank: int) -> socket.socket:

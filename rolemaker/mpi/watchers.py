@@ -1,8 +1,8 @@
 """The coordinator's side of the death watch: it tells each process how the others end.
 
-Each message is a line of JSON. A process says ``["end", reason]`` and hangs up; silence means that
-it died. With ``["failing", reason]`` the others are told only once it has hung up by exiting, so
-that it can no longer touch their memory. Each hears ``["ended", rank, reason]``.
+Each message is a line of JSON. A process says ``["end", reason]`` and hangs up. One that hangs up
+without that has died. After ``["failing", reason]`` the others are told only once the process has
+exited, when it can no longer touch their memory. In each case they get ``["ended", rank, reason]``.
 
 A coordinator lives beside one rank, its owner, and may go with that rank's container or node. So
 when the owner leaves a job of several hosts, another rank is asked to ``["take over"]``. That rank
@@ -21,7 +21,7 @@ from rolemaker.mpi.ticket import Ticket, line, say_last
 from rolemaker.net import network
 from rolemaker.roles.endpoint import Endpoint
 
-_TIME_TO_END_TOGETHER = 0.2  # most jobs do, and need no new coordinator
+_TIME_TO_END_TOGETHER = 0.2  # seconds; most jobs' ranks end together, and need no hand-over
 
 
 class Watchers:
@@ -81,14 +81,18 @@ class Watchers:
                 self._is_handing_over = False
 
     def give_up_on_latecomers(self) -> None:
-        """After a hand-over, a rank that is late may well be alive, and is just not waited for."""
+        """Stop waiting for ranks that have not connected.
+
+        The first coordinator reports them as dead. After a hand-over they may well be alive, so a
+        later coordinator does not.
+        """
         for rank in sorted(self._awaited) if self._owner == 0 else ():
             self._record(rank, "joined, but then died or could not reach the coordinator")
         self._awaited.clear()
         self._changed.set()
 
     def expel(self, rank: int, reason: str) -> None:
-        """Report it as ended. If it is still running, losing its connection ends it."""
+        """Report ``rank`` as ended and drop its connection, which ends it if it still runs."""
         if writer := self._writers.get(rank):
             writer.transport.abort()
         self._record(rank, reason)
@@ -121,7 +125,7 @@ class Watchers:
             self._tell_all("move", *self._successor)
             await self._until(lambda: not self._writers)
             ticket = Ticket(Endpoint.parse(self._successor[1]), self._secret)
-            for rank, reason in self.reasons.items():  # speak for those that have ended
+            for rank, reason in self.reasons.items():  # tell the successor who has ended
                 with ticket.connect_death_watch(rank) as connection:
                     say_last(connection, "end", reason)
 

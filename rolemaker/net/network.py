@@ -27,7 +27,7 @@ def host_key() -> str:
 def own_address(shared_with_other_hosts: bool, towards: Endpoint | None = None) -> str:
     """The address to publish. A job on one host stays on loopback unless told otherwise.
 
-    ``towards`` is a place that all hosts reach, which shows the network to use.
+    ``towards`` is an endpoint that all hosts reach. The route to it decides which network is used.
     """
     if address := settings.host(settings.ADDRESS):
         return address
@@ -66,7 +66,8 @@ def _family(address: str) -> socket.AddressFamily:
 
 
 def _reachable_address() -> str:
-    """What the host's name resolves to, unless that is loopback (Debian's 127.0.1.1) or foreign."""
+    """An address of this host for others to use: what its name resolves to, if that is on an
+    interface and is not loopback (Debian's 127.0.1.1); else any interface's; else loopback."""
     owned = [address for addresses in _interfaces().values() for address in addresses]
     owned = [address for address in owned if not Endpoint(address).is_loopback]
     try:
@@ -109,7 +110,7 @@ def hold_port(address: str) -> socket.socket:
 
 
 def free_port(address: str, held: contextlib.ExitStack | None = None) -> int:
-    """A port that is free for ``address``. With ``held``, nobody picks it until that closes."""
+    """A free port for ``address``. With ``held``, it stays reserved until that stack closes."""
     with contextlib.ExitStack() as own:
         port: int = (held or own).enter_context(hold_port(address)).getsockname()[1]
     return port
@@ -191,13 +192,15 @@ def receive_exactly(connection: socket.socket, count: int) -> bytes:
 
 
 def reset_on_close(connection: socket.socket) -> None:
-    """A reset leaves no TIME_WAIT, so another server can bind the port at once."""
+    """Make ``close`` reset the connection, which leaves no TIME_WAIT to keep the port busy."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def keep_alive(connection: socket.socket, seconds: float) -> None:
-    """Fail the connection once the other host has been silent that long. Kernels do the talking,
-    so a process that is busy or stopped does not count as silent."""
+    """Fail the connection once the other host has been silent for ``seconds``.
+
+    The kernels exchange the probes, so a process that is busy or stopped does not count as silent.
+    """
     if seconds < math.inf and hasattr(socket, "TCP_USER_TIMEOUT"):
         interval = min(60, max(1, int(seconds / 5)))
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -1,4 +1,4 @@
-"""The frame of rolemaker's two small servers: limits, authentication, and a thread to run in."""
+"""The base of the PMI and store servers: limits, authentication, and a thread to run in."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from typing import Any
 from rolemaker.net import auth, network
 
 MOST_CONNECTIONS = 16384
-SILENCE_LIMIT = 10.0  # for a new client to introduce itself, and for a begun request to be whole
+SILENCE_LIMIT = 10.0  # seconds for a new client to introduce itself, or to finish a request
 
 
 class Refused(Exception):
@@ -19,7 +19,7 @@ class Refused(Exception):
 
 
 def _ignore_lost_connections(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """``serve`` has met those errors already, but asyncio may log them once more."""
+    """Keep asyncio from logging socket errors, which ``Server`` has handled already."""
     if not isinstance(context.get("exception"), OSError):
         loop.default_exception_handler(context)
 
@@ -88,7 +88,7 @@ class Server:
         self._clients.add(task)
         try:
             if len(self._clients) <= MOST_CONNECTIONS:
-                # asyncio sets this only on sockets that name their protocol.
+                # asyncio sets TCP_NODELAY only on sockets that were made with proto=IPPROTO_TCP.
                 writer.get_extra_info("socket").setsockopt(
                     socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
                 )

@@ -1,4 +1,4 @@
-"""A built-in handler that was asked for in torch's way, and so answers as torch's do."""
+"""Adapters that give our built-in handlers and stores the interface of torch's."""
 
 import dataclasses
 import datetime
@@ -15,7 +15,7 @@ from rolemaker.rendezvous.store_info import RendezvousStoreInfo
 from rolemaker.store.base import Store
 from rolemaker.store.errors import RendezvousTimeoutError
 
-_STAMP = 16  # characters
+_STAMP = 16  # the length of a value's random stamp, in bytes
 
 
 class _StoreTimeout(RendezvousTimeoutError, RuntimeError):

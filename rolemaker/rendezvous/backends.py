@@ -1,4 +1,4 @@
-"""The built-in backends: each opens a store, and puts membership over it."""
+"""The built-in backends: each opens a store, and returns a handler that uses it."""
 
 from typing import Any
 from urllib.parse import unquote
@@ -23,14 +23,17 @@ _COMMON_OPTIONS = (
 _ETCD_OPTIONS = ("ttl", "etcd_prefix", "protocol", "ca_cert", "cert", "key", "user", "password")
 _UNLISTED_OPTIONS = (
     *("host", "host_name", "any_rank"),  # our own callers set these
-    *("close_timeout", "heartbeat_timeout", "use_libuv"),  # torch's, which need nothing here
+    *("close_timeout", "heartbeat_timeout", "use_libuv"),  # torch's; they have no effect here
 )
 _TORCHS_TLS_OPTIONS = {"ca_cert": "cacert", "cert": "ssl_cert", "key": "ssl_cert_key"}
 
 
 def handler_over(store: Store, params: RendezvousParameters) -> RendezvousHandler:
-    """Membership over any store: dynamic, unless the option ``membership`` is "static" or the
-    store cannot compare-and-set. The handler closes the store when it shuts down."""
+    """A handler that uses ``store``, and closes it when it shuts down.
+
+    Membership is dynamic, unless the option ``membership`` is "static" or the store cannot
+    compare-and-set.
+    """
     try:
         is_dynamic = store.can_compare_set and params.backend != "static"
         membership = params.get("membership", "dynamic" if is_dynamic else "static")

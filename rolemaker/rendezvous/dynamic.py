@@ -1,8 +1,9 @@
 """Membership that changes, over any store that can compare-and-set.
 
-One record holds the current generation. Members change it by compare-and-set, and each counts up a
-heartbeat of its own. An observer measures another's silence in its own heartbeats. So clocks need
-not agree, and time does not count in which the observer was stopped, or waited for the store.
+One record holds the current generation, and members change it by compare-and-set. Each member also
+rewrites a heartbeat key of its own. An observer measures another's silence by counting its own
+heartbeats. So clocks need not agree, and nobody is taken for dead because the observer was
+suspended, or had to wait for the store.
 """
 
 import contextlib
@@ -47,7 +48,8 @@ class _Record:
     generation: int = 0
     stage: str = "forming"  # then "running"; "closed" at the end of a run
     members: list[dict[str, Any]] = field(default_factory=list)  # by rank, once running
-    expected: list[str] = field(default_factory=list)  # the last generation's, who keep their seats
+    # The ids of the last generation's members, whose places are kept for them.
+    expected: list[str] = field(default_factory=list)
     error: str = ""
 
     @classmethod
@@ -103,12 +105,12 @@ class DynamicRendezvous(RendezvousHandler):
                 if record.stage == "closed" and not is_stale:
                     kind = RendezvousError if record.error else RendezvousClosedError
                     raise kind(record.error or "The job has ended without this member.")
-                is_stale = is_stale and record.stage == "closed"  # an earlier run's last word
+                is_stale = is_stale and record.stage == "closed"  # closed by an earlier run
                 wanted = self._advance(record, time.monotonic() - changed_at)
                 if wanted == record:
                     break
                 self._replace(data, wanted)
-            time.sleep(_POLL * len(record.members) / 8)  # each look reads every heartbeat
+            time.sleep(_POLL * len(record.members) / 8)  # each poll reads every member's heartbeat
         absence = self._absence(record)
         if is_hosting(self._params) and self._id in record.ids:  # the store ends with this member
             self._replace(data, _Record(record.generation, "closed", error=absence))
@@ -119,7 +121,7 @@ class DynamicRendezvous(RendezvousHandler):
         self._store.compare_set("record", data, encode(dataclasses.asdict(record)))
 
     def _advance(self, record: _Record, quiet_time: float) -> _Record:
-        """What this member would make of the record."""
+        """The record as this member wants it next. ``quiet_time`` is how long it is unchanged."""
         params = self._params
         if record.stage == "closed":
             return record.reopened()
@@ -131,7 +133,7 @@ class DynamicRendezvous(RendezvousHandler):
         if self._id not in record.ids:
             if rival := self._rival(members):
                 if not self._is_alive(rival["id"]):
-                    return record  # it may be what an earlier run left
+                    return record  # the rival may be left over from an earlier run
                 if self._gives_way_to(rival):
                     return record
                 if self._id in awaited or not record.expected:
@@ -140,14 +142,16 @@ class DynamicRendezvous(RendezvousHandler):
             if self._id in awaited or len(members) + len(awaited) < params.max_nodes:
                 members.append(self._claim())
         elif len(members) >= params.min_nodes and not awaited:
-            # Survivors of a restart need no last call: a newcomer can still start another.
+            # After a restart there is no last call, since a latecomer can cause another restart.
             has_survivors = any(member["id"] in record.expected for member in members)
             is_due = (
                 len(members) == params.max_nodes or has_survivors or quiet_time >= self._last_call
             )
-            # Stated ranks are given up only to go on without a member that was lost.
+            # A requested rank that does not fit the size means that more members are to come,
+            # unless the job is going on without a lost one.
             has_gap = any((member["rank"] or 0) >= len(members) for member in members)
             is_due = is_due and (has_survivors or not has_gap or params.get("any_rank"))
+            # A list, not a generator, so that every member's heartbeat is read in this poll.
             if is_due and all([self._is_alive(member["id"]) for member in members]):  # noqa: C419
                 return _Record(record.generation, "running", _ranked(members, record.expected))
         return dataclasses.replace(record, members=members)
@@ -162,7 +166,7 @@ class DynamicRendezvous(RendezvousHandler):
         return len(record.members) < self._params.max_nodes or any(map(self._is_dead, record.ids))
 
     def _gives_way_to(self, rival: dict[str, Any]) -> bool:
-        """Give up the stated rank, if it is only a wish and is all that the rival contests."""
+        """Give up the requested rank, if ``any_rank`` allows that and the rival's size agrees."""
         if self._params.get("any_rank") and rival["range"] == self._claim()["range"]:
             self._rank = None
             return True
@@ -180,7 +184,7 @@ class DynamicRendezvous(RendezvousHandler):
         }
 
     def _rival(self, members: list[dict[str, Any]]) -> dict[str, Any] | None:
-        """A member that this one cannot be in a job with."""
+        """A member that conflicts with this one: it asks for another size, or for the same rank."""
         own = self._claim()
         for member in members:
             if member["range"] != own["range"] or member["rank"] == own["rank"] is not None:
@@ -229,8 +233,8 @@ class DynamicRendezvous(RendezvousHandler):
         record = _Record.parse(data) if data else None
         if record is None or not (record == self._joined or self._id in record.expected):
             return record is None or record.stage != "closed"
-        # Each watches one neighbour, so the store's load grows only with the number of members.
-        # It goes on after a change, since the members need not meet again at once.
+        # Each member watches one neighbour, so the store's load grows only linearly.
+        # The watch goes on after a change, since the members need not meet again at once.
         ids = record.expected or ids
         neighbour = ids[ids.index(self._id) - 1]
         if not self._is_dead(neighbour):
@@ -280,7 +284,7 @@ class DynamicRendezvous(RendezvousHandler):
 
     def _beat_on(self) -> None:
         while not self._stopping.wait(self._interval):
-            with contextlib.suppress(RendezvousError):  # the main thread will meet it too
+            with contextlib.suppress(RendezvousError):  # the main thread will get it too
                 self._beat()
             self._own_beats += 1
 
@@ -292,7 +296,7 @@ class DynamicRendezvous(RendezvousHandler):
         return known
 
     def _is_alive(self, member: str) -> bool:
-        """Certainly so: its heart was seen to beat."""
+        """Whether it is certainly alive: its heartbeat was seen to change, and has not stopped."""
         return member == self._id or (self._look_at(member).has_moved and not self._is_dead(member))
 
     def _is_dead(self, member: str) -> bool:
@@ -303,7 +307,8 @@ class DynamicRendezvous(RendezvousHandler):
 
 
 def _ranked(members: list[dict[str, Any]], before: list[str]) -> list[dict[str, Any]]:
-    """Stated ranks are kept where the size allows. Others keep their order, survivors first."""
+    """The members in rank order. Each gets the rank that it asked for, where the size allows. The
+    others keep their order, survivors first."""
     order = {member: at for at, member in enumerate(before)}
     rest = [member for member in members if member["rank"] is None]
     rest.sort(key=lambda member: order.get(member["id"], len(order)))

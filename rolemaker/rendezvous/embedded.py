@@ -18,15 +18,18 @@ from rolemaker.store.errors import RendezvousConnectionError
 from rolemaker.store.records import decode, encode
 
 DEFAULT_PORT = 29400  # as in torch
-_REFUSALS_TO_BELIEVE = 3.0  # seconds; the last job's store may be just closing
+# Seconds to retry a port that answers wrongly, since the last job's store may be just closing.
+_REFUSALS_TO_BELIEVE = 3.0
 
 # The members that have started a store, each with whether the endpoint is on another host.
 _hosting: weakref.WeakKeyDictionary[RendezvousParameters, bool] = weakref.WeakKeyDictionary()
 
 
 def open_c10d(params: RendezvousParameters) -> Store:
-    """Host the store or find it. ``is_host`` chooses; else the member of rank 0 hosts it, or, with
-    no rank given or with ``host=any``, the first that can. With ``host=torch``, torch's agent does.
+    """Host the store, or connect to it.
+
+    The option ``is_host`` says whether this member hosts it. By default rank 0 does or, with no
+    rank given or with ``host=any``, the first member that can. With ``host=torch``, torch hosts it.
     """
     host, port = Endpoint.parse(params.endpoint or "127.0.0.1", need_port=False)
     endpoint = Endpoint(host, DEFAULT_PORT if port is None else port)
@@ -50,7 +53,7 @@ def is_hosting(params: RendezvousParameters) -> bool:
 
 
 def hosting_doubt(params: RendezvousParameters) -> str:
-    """A sentence to add when members do not come, if they may be looking on another host."""
+    """A hint for the error when members do not come, if they may be connecting to another host."""
     doubt = (
         f" This member hosts the store, but {params.endpoint} is not on its host: "
         "give rank 0 to the member there, and to no other."
@@ -63,14 +66,14 @@ def _host(
 ) -> c10d.C10dStore | None:
     is_forwarded = must and not network.is_own(endpoint.host)  # as by a Kubernetes Service
     if is_forwarded and (rival := _store_at(endpoint, secret)):
-        return rival  # joining it shows both claims
+        return rival  # join it, so that the error can name both processes that claim to host
     try:
         store = c10d.host(endpoint, secret, or_own_address=must)
     except OSError as error:
         if not must:
             return None
         if error.errno == errno.EADDRINUSE and (rival := _store_at(endpoint, secret)):
-            return rival  # joining it shows both claims
+            return rival  # as above
         raise RendezvousConnectionError(
             f"The store cannot listen on {endpoint}: {os.strerror(error.errno or 0)}. "
             "Choose a free port, or end the program that holds this one."

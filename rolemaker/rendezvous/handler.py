@@ -47,10 +47,10 @@ RendezvousInfo.__init__ = _in_either_order(RendezvousInfo.__init__)  # type: ign
 
 
 class RendezvousHandler(ABC):
-    """One member's side of a rendezvous. A context manager that shuts down at the end."""
+    """One member's side of a rendezvous. As a context manager, it shuts down at the end."""
 
     use_agent_store = False
-    """Torch asks this. The launcher's children always start a store of their own."""
+    """Read by torch. False, since the launcher's children always start a store of their own."""
 
     _backend_and_run_id = ("", "")  # noted by whoever makes the handler
 
@@ -81,7 +81,7 @@ class RendezvousHandler(ABC):
         return 0
 
     def get_backend(self) -> str:
-        """The name of the backend that this handler was asked of."""
+        """The name of the backend that made this handler."""
         return self._backend_and_run_id[0]
 
     def get_run_id(self) -> str:
@@ -96,6 +96,7 @@ class RendezvousHandler(ABC):
 
 
 def note_request(handler: RendezvousHandler, backend: str, run_id: str) -> None:
+    """Record what ``get_backend()`` and ``get_run_id()`` are to return."""
     vars(handler)["_backend_and_run_id"] = backend, run_id
 
 

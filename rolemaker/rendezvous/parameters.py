@@ -1,4 +1,4 @@
-"""What a rendezvous is asked for."""
+"""The parameters of a rendezvous, and reading them from options and URLs."""
 
 import contextlib
 from collections.abc import Callable
@@ -90,7 +90,10 @@ def join_timeout(params: RendezvousParameters) -> float:
 
 
 def join_timeout_option(params: RendezvousParameters) -> str | None:
-    """The option that gives it, if any. ``timeout`` is torch's name, but fsspec's drivers' too."""
+    """The name of the option that sets the join timeout, if one is given.
+
+    ``timeout`` is torch's name for it, but under the file backend that option is fsspec's.
+    """
     names = ["join_timeout"] if params.backend == "file" else ["join_timeout", "timeout"]
     return next((name for name in names if name in params.config), None)
 

@@ -48,7 +48,7 @@ class RendezvousHandlerRegistry:
             )
 
     def create_handler(self, params: RendezvousParameters) -> RendezvousHandler:
-        """A handler of the backend that ``params`` names. A built-in one answers as torch's do."""
+        """A handler of the backend that ``params`` names. A built-in one gets torch's interface."""
         handler = self._create(params)
         is_built_in = isinstance(handler, DynamicRendezvous | StaticRendezvous)
         return AsTorchsHandler(handler, params) if is_built_in else handler
@@ -89,7 +89,10 @@ class _WithPlugins(RendezvousHandlerRegistry):
 
 
 def _load_torchs_plugin(name: str) -> Any:
-    """As the plugin imports torch, torch tries to load the half-imported plugin, and logs that."""
+    """Load a plugin of torchrun, with torch's logger silenced.
+
+    When the plugin imports torch, torch tries to load the half-imported plugin, and logs an error.
+    """
     import logging
 
     logger = logging.getLogger("torch.distributed.elastic.rendezvous.registry")
@@ -123,7 +126,7 @@ def make_handler(params: RendezvousParameters) -> RendezvousHandler:
 
 
 def handler_for_job(params: RendezvousParameters) -> RendezvousHandler:
-    """The same, but sure to answer in our own form."""
+    """As ``make_handler``, but any handler in torch's form is wrapped to behave as ours do."""
     if not is_torchs_plugin(params.backend):
         return _in_our_form(_create(params), params)
     calls = ForeignCalls(params.backend)
@@ -141,7 +144,7 @@ def _in_our_form(
 
 
 def is_torchs_plugin(name: str) -> bool:
-    """Whether a backend was added in one of torch's ways. Such a one may need no endpoint."""
+    """Whether a backend was added in one of torch's ways, and so may need no endpoint."""
     is_ours = name in BUILT_IN or name in _registered_as_ours or name in plugins.names(ENTRY_POINTS)
     return not is_ours and name in rendezvous_handler_registry
 

@@ -1,7 +1,8 @@
 """Membership of a fixed size, over any store. Each member's cost does not grow with the size.
 
-A leader opens a round under a fresh random name, members file their claims in it, and the leader
-answers each claim. So nothing that an earlier job left is ever taken for an answer.
+A leader opens a *round* under a fresh random name. Each member adds a *claim* to it, which says who
+it is and which ranks it accepts, and the leader answers each claim with a rank. Because the name is
+new, nothing that an earlier job left in the store is ever taken for an answer.
 """
 
 import itertools
@@ -32,7 +33,7 @@ _OVER = "over"  # the key that tells a host outside the job that it is no longer
 _FORMED = b"formed"
 _TOO_LATE = "did not assemble in time"
 _HEARTBEAT_PATIENCE = 3.0
-_LAST_WORD = 1.0  # for late claims to hear why the round failed
+_LAST_WORD = 1.0  # seconds to wait for late members, to tell them why the round failed
 
 
 class StaticRendezvous(RendezvousHandler):
@@ -89,17 +90,20 @@ class StaticRendezvous(RendezvousHandler):
         return self._info(answer)
 
     def _last_moment_answer(self, has_round: bool) -> bytes:
-        """At the deadline, with no word from a leader so far. Raises if none comes."""
+        """At the deadline, check once more for the leader's answer. Raises if there is none."""
         claims = self._claims() if has_round else []
         self._drop_the_dead([claim for claim in claims if claim["id"] == self._round["name"]])
         if has_round and (answer := self._store.get(self._answer_key(self._id))):
-            return answer  # a leader that has answered beats no more, and was not dead
+            return answer  # a leader stops its heartbeat once it has answered, so it was not dead
         if self._round.get("name") in self._dead:  # an earlier job's round
             claims = []
         raise _error(self._conflict(claims) or self._absence(claims))
 
     def _drop_the_dead(self, claims: list[Claim]) -> None:
-        """Watch those members' heartbeats for a moment. Waiting members beat twice a second."""
+        """Note as dead those of ``claims`` whose heartbeat stands still for a few seconds.
+
+        A member that waits beats twice a second.
+        """
 
         def beat(claim: Claim) -> bytes | None:
             return self._store.get(f"{self._round['name']}/beats/{claim['id']}")
@@ -174,7 +178,7 @@ class StaticRendezvous(RendezvousHandler):
                     self._answer(claim, error="", rank=rank, is_on_one_host=is_on_one_host)
                 return
             self._beat()
-            time.sleep(count * 1e-4)  # each look reads every claim, so large joins look less often
+            time.sleep(count * 1e-4)  # each poll reads every claim, so large jobs poll less often
         self._refuse(self._absence(claims), patience=0.0)
 
     def _answer(self, claim: Claim, **answer: object) -> None:
@@ -192,7 +196,10 @@ class StaticRendezvous(RendezvousHandler):
         self._store.set(_OVER, error.encode())
 
     def _seat(self, claims: list[Claim]) -> tuple[dict[int, Claim], Claim | None]:
-        """Give each claim a rank that it accepts, the choosiest first; and one that found none."""
+        """Give each claim a rank that it accepts, starting with those that accept the fewest.
+
+        Returns the claims by rank, and the first claim for which no rank was left, if any.
+        """
         seats: dict[int, Claim] = {}
         free: dict[tuple[int, int], Any] = {}
         for claim in sorted(claims, key=lambda c: (c["stop"] - c["first"], c["host"], c["who"])):
@@ -223,7 +230,7 @@ class StaticRendezvous(RendezvousHandler):
 
     def _absence(self, claims: list[Claim]) -> str:
         params = self._params
-        missing = [0]  # the leader, without whose round nobody can be seen
+        missing = [0]  # with no claims, the leader has not opened a round
         if claims:
             missing = sorted(set(range(params.max_nodes)) - self._seat(claims)[0].keys()) or missing
         return (
@@ -234,12 +241,12 @@ class StaticRendezvous(RendezvousHandler):
 
 
 def _error(text: str) -> RendezvousError:
-    """The leader passes on only the text of an error."""
+    """The error for a leader's text. The store carries only the text, not the error's class."""
     return (RendezvousTimeoutError if _TOO_LATE in text else RendezvousError)(text)
 
 
 def await_end(store: Store, params: RendezvousParameters) -> None:
-    """For a process that hosts the store of a job that it is not in."""
+    """For a store's host outside the job: wait until the job has formed, or raise."""
     limit = join_timeout(params)
     outcome = PrefixStore(store, job_prefix(params.run_id)).wait(_OVER, limit)
     if outcome != _FORMED:

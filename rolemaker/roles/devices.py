@@ -8,6 +8,9 @@ SELECTED_GPUS = "FLAGS_selected_gpus"  # Paddle's
 
 
 def dealt(plan: Plan | None, neighbours: Sequence[int], rank: int, gpus: int) -> int | None:
-    """The GPU of ``rank``, among the ranks on its host. With no plan, none counts as a server."""
+    """The GPU of ``rank``, or None. The host's ranks, ``neighbours``, take the GPUs in turn.
+
+    Servers get none. With no plan, no rank counts as a server.
+    """
     users = [each for each in neighbours if plan is None or plan.roles[each] != Role.SERVER]
     return users.index(rank) % gpus if gpus and rank in users else None

@@ -63,7 +63,8 @@ def _checked_name(role: str) -> str:
 
 
 def _is_slip(name: str, usual: str) -> bool:
-    """One letter added, dropped, changed or moved. ``worker2`` is taken as meant."""
+    """Whether ``name`` looks like a typo of ``usual``: one letter added, dropped, changed or moved.
+    A name that ends in a digit, such as ``worker2``, does not count."""
 
     def variants(word: str) -> set[str]:
         return {word, *(word[:at] + word[at + 1 :] for at in range(len(word)))}

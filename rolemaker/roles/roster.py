@@ -50,5 +50,5 @@ class Roster:
 
 
 def this_process(host: str | None = None) -> str:
-    """For a process that has no rank yet."""
+    """A name for this process in messages, while it has no rank yet."""
     return f"pid {os.getpid()} on {host or socket.gethostname()}"

@@ -17,7 +17,7 @@ from rolemaker.store.errors import RendezvousConnectionError
 if TYPE_CHECKING:
     from rolemaker.store.c10d_server import StoreServer
 
-_LINGER = 2.0  # for clients to read the last word of a server that is closing
+_LINGER = 2.0  # seconds for clients to finish reading from a server that is closing
 
 
 class NotAStore(RendezvousConnectionError):
@@ -44,7 +44,8 @@ class C10dStore(Store):
         try:
             if secret:
                 auth.prove(self._socket, secret)
-            # torch has PING only from 2.5, but any store echoes what is expected of an absent key.
+            # Check that this is a store. torch has PING only from 2.5, but every version answers a
+            # compare-and-set on an absent key by echoing the expected value.
             nonce = wire.frame(os.urandom(4).hex().encode())
             self._socket.sendall(wire.VALIDATE + wire.MAGIC + wire.COMPARE_SET + nonce * 3)
             if self._receive(len(nonce)) != nonce:

@@ -21,10 +21,10 @@ _PORT = 2379
 
 
 class EtcdStore(Store):
-    """All keys under ``prefix`` share one lease, which any client's use renews.
+    """All keys under ``prefix`` share one lease, which every client renews as it makes requests.
 
-    So they outlive any one node, and vanish ``ttl`` seconds after the last. A request that fails is
-    repeated for ``read_timeout`` seconds, at each of the endpoints in turn.
+    So the keys outlive any one node, and vanish ``ttl`` seconds after the last renewal. A request
+    that fails is repeated for ``read_timeout`` seconds, at each of the endpoints in turn.
     """
 
     def __init__(
@@ -54,10 +54,11 @@ class EtcdStore(Store):
         self._renew_at = 0.0
         self._login = {"name": user, "password": password or ""} if user else None
         self._retry_time = read_timeout
-        # Only after a success: otherwise an option is wrong, or the outage was waited out already.
+        # Retry only if the last request succeeded. Otherwise an option is wrong, or the outage has
+        # been waited out once already.
         self._may_retry = False
         self._lock = threading.Lock()
-        # A silent endpoint must be left before the other members miss this one's heartbeats.
+        # Move on from a silent endpoint before the other members miss this one's heartbeats.
         timeout = min(read_timeout, 4.0) if more_endpoints else read_timeout
         self._clients = deque(
             etcd3gw.Etcd3Client(host, port or _PORT, protocol, ca_cert, timeout=timeout)
@@ -115,7 +116,7 @@ class EtcdStore(Store):
         return {"key": self._name(key), "value": b64encode(value).decode(), "lease": self._lease}
 
     def _request(self, path: str, body: dict[str, Any]) -> Any:
-        """Each request here means the same when it is applied twice, so any may be repeated."""
+        """Send a request, with retries. That is safe because every request here is idempotent."""
         from etcd3gw.exceptions import Etcd3Exception
 
         with self._lock:

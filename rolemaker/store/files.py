@@ -21,7 +21,7 @@ _WITH_BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss")
 
 
 def _relative(key: str) -> str:
-    """A path that stays under the folder, and has no dot, which marks our own files."""
+    """A key as a path that stays under the folder. Dots are escaped, since ours start a suffix."""
     return "/".join(quote(part, safe="").replace(".", "%2E") or "%" for part in key.split("/"))
 
 
@@ -78,17 +78,20 @@ class FolderStore(Store):
         return self._folder / (_relative(key) + suffix)
 
     def _is_listed(self, path: Path) -> bool:
-        """Whether ``path`` exists. Asked by name, NFS would repeat a "no" for up to a minute."""
+        """Whether ``path`` exists, by listing its folder.
+
+        After a failed look-up by name, NFS would go on denying that it exists for up to a minute.
+        """
         if path in self._seen:
             return True
-        with contextlib.suppress(PermissionError):  # a drop box can be entered, but not listed
+        with contextlib.suppress(PermissionError):  # the folder may be usable but not listable
             if not (self._is_listed(path.parent) and path.name in os.listdir(path.parent)):
                 return False
         self._seen.add(path)
         return True
 
     def _make(self, folder: Path) -> None:
-        """From the top down, so that no name is looked up before it exists."""
+        """Create ``folder`` from the top down, so that NFS caches no failed look-up of a name."""
         if folder in self._seen and folder.is_dir():
             return
         for each in (*reversed(folder.parents), folder):
@@ -133,7 +136,7 @@ class RemoteStore(Store):
             raise ConfigError(f"The bucket of {self._shown} does not exist. Correct or create it.")
 
     def _has_bucket(self) -> bool:
-        """Making the store's folders would create a bucket whose name was mistyped."""
+        """False if the URL's bucket is missing. Making our folders would create a mistyped one."""
         if self._shown.partition("://")[0].lower() in _WITH_BUCKETS:
             try:
                 with contextlib.suppress(PermissionError):  # access may be to the prefix alone
@@ -207,7 +210,7 @@ class RemoteStore(Store):
 
 
 def _typed(name: str, option: Any) -> Any:
-    """A URL gives text, and to a driver even "false" would be true."""
+    """Convert "true", "false" and the like from a URL: as text, even "false" would be true."""
     if not isinstance(option, str) or name.endswith(_CREDENTIALS):
         return option
     return FLAGS.get(option.lower(), option)
