@@ -10,18 +10,18 @@ from rolemaker.collectives.group import Group
 
 
 class Buffer(NamedTuple):
-    """One argument of a call, as each side gets it."""
+    """One argument of a call, in the forms that rolemaker and raw mpi4py are given."""
 
-    ours: Any  # an array or a tensor
-    values: Array  # the same memory
-    raw: Array  # always an ordinary array: the same memory again, unless ours is shared
+    ours: Any  # the array or tensor that rolemaker gets
+    values: Array  # the memory of ``ours`` as a NumPy array, to fill and check it
+    raw: Array  # for mpi4py: the memory of ``ours``, or a private array if that is shared
 
     def head(self, length: int) -> "Buffer":
         return Buffer(*(each[:length] for each in self))
 
 
 def allocate(group: Group, length: int, options: Options) -> Buffer:
-    """A collective. Pages are first touched by whoever fills them."""
+    """Allocate one argument, without touching its pages. Every member must call this."""
     raw = np.empty(length, options.dtype)
     if options.arrays == "shared":
         shared = group.empty(length, raw.dtype)

@@ -16,7 +16,8 @@ from rolemaker.collectives.group import Group
 MANY = 32  # arrays in an all_reduce_many
 _REDUCTIONS = ("all_reduce", "all_reduce_many", "reduce", "reduce_scatter")
 
-# Ours, then MPI's. Our rooted calls cannot run ahead of a slow member, so MPI's get a barrier.
+# Each call in rolemaker, and in mpi4py. Our rooted calls wait for every member and MPI's need not,
+# so MPI's get a barrier.
 _CODE = {
     "all_reduce": ("group.all_reduce(x, op, out=out)", "comm.Allreduce(x, out, op)"),
     "all_reduce_many": (
@@ -49,11 +50,12 @@ class Case(NamedTuple):
     algorithm_bytes: int = 0
     bus_factor: float = 0.0  # as in nccl-tests: it makes bandwidths comparable across group sizes
     written_bytes: int = 0  # the results of all members together
-    messages: int = 1  # that a statement's time is divided among
+    messages: int = 1  # how many one statement sends; its time is divided by this
 
 
 def make_case(group: Group, name: str, size: int, options: Options) -> Case:
-    """A collective. The root is rank 0."""
+    """Prepare the call ``name`` on inputs of ``size`` bytes, with rank 0 as any root. Every member
+    must call this."""
     if name == "barrier":
         ours = Statement("group.barrier()", {"group": group})
         raw = Statement("comm.Barrier()", {"comm": group.comm})
@@ -75,7 +77,7 @@ def make_case(group: Group, name: str, size: int, options: Options) -> Case:
     target = x if is_in_place else out
     for array in (x.values, x.raw):
         if is_in_place:
-            array.fill(0)  # which stays finite however often it is added
+            array.fill(0)  # zeros stay finite however often they are added
         else:
             own.fill(array)
 
@@ -141,7 +143,7 @@ def _pieces(array: Any) -> list[Any]:
 
 
 def raw_buffer(array: Array | None) -> Any:
-    """With the datatype named, which saves mpi4py looking it up in every call."""
+    """An array with its MPI datatype, which saves mpi4py looking that up in every call."""
     from mpi4py import MPI
 
     return None if array is None else (array, MPI.Datatype.fromcode(array.dtype.char))
@@ -151,7 +153,7 @@ def _raw_statements(group: Group, name: str, options: Options, x: Any, out: Any)
     from mpi4py import MPI
 
     if options.dtype == "float16" or (name in _REDUCTIONS and options.op == "mean"):
-        return []  # MPI has neither
+        return []  # MPI has no float16 and no mean
     code, op = _CODE[name][1], getattr(MPI, options.op.upper(), None)
     names = {"comm": group.comm, "op": op, "x": raw_buffer(x), "out": raw_buffer(out)}
     variants = [(code, names)]

@@ -55,7 +55,7 @@ def reduced(op: str, members: int, length: int) -> Pattern:
 
 
 def count_wrong(result: Any, expected: Sequence[Pattern]) -> int:
-    """``result`` is an array, a tensor or a list of them, and ``expected`` its parts in order."""
+    """Compare an array, a tensor or a list of them with ``expected``, its parts in order."""
     if not expected:
         return 0
     values = np.concatenate(result) if isinstance(result, list) else np.asarray(result)
@@ -66,8 +66,11 @@ def count_wrong(result: Any, expected: Sequence[Pattern]) -> int:
 
 
 def count_early_exits(group: Group) -> int:
-    """Members take turns at being late for a barrier. One that hears of another leaving it before
-    entering itself has proof of a fault, with no need for a clock that hosts share."""
+    """Count the times that a member leaves a barrier before another has entered it.
+
+    Members take turns at coming late, and the others send a message on leaving. If the late member
+    gets one before it enters, the barrier is broken. This needs no clock that hosts share.
+    """
     from mpi4py import MPI
 
     comm, nothing, early = group.comm, bytearray(), 0

@@ -16,16 +16,16 @@ from rolemaker.collectives.group import Group, context_of
 SHOWN_FROM = 64 << 10  # bytes; smaller calls are bound by latency
 _PAGE = 4096
 _BLOCKS = (8 << 10, 12 << 10, 16 << 10, 32 << 10)
-_OFFSETS = (0, 64, 2048)  # of the target within a page, when the source starts one
+_OFFSETS = (0, 64, 2048)  # of the target within a page; the source starts at a page boundary
 
 
 def best_rate(group: Group) -> float:
-    """Bytes a second, of all the cores that the group can use at once. A collective."""
+    """Bytes per second that the group's cores can copy together. Every member must call this."""
     host = context_of(group).places[group.members[group.rank]].host
     members = group.all_gather((host, Allowance.own().cores, _rate_of_one_core()))
     cores = 0
     for host in {host for host, _, _ in members}:
-        # Not the cgroup's quota, which a short burst may exceed.
+        # Count cores by affinity alone, since a short burst may exceed the cgroup's quota.
         local = [allowed for where, allowed, _ in members if where == host]
         cores += min(len(local), len(frozenset().union(*local)))
     return cores * max(rate for _, _, rate in members)
@@ -40,7 +40,7 @@ def _rate_of_one_core() -> float:
         # Many trials, each so short that some are not interrupted.
         return min(timeit.repeat("target[:] = source", number=50, repeat=20, globals=names)) / 50
 
-    overhead, rates = seconds(1, 0), []  # Python's, which a long copy would not pay
+    overhead, rates = seconds(1, 0), []  # the overhead is Python's, which a long copy would not pay
     for block, offset in itertools.product(_BLOCKS, _OFFSETS):
         took = seconds(block, offset)
         rates.append(block / max(took - overhead, took / 4))

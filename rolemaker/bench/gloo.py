@@ -30,7 +30,8 @@ _CODE = {
 
 @contextlib.contextmanager
 def over(job: RoleMakerBase, group: Group, is_wanted: bool) -> Iterator[Any]:
-    """``torch.distributed`` over the group's members, or None unless all of them have torch."""
+    """Start Gloo on the group and yield ``torch.distributed``. Yields None unless every member
+    wants Gloo and has torch."""
     if not group.all_reduce(is_wanted and bool(importlib.util.find_spec("torch")), "all"):
         yield None
         return
@@ -58,14 +59,14 @@ def over(job: RoleMakerBase, group: Group, is_wanted: bool) -> Iterator[Any]:
 
 
 def statement(dist: Any, name: str, size: int, options: Options) -> Statement | None:
-    """Gloo's equal of a case of ``size`` bytes, if it has one."""
+    """The same call in Gloo, on inputs of ``size`` bytes, or None if Gloo lacks it."""
     import torch
 
     op = getattr(dist.ReduceOp, {"prod": "PRODUCT"}.get(options.op, options.op.upper()), None)
     if name not in _CODE or (op is None and "reduce" in name):
         return None
     n, is_root = dist.get_world_size(), dist.get_rank() == 0
-    # Gloo reduces in place, so zeros, which stay finite however often they are added.
+    # Gloo reduces in place, so use zeros, which stay finite however often they are added.
     x = torch.from_numpy(np.full(size // np.dtype(options.dtype).itemsize, 0, options.dtype))
     names = {"dist": dist, "op": op, "x": x, "outs": None}
     if name == "all_gather" or (name == "gather" and is_root):

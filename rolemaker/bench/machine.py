@@ -20,8 +20,8 @@ from rolemaker.mpi import library
 
 
 def describe(job: RoleMakerBase, group: Group) -> dict[str, Any]:
-    """A collective over ``group``."""
-    group.comm.Barrier()  # alone, this is what starts MPI
+    """The machine, the libraries and the ranks' placement. Every member must call this."""
+    group.comm.Barrier()  # in a job of one process, this is what starts MPI
     context = context_of(group)
     host = (context.places[job.rank].host, context.roster.hosts[job.rank], context.cores)
     hosts = Counter(group.all_gather(host))

@@ -11,11 +11,11 @@ from rolemaker.collectives.group import Group, context_of
 
 _MOST_LOAD = 0.1
 _MOST_SPREAD = 0.2
-_LEAST_SECONDS = 1.0  # the kernel counts in ticks, which say little about a shorter time
+_LEAST_SECONDS = 1.0  # the kernel counts CPU time in ticks, too coarse for a shorter span
 
 
 class LoadMeter:
-    """What other processes take of the group's cores, from the moment that this is made."""
+    """Measures how much other processes use the group's cores, starting when it is made."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -23,7 +23,8 @@ class LoadMeter:
         self._began, self._own, self._busy = time.monotonic(), time.process_time(), _busy_seconds()
 
     def read(self) -> float:
-        """Their share on the busiest host. A collective."""
+        """The share of the cores that other processes took, on the host where it was largest. Every
+        member must call this."""
         group, allowed = self._group, Allowance.own().cores
         group.barrier()
         seconds, own = time.monotonic() - self._began, time.process_time() - self._own
@@ -40,7 +41,7 @@ class LoadMeter:
 
 
 def _busy_seconds() -> dict[int, float]:
-    """By core. Time that a hypervisor gave to other machines counts too."""
+    """Each core's busy time, including time that a hypervisor gave to other machines."""
     kinds = ("user", "nice", "system", "steal")
     cores = enumerate(psutil.cpu_times(percpu=True))
     return {core: sum(getattr(times, kind, 0.0) for kind in kinds) for core, times in cores}

@@ -43,7 +43,7 @@ def takes_part(group: Group) -> bool:
 
 
 def make_case(group: Group, name: str, size: int, options: Options) -> Case:
-    """A collective, though only the members that take part may run the case."""
+    """Prepare a case. Every member must call this, but only the first and the last may run it."""
     from mpi4py import MPI
 
     length = max(1, size // np.dtype(options.dtype).itemsize)

@@ -47,7 +47,7 @@ def word(value: object) -> str:
 
 
 def label(row: Row) -> str:
-    """What rows that differ only in size have in common."""
+    """The title of a row's block in the table: its call and its subgroup."""
     return ", ".join(filter(None, (row["collective"], row.get("subgroup"))))
 
 
@@ -60,7 +60,8 @@ class Table:
         self._blocks: dict[str, list[str]] = {}  # lines that are still to be shown
 
     def add(self, rows: Sequence[Row], is_last: bool) -> str:
-        """What to show, given each subgroup's row for one size, maybe the call's last."""
+        """Add each subgroup's row for one size, and return the text to print now. ``is_last`` says
+        that this is the call's last size."""
         self.rows += rows
         titles = "".join(title.rjust(width) for _, title, width in _COLUMNS)
         for row in rows:
@@ -79,7 +80,8 @@ def line(row: Row) -> str:
 
 
 def cell(value: float | None, width: int) -> str:
-    """A number in exactly ``width`` columns, with a space before it unless it is a size."""
+    """A number, right-aligned in ``width`` columns. In a narrow column, one that would touch its
+    neighbour is written with an exponent."""
     if value is None:
         return "-".rjust(width)
     text = str(value) if isinstance(value, int) else f"{value:.{2 if value < 100 else 0}f}"
@@ -93,7 +95,7 @@ def as_json(facts: Mapping[str, Any], rows: Sequence[Row]) -> str:
 
 
 def as_csv(facts: Mapping[str, Any], rows: Sequence[Row]) -> str:
-    """The facts follow each row's own columns, since CSV has no comments."""
+    """CSV has no comments, so the run's facts are repeated as further columns of every row."""
     text = io.StringIO()
     writer = csv.DictWriter(text, [*rows[0], *facts], lineterminator="\n")
     writer.writeheader()

@@ -12,7 +12,7 @@ from rolemaker.bench.sweep import Row, Sweep
 from rolemaker.collectives.group import Group, context_of
 from rolemaker.makers.base import RoleMakerBase
 
-SHOW_PROGRESS = "ROLEMAKER_BENCH_PROGRESS"  # set for ranks, whose stderr is not the terminal
+SHOW_PROGRESS = "ROLEMAKER_BENCH_PROGRESS"  # set for the ranks of -n, whose stderr is a pipe
 
 
 def run(
@@ -26,7 +26,7 @@ def run(
     shows_table: bool,
     command: str,
 ) -> tuple[dict[str, Any], list[Row]]:
-    """The facts of the run and its rows. A collective over ``everyone``."""
+    """Measure ``points``; return the run's facts and rows. All of ``everyone`` must call this."""
     facts = machine.describe(job, everyone)
     subgroups = groups.subgroups(everyone.members, split, job.plan, context_of(everyone).places)
     groups.check_pairs([name for name, _ in points], subgroups)

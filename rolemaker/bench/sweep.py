@@ -26,13 +26,16 @@ class Sweep(NamedTuple):
     copy_rate: float | None = None
 
     def measure(self, name: str, size: int) -> Row:
-        """A collective. Times are in microseconds, and bandwidths in GB/s."""
+        """Time one call at one size. Every member must call this.
+
+        The row's times are in microseconds, and its bandwidths in GB/s.
+        """
         if name not in POINT_TO_POINT:
             return self.row(name, cases.make_case(self.group, name, size, self.options))
         case = point_to_point.make_case(self.group, name, size, self.options)
         color, row = point_to_point.takes_part(self.group) or None, {}
         with contextlib.ExitStack() as stack:
-            # The other members sleep through it, and leave the cores to each pair.
+            # The other members sleep in the broadcast, which leaves the cores to each pair.
             pair, pairs = (
                 each and stack.enter_context(each)
                 for each in (self.group.split(color), self.everyone and self.everyone.split(color))

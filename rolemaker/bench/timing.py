@@ -1,4 +1,4 @@
-"""The one timing method."""
+"""How the benchmarks time a call: in batches, taking turns with its baselines."""
 
 import time
 import timeit
@@ -12,7 +12,7 @@ from rolemaker.collectives.group import Group
 
 BATCHES = 5  # odd, so that the median is a batch that really ran
 _MOST_SINGLE_CALLS = 2000
-_LONGEST_PAUSE = 0.05  # in seconds, that the scheduler is likely to cause
+_LONGEST_PAUSE = 0.05  # seconds for which the scheduler may well pause a process
 
 
 class Statement(NamedTuple):
@@ -24,7 +24,7 @@ class Statement(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """In seconds for one call."""
+    """The measured times of a statement, in seconds per call."""
 
     means: Array  # by member and batch
     iterations: int  # in each batch
@@ -52,7 +52,8 @@ def interleaved(
     """Time each of ``calls`` in batches that take turns, so that all meet the same noise.
 
     A batch has ``iterations`` calls, or else as many as make all batches last ``seconds``. Every
-    member must call this. So must ``everyone``: several groups that start each batch together.
+    member must call this. If several groups are timed at once, ``everyone`` holds all their
+    members, who then start each batch together.
     """
     timers, counts = {name: _timer(call) for name, call in calls.items()}, {}
     for name, timer in timers.items():
@@ -68,7 +69,7 @@ def interleaved(
 
 
 def single_calls(group: Group, call: Statement, count: int, everyone: Group | None = None) -> Array:
-    """The seconds of single calls on all members. Each includes one reading of the clock."""
+    """Time single calls: seconds, by member and call. Each includes one reading of the clock."""
     moments: list[float] = []
     names = {**call.names, "note": moments.append, "clock": time.perf_counter}
     timer = timeit.Timer(f"{call.code}\nnote(clock())", "note(clock())", globals=names)
@@ -85,7 +86,7 @@ def _timer(call: Statement | Callable[[], object]) -> timeit.Timer:
 
 def _line_up(group: Group) -> None:
     group.barrier()
-    group.barrier()  # a member that fell asleep in the first one leaves that late
+    group.barrier()  # a member that slept in the first barrier is late to leave it
 
 
 def _calls_lasting(group: Group, timer: timeit.Timer, seconds: float) -> int:
@@ -96,7 +97,7 @@ def _calls_lasting(group: Group, timer: timeit.Timer, seconds: float) -> int:
     count = 1
     while True:
         took = trial(count)
-        if seconds / 8 <= took < _LONGEST_PAUSE:  # perhaps only since a member was descheduled
+        if seconds / 8 <= took < _LONGEST_PAUSE:  # a member may just have been descheduled
             took = min(took, trial(count))
         if took >= seconds / 8:
             return max(1, round(count * seconds / took))

@@ -121,8 +121,8 @@ def _add_calls(section: argparse._ArgumentGroup) -> None:
         "--out",
         choices=("separate", "in-place", "none"),
         default="separate",
-        help="pass an array of its own as out=, pass the input (in all_reduce and "
-        "all_reduce_many), or let each call make its result (default: %(default)s)",
+        help="what to pass as out=: a separate array, the input (all_reduce and all_reduce_many "
+        "only), or nothing, so that each call allocates its result (default: %(default)s)",
     )
     add(
         "--transport",
@@ -149,7 +149,7 @@ def _add_ranks(section: argparse._ArgumentGroup) -> None:
         "--split",
         type=_split,
         metavar="{N,role,node}",
-        help="cut that group into N groups, or one for each role or host, and time them at once",
+        help="split --group into N groups, or one for each role or host, and time all at once",
     )
 
 
@@ -183,7 +183,8 @@ def _add_output(section: argparse._ArgumentGroup) -> None:
             nargs="?",
             const="-",
             metavar="FILE",
-            help=f"write the results as {name.upper()}; without FILE, print that and no table",
+            help=f"write the results as {name.upper()}; without FILE, print that "
+            "instead of the table",
         )
     section.add_argument(
         "--plot",
@@ -219,7 +220,7 @@ def run(options: argparse.Namespace) -> int:
                 raise ConfigError(f"{group.name} is empty. Choose another --group or --layout.")
             return _sweep(job, group, options) if group.is_member else 0
     except ConfigError:
-        if info and info.rank:  # every rank likely has it, and the first one's ends the job
+        if info and info.rank:  # let rank 0 report the same error first, and end the job
             time.sleep(3)
         raise
 
@@ -246,7 +247,7 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _check_ranks(options: argparse.Namespace) -> None:
-    """What the ranks of ``-n`` would find, before they are started."""
+    """Raise the errors that the ranks of ``-n`` would run into, before starting them."""
     places = [Place()] * options.nproc
     plan = Layout.parse(variable(LAYOUT) or options.layout).plan(places)
     members = list(range(options.nproc))
@@ -295,5 +296,5 @@ def _sweep(job: RoleMakerBase, group: Group, options: argparse.Namespace) -> int
 
 
 def _printable(text: str) -> str:
-    """A file's name may hold bytes that are not UTF-8."""
+    """Escape what is not UTF-8, as a file's name may be."""
     return text.encode(errors="backslashreplace").decode()

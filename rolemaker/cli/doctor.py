@@ -24,11 +24,11 @@ _TRIAL = [sys.executable, "-m", "rolemaker.cli.trial"]
 
 
 class _Doubt(Exception):
-    """Jobs will run, but not at their best or not everywhere."""
+    """A check's warning: jobs will run, but more slowly, or not under every launcher or host."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """The command has no options."""
 
 
 def run(options: argparse.Namespace) -> int:

@@ -17,10 +17,20 @@ from rolemaker.settings import COORDINATOR, JOB_ID, LAUNCHER, LAYOUT, RENDEZVOUS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--layout", help="such as symmetric, or server:2,worker:*")
-    parser.add_argument("-n", "--size", type=int, help="ignore the environment; assume N processes")
-    parser.add_argument("--hosts", type=int, default=1, help="with -n: hosts, filled in rank order")
-    parser.add_argument("--source", help="read this launcher's variables, whatever else is set")
+    parser.add_argument("--layout", help="the job's roles, such as symmetric or server:2,worker:*")
+    parser.add_argument(
+        "-n", "--size", type=int, metavar="N", help="ignore the environment; assume N processes"
+    )
+    parser.add_argument(
+        "--hosts",
+        type=int,
+        default=1,
+        help="with -n: the number of hosts, filled in rank order (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--source",
+        help="the launcher whose variables to read, such as slurm or torchrun (default: detect it)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 

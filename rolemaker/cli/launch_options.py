@@ -70,9 +70,9 @@ _READERS: dict[str, Callable[[str], Any]] = {
 
 
 def defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """As in torchrun, an option's default is ``PET_<OPTION>``. Kubeflow configures it that way."""
+    """The options that ``PET_<OPTION>`` variables set, as in torchrun. Kubeflow uses those."""
     if torch.TORCHRUN.was_run(os.environ):
-        return {}  # they were meant for the launcher that started this one
+        return {}  # the variables were meant for the launcher that started this one
     found = {}
     for option in _READERS.keys() - _replaced_by(given):
         name = f"PET_{option.upper()}"
@@ -89,7 +89,7 @@ def defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _replaced_by(given: Mapping[str, Any]) -> set[str]:
-    """The options that are given, and those that say the same in another way."""
+    """The options that the command line gives or overrules, whose variables are ignored."""
     replaced = set(given)
     if given.get("standalone") or given.get("nnodes") in ("1", "1:1"):
         replaced |= _MEETING.keys()

@@ -16,7 +16,7 @@ _SHARED_OPTIONS = (  # which both launchers have
     *("standalone", "max-restarts", "role", "module", "no-python", "log-dir", "node-rank"),
     *("master-addr", "master-port", "local-addr"),
 )
-# Options that ask for something which we do not do, with the values that ask for nothing.
+# Options that have no effect here, each with torchrun's default, for which no notice is printed.
 _NOT_DONE = {"event_log_handler": "null", "logs_specs": "default", "numa_binding": None}
 
 
@@ -31,19 +31,36 @@ def _filters(text: str) -> list[str]:
     return [item.replace("\0", ",") for item in text.replace(",,", "\0").split(",")]
 
 
-# Each has its reader (None for a flag), the value to show in the help, and the help.
+# For each option: its value's parser (None for a flag), its metavar, and its help.
 OPTIONS: dict[str, tuple[Callable[[str], Any] | None, str | None, str]] = {
-    "redirects": (str, "STREAMS", "to files alone: 1 stdout, 2 stderr, 3 both; by rank, 0:3,1:2"),
-    "tee": (str, "STREAMS", "the same, but to the console too"),
-    "local-ranks-filter": (_ranks, "0,1", "print only these local ranks"),
-    "duplicate-stdout-filters": (_filters, "TEXT,...", "with --tee: copy such lines to a file"),
-    "duplicate-stderr-filters": (_filters, "TEXT,...", "the same for standard error"),
-    "signals-to-handle": (split_list, "SIGTERM,...", "pass these signals on, and then stop"),
+    "redirects": (
+        str,
+        "STREAMS",
+        "send output to log files instead of the console: 1 for stdout, 2 for stderr, 3 for both, "
+        "or a value for each local rank, as in 0:3,1:2",
+    ),
+    "tee": (str, "STREAMS", "like --redirects, but also print the output"),
+    "local-ranks-filter": (_ranks, "0,1", "print only the output of these local ranks"),
+    "duplicate-stdout-filters": (
+        _filters,
+        "TEXT,...",
+        "with --tee: copy the lines of stdout that contain any TEXT to filtered_stdout.log",
+    ),
+    "duplicate-stderr-filters": (
+        _filters,
+        "TEXT,...",
+        "with --tee: copy the lines of stderr that contain any TEXT to filtered_stderr.log",
+    ),
+    "signals-to-handle": (
+        split_list,
+        "SIGTERM,...",
+        "on any of these signals, pass it to the processes and stop the job",
+    ),
     "shutdown-timeout": (float, "SECONDS", "another name for --grace"),
     "virtual-local-rank": (None, None, "show each process only its own GPU, with LOCAL_RANK=0"),
     "run-path": (None, None, "run SCRIPT with Python, whatever -m and --no-python say"),
-    "monitor-interval": (float, "SECONDS", "accepted; an ended process is noticed at once"),
-    "start-method": (str, "METHOD", "accepted; each process is a new program"),
+    "monitor-interval": (float, "SECONDS", "ignored: a process that ends is noticed at once"),
+    "start-method": (str, "METHOD", "ignored: each process is started as a new program"),
     "event-log-handler": (str, "NAME", "ignored, with a notice"),
     "logs-specs": (str, "NAME", "ignored, with a notice"),
     "numa-binding": (str, "MODE", "ignored, with a notice"),
@@ -52,8 +69,10 @@ SHORT = {"redirects": ["-r"], "tee": ["-t"]}
 
 
 def spelt_out(arguments: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
-    """torchrun takes any unique start of an option, such as ``--nproc``. Argparse could do that
-    too, but it would also look for such starts among the script's own arguments."""
+    """Expand abbreviated options, such as ``--nproc``, which torchrun accepts.
+
+    Argparse could do that too, but it would also look for them among the script's own arguments.
+    """
     known, result = parser._option_string_actions, list(arguments)  # noqa: SLF001
     at = 0
     while at < len(result) and result[at].startswith("-") and result[at] != "--":
@@ -68,7 +87,7 @@ def spelt_out(arguments: Sequence[str], parser: argparse.ArgumentParser) -> list
 
 
 def translated(given: dict[str, Any]) -> dict[str, Any]:
-    """The options, with torchrun's defaults and leniencies made explicit."""
+    """The options, adjusted to mean what the same command line means to torchrun."""
     options = dict(given)
     for name, idle in _NOT_DONE.items():
         if options.get(name, idle) != idle:
@@ -83,16 +102,17 @@ def translated(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _meeting(options: dict[str, Any]) -> dict[str, Any]:
+    """The changes to the rendezvous options that give them torchrun's defaults and meaning."""
     backend = (options.get("rdzv_backend") or "static").lower()
     endpoint, master = options.get("rdzv_endpoint"), options.get("master_addr")
     least, _, most = (part.strip() for part in str(options.get("nnodes", 1)).partition(":"))
     most = "1" if options.get("standalone") and least == "1" else most or least
     if not is_count(most):
-        return {}  # the config will object
+        return {}  # LaunchConfig will report the bad --nnodes
     changes: dict[str, Any] = {}
     is_dynamic = backend != "static" or options.get("standalone")
     if is_dynamic and options.get("node_rank") is not None:
-        # torchrun ignores it here, so such a line may give every node the same one.
+        # torchrun ignores --node-rank here, so a command line may give every node the same.
         changes["rdzv_conf"] = {"any_rank": True} | options.get("rdzv_conf", {})
         if options["node_rank"] >= int(most):
             changes["node_rank"] = None

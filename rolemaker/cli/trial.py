@@ -1,6 +1,7 @@
-"""The part of ``rolemaker doctor`` that touches MPI. It runs apart, since MPI may crash.
+"""The part of ``rolemaker doctor`` that touches MPI. It is a program of its own, since
+MPI may crash.
 
-Each line that it prints is a word, a colon and a text.
+It reports in lines that start with ``result:``, ``error:`` or ``crash:``.
 """
 
 import os
@@ -36,7 +37,7 @@ def _reduce(steps: int) -> str:
 
 
 def main(task: str) -> None:
-    """Work in a child, so that a crash is told in the same way under every launcher."""
+    """Run the task in a forked child, so that a crash is reported alike under every launcher."""
     read_end, steps = os.pipe()
     os.write(steps, b"loading it\n")
     if child := os.fork():

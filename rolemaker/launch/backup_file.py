@@ -23,8 +23,10 @@ def shortened(
     folder: str | os.PathLike[str] | None,
     cleanup: contextlib.ExitStack,
 ) -> dict[str, str]:
-    """The child's whole environment. A file in Paddle's log folder stays; ``cleanup`` removes any
-    other."""
+    """The child's whole environment, with any list that is too long moved to a file.
+
+    A file in Paddle's log folder stays; ``cleanup`` removes any other.
+    """
     env = {**inherited, **variables}
     limit = variable(_LIMIT, env) or variable(_LIMIT) or "48000"
     if not is_count(limit):
@@ -32,7 +34,8 @@ def shortened(
     movable = (name for name in LISTS if name in variables or name in PADDLES_LISTS)
     moved = [name for name in movable if len(env.get(name, "")) >= max(1, int(limit))]
     log_dir, trainer = variable("PADDLE_LOG_DIR", env), count("PADDLE_TRAINER_ID", env)
-    is_paddles_call = not variables and PATH_VARIABLE not in env  # which always gets a file
+    # A caller in Paddle's form passes no ``variables``, and gets a file even for short lists.
+    is_paddles_call = not variables and PATH_VARIABLE not in env
     if not folder and log_dir and trainer is not None and (moved or is_paddles_call):
         os.makedirs(log_dir, exist_ok=True)
         path = Path(log_dir, f"backup_env.{trainer}.json").absolute()
@@ -49,6 +52,9 @@ def shortened(
 
 
 def _is_jobs(name: str) -> bool:
-    """The rest of the environment may hold secrets, and so may Gloo's login to HDFS."""
+    """Whether a variable describes the job, and so may go into the file.
+
+    The rest of the environment may hold secrets, and so may Gloo's login to HDFS.
+    """
     is_paddles = paddle.SOURCE.owns(name) and name != PATH_VARIABLE
     return name in PADDLES_LISTS or (is_paddles and not name.startswith("PADDLE_GLOO_"))

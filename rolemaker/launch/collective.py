@@ -14,12 +14,12 @@ from rolemaker.settings import seconds
 class CollectiveLauncher:
     """This node's processes: ``launch()``, then ``watch()``, and ``stop()`` in any case.
 
-    ``config`` is a ``LaunchConfig``, or the ``args`` of Paddle's launcher. A context manager that
-    stops at the end.
+    ``config`` is a ``LaunchConfig``, or the ``args`` of Paddle's launcher. As a context manager,
+    it calls ``stop()`` at the end.
     """
 
     report = ""
-    """After ``watch``, the root cause of a failure, or the losses of a job that went on."""
+    """After ``watch``, the root cause of a failure, or the processes that a job lost."""
 
     _launcher: Launcher | PaddleLauncher = PaddleLauncher(None)  # with nothing to watch or stop
 
@@ -70,8 +70,8 @@ class CollectiveLauncher:
         self._launcher.send_signal(number)
 
     def interrupt(self, number: int = signal.SIGTERM) -> None:
-        """Have ``watch`` stop the job as if for that signal; a second SIGINT skips the grace
-        period. Safe in a signal handler or another thread."""
+        """Have ``watch`` stop the job as if the launcher had received that signal; a second SIGINT
+        skips the grace period. Safe in a signal handler or another thread."""
         self._launcher.interrupt(number)
 
     def __enter__(self) -> "CollectiveLauncher":

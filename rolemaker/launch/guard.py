@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 
-# It imports nothing until it is needed, since every launch pays for its start.
+# The guard waits for its stdin to close, and imports rolemaker only then, so that it starts fast.
 _PROGRAM = (
     "import sys; sys.stdin.buffer.read(); sys.path[:] = sys.argv[4:]; "
     "from rolemaker.launch.guard import clear_up; clear_up(*sys.argv[1:4])"
@@ -15,7 +15,7 @@ class Guard:
     def __init__(self, mark: str, grace: float, folder: str) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _PROGRAM, mark, str(grace), folder, *_search_path()],
-            stdin=subprocess.PIPE,  # ends when the launcher does
+            stdin=subprocess.PIPE,  # closes when the launcher exits
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,

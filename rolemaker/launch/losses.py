@@ -1,4 +1,4 @@
-"""The processes that a generation has gone on without, as all its nodes know them."""
+"""The processes that a job has lost and continued without. All nodes share the list in a store."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -40,12 +40,12 @@ class Losses:
         return Failure(statuses[0], report, failure.is_consequence)
 
     def summary(self) -> str:
-        """Empty if nobody was lost."""
+        """The list of lost processes for the launcher's last message, or "" if there are none."""
         lost = self._all()
         return f"the job finished without:\n{self._table(lost)}" if lost else ""
 
     def _all(self) -> dict[int, Failure]:
-        """By rank; the causes before their consequences, and otherwise the earliest first."""
+        """Each lost rank's failure: causes before consequences, and then the earliest first."""
         kinds = {"status": int, "is_consequence": bool, "rank": int, "loss": str, "time": float}
         records = [decode(item, report=str, **kinds) for item in self._store.items("losses")]
         lost: dict[int, Failure] = {}

@@ -105,7 +105,7 @@ class PaddleLauncher:
         return [ids[at : at + len(ids) // size] for at in range(0, len(ids), len(ids) // size)]
 
     def _endpoints(self, size: int) -> tuple[list[str], int]:
-        """Every trainer's, and the rank of this node's first."""
+        """Every trainer's endpoint, and the rank of this node's first trainer."""
         hosts, stated = split_list(self._option("ips") or network.LOOPBACK), self._option("host")
         own = [
             h for h in hosts if len(hosts) == 1 or (h == stated if stated else network.is_own(h))
@@ -187,6 +187,7 @@ class PaddleLauncher:
 
 
 def _is_passed_on(name: str) -> bool:
-    """Not a proxy, as in Paddle, nor what would make a child take itself for this process."""
+    """Whether children inherit a variable. Proxies are dropped, as in Paddle, and so are the
+    variables that give this process's own rank."""
     is_identity = own_source.SOURCE.owns(name) or mpirun.SOURCE.owns(name)
     return not is_identity and name not in ("http_proxy", "https_proxy")

@@ -1,4 +1,4 @@
-"""Putting the nodes' offers together, and telling each child where it is."""
+"""Combining what each node brings into one job, and telling each child its place in it."""
 
 import itertools
 import os
@@ -84,7 +84,7 @@ class Placement:
         self.run_mode = config.run_mode or ("ps" if has_servers else "collective")
 
     def variables(self, rank: int, restart_count: int) -> dict[str, str]:
-        """Ours, torchrun's and Paddle's."""
+        """The variables that tell a child its place: rolemaker's, torchrun's and Paddle's."""
         config, plan, first = self._config, self.plan, self._offers[0]
         local_rank = self.local_ranks.index(rank)
         values: dict[str, Any] = {
@@ -189,7 +189,7 @@ def inherited(config: LaunchConfig, env: Mapping[str, str]) -> dict[str, str]:
     kept["PYTHONUNBUFFERED"] = variable("PYTHONUNBUFFERED", kept) or "1"
     if not any(map(os.path.exists, _ACCELERATORS)):  # Paddle makes no group on CPUs unless told
         kept["PADDLE_DISTRI_BACKEND"] = variable("PADDLE_DISTRI_BACKEND", kept) or "gloo"
-    if not variable("OMP_NUM_THREADS", kept):  # which the other libraries obey too
+    if not variable("OMP_NUM_THREADS", kept):  # if it is set, the other libraries obey it too
         share = str(max(1, cpus.count() // local_size(config)))
         kept |= {name: variable(name, kept) or share for name in _THREAD_COUNTS}
     return kept

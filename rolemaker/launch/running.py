@@ -1,4 +1,4 @@
-"""A whole launch, with the signals that a command gets."""
+"""Running a launch from start to end as a command does, with signal handling."""
 
 import contextlib
 import signal
@@ -15,11 +15,11 @@ _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 class _StoppedWhileMeeting(BaseException):
-    """No child runs, and nothing but an exception ends the wait for other nodes."""
+    """Raised by the signal handler to end the wait for other nodes, when no child is running."""
 
 
 class _CommandLauncher(Launcher):
-    """A launcher that is the whole program, and so answers signals and has the last word."""
+    """A launcher that is the whole program, so it handles signals and prints how the job ended."""
 
     def on_signal(self, number: int, _: object) -> None:
         is_named = signal.Signals(number).name in self.config.signals_to_handle
@@ -33,7 +33,8 @@ class _CommandLauncher(Launcher):
             self.interrupt(number)
 
     def _suspend(self) -> None:
-        """Ctrl-Z reaches only the launcher, since each child has a session of its own."""
+        """Stop the children along with the launcher. Ctrl-Z does not reach them, since each has a
+        session of its own."""
         with descendants.suspended([self._mark]):
             handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
             try:
@@ -54,8 +55,8 @@ class _CommandLauncher(Launcher):
 def run(config: LaunchConfig) -> int:
     """Launch and watch a job as ``rolemaker launch`` does, and return its exit status.
 
-    The root cause of a failure, or else any losses, are printed last. In the main thread, signals
-    are handled meanwhile.
+    At the end it prints the root cause of a failure, or else the processes that the job lost. If
+    called in the main thread, it handles signals meanwhile.
     """
     launcher = _CommandLauncher(config)
     try:

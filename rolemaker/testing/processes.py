@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
 
 
 class Started:
-    """A process of a ``Crew``."""
+    """A process that a ``ProcessSet`` has started. Its output goes to files."""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], folder: str) -> None:
         self._paths = [Path(folder, os.urandom(4).hex()) for _ in range(2)]
@@ -42,7 +42,7 @@ class ProcessSet:
     """Starts processes and, at the end of its ``with``, ends them and all that they started."""
 
     def __init__(self) -> None:
-        self.leftovers = 0  # outlived processes that had all ended by themselves
+        self.leftovers = 0  # after the ``with``: how many processes had to be killed
         self._mark = descendants.new_mark()
         self._folder = tempfile.TemporaryDirectory(prefix="rolemaker-")
         self._started: list[subprocess.Popen[bytes]] = []
