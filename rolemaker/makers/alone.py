@@ -12,7 +12,10 @@ _MOST_TRIED = 1024  # processes, in the search for a job that has a role
 
 
 def accept(spec: LayoutSpec) -> Layout:
-    """A slip in the layout shows alone too. So does one that leaves a worker nothing to do."""
+    """Parse the layout even though one process does not use it, so that a mistake in it shows.
+
+    Warns if it has roles of the user's own but no worker, since this process will be a worker.
+    """
     layout = Layout.parse(spec)
     own = [role for role in layout.roles if role not in (Role.SERVER, Role.XPU)]
     if own and Role.WORKER not in own:
@@ -35,7 +38,7 @@ def advice(layout: Layout | None, role: str) -> str:
 
 
 def _script() -> list[str]:
-    """What this process runs, as the launcher takes it."""
+    """The script or module that this process runs, and its arguments, for ``rolemaker launch``."""
     main = sys.modules["__main__"]
     if getattr(main, "__spec__", None) and "-m" in sys.orig_argv:
         return ["-m", *sys.orig_argv[-len(sys.argv) :]]

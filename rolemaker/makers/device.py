@@ -11,7 +11,7 @@ from rolemaker.settings import variable
 
 
 def choose(plan: Plan, neighbours: Sequence[int], rank: int) -> int | None:
-    """A choice that Paddle's launcher or the user has made stands."""
+    """This process's GPU: the one in ``FLAGS_selected_gpus`` if valid, else by the usual rule."""
     count, chosen = gpus.count(), variable(SELECTED_GPUS) or ""
     if is_count(chosen) and int(chosen) < count and plan.roles[rank] != Role.SERVER:
         return int(chosen)
@@ -19,7 +19,11 @@ def choose(plan: Plan, neighbours: Sequence[int], rank: int) -> int | None:
 
 
 def correct_launchers_choice(plan: Plan, neighbours: Sequence[int], rank: int) -> None:
-    """Our launcher deals before a script has chosen its servers, and sees only its own children."""
+    """Set ``FLAGS_selected_gpus`` anew under ``rolemaker launch``.
+
+    The launcher assigns GPUs before the script has chosen its servers, and it knows only its own
+    children, not all ranks of the host.
+    """
     is_launched = variable("ROLEMAKER_RESTART_COUNT") is not None
     is_whole_job = variable("ROLEMAKER_SIZE") == str(plan.size)
     if is_launched and is_whole_job and os.environ.pop(SELECTED_GPUS, ""):

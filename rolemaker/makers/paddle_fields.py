@@ -1,8 +1,9 @@
 """Paddle's way to state roles: fields such as ``_role``, which a subclass's ``generate_role`` sets.
 
-A field that has not been set shows what a built-in ``assign()`` gave. The queries answer from the
-fields, and the plan follows them until the processes have met. A subclass that has an ``assign()``
-of its own is in rolemaker's form, and for it the fields decide nothing.
+A field that has not been set reads as whatever the built-in ``assign()`` gave. Queries such as
+``is_worker()`` answer from the fields. Until the processes have connected, setting a field also
+changes the plan. A subclass that defines ``assign()`` itself uses rolemaker's way instead, and its
+fields decide nothing.
 """
 
 import contextlib
@@ -58,7 +59,8 @@ class _RoleField:
             value = copy.copy(self.blank)
         else:
             value = maker._field_value(self._name)
-        if isinstance(value, list) and self._name not in vars(maker):  # it may be appended to
+        # The caller may change the list in place. Keep it with a copy, to notice that later.
+        if isinstance(value, list) and self._name not in vars(maker):
             shown = vars(maker).setdefault("_shown_lists", {})
             if self._name not in shown or shown[self._name][0] != value:
                 shown[self._name] = value, list(value)
@@ -82,12 +84,12 @@ def _listed(role: str) -> _RoleField:
 
 
 def is_ours(method: object) -> bool:
-    """As opposed to a subclass's override."""
+    """Whether a method is rolemaker's own, and not a subclass's override."""
     return getattr(method, "__module__", "").startswith("rolemaker.makers.")
 
 
 def _stating(method: Callable[..., Any], is_generate_role: bool) -> Callable[..., Any]:
-    """Wrap a subclass's ``__init__`` or ``generate_role``, in which it states the fields."""
+    """Wrap a subclass's ``__init__`` or ``generate_role``, to know when it is setting fields."""
 
     @functools.wraps(method)
     def wrapper(maker: "PaddleFields", *arguments: Any, **keywords: Any) -> Any:
@@ -124,11 +126,11 @@ class PaddleFields(RoleMaker):
 
     # What kind of class this is
     _has_assign = _has_own_assign = False
-    _own_generate_role = ""  # the name of that method, in a subclass in Paddle's form
-    _has_mpis_ranks = False  # so each process need only state its own role
+    _own_generate_role = ""  # "generate_role" or "_generate_role", if a subclass overrides one
+    _has_mpis_ranks = False  # MPI gives the ranks, so each process need only state its role
 
-    # How far it has come
-    _given_plan: tuple[Plan, int] | None = None  # by the arguments, as in the user-defined makers
+    # How far generating the roles has come
+    _given_plan: tuple[Plan, int] | None = None  # from the arguments of a user-defined maker
     _assigned_plan: tuple[Plan, int] | None = None  # what ``assign()`` gave
     _is_stating = _has_stated = _has_called_base = _is_regrouped = False
 
@@ -155,7 +157,7 @@ class PaddleFields(RoleMaker):
     # The fields
 
     def _field_value(self, name: str) -> Any:
-        """Generating on demand, as a query does."""
+        """A field's value. As with any query, the roles are generated first if need be."""
         self._fill_fields()
         if name in vars(self) and not self._has_own_assign:
             return vars(self)[name]
@@ -167,11 +169,12 @@ class PaddleFields(RoleMaker):
         return self._assignment or self._assigned_plan or self._given_plan
 
     def _stated_fields(self) -> dict[str, Any]:
-        """Those that have been set to something other than their blank values."""
+        """The fields that have been set to something other than their blank values."""
         fields = {} if self._has_own_assign else _ROLE_FIELDS
         return {k: v for k, v in vars(self).items() if k in fields and v != fields[k].blank}
 
     def _take_up_changed_lists(self) -> None:
+        """Treat a list that the caller has changed in place as if its field had been set."""
         for name, (shown, as_it_was) in list(vars(self).get("_shown_lists", {}).items()):
             if shown != as_it_was:
                 setattr(self, name, shown)
@@ -203,14 +206,14 @@ class PaddleFields(RoleMaker):
 
     @property
     def _needs_assign(self) -> bool:
-        """Not if a subclass's ``generate_role`` has taken its place."""
+        """Whether ``assign()`` has yet to run, and no subclass's ``generate_role`` replaces it."""
         if self._assigned_plan or not self._has_assign:
             return False
         is_replaced = self._own_generate_role and not self._has_called_base
         return self._has_mpis_ranks or not (is_replaced and self._stated_fields())
 
     def _fill_fields(self) -> None:
-        """Generate as far as the queries need, which may be less than a plan does."""
+        """Generate just enough for the queries, which can do without a complete plan."""
         self._run_own_generate_role()
         if self._needs_assign:
             self._generated()
@@ -263,7 +266,7 @@ class PaddleFields(RoleMaker):
         return plan, plan.ranks(role)[index]
 
     def _answer_to(self, query: str) -> Any:
-        """By the underscored name, which reaches a subclass's override of either spelling."""
+        """Call a query by its underscored name, which reaches an override of either spelling."""
         answer = getattr(self, f"_{query}")
         return answer() if callable(answer) else answer  # in Paddle, _worker_num may be a number
 
@@ -280,9 +283,10 @@ class PaddleFields(RoleMaker):
         return other
 
     def _regroup(self) -> None:
-        """After a subclass's ``generate_role``. If the processes have met, they compare roles."""
+        """Run after a subclass's ``generate_role``. Connected processes exchange the roles that
+        they now state, and rebuild the groups if those differ from the plan."""
         if self._has_called_base and not {"_role", "_node_type"} & self._stated_fields().keys():
-            return  # it only wraps ours, so others may run a class that does not
+            return  # it set no role, and other processes may run a class that never gets here
         if self._has_mpis_ranks:
             self.connect()
         if self._is_connected and self.world.size == self.size:

@@ -16,7 +16,7 @@ def view_of(maker: Any) -> object:
     if isinstance(maker, FleetBase) and isinstance(maker, incubate.RoleMakerBase):
         return maker
     kind: Any = type(maker)
-    # The older fleets act differently for these two.
+    # Paddle's older fleet API treats these two classes specially, so derive from them too.
     names = {"MPISymmetricRoleMaker", "HeterRoleMaker"} & {each.__name__ for each in kind.__mro__}
     older: Any = getattr(incubate, min(names, default="RoleMakerBase"))
 
@@ -32,7 +32,8 @@ def view_of(maker: Any) -> object:
             if self._is_collective and paddle.in_dynamic_mode():
                 maker.connect()  # before Paddle takes the port at which the processes meet
 
-        _generated = staticmethod(maker._generated)  # so that no answer below shapes the plan
+        # Plan from the maker itself, so that the overrides below do not change the plan.
+        _generated = staticmethod(maker._generated)
 
         def _all_reduce(self, *arguments: Any, **keywords: Any) -> Any:
             result = super()._all_reduce(*arguments, **keywords)

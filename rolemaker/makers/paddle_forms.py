@@ -70,7 +70,8 @@ class PaddleForms(PaddleQueries):
 
         return view_of(self)
 
-    # Collectives. A subclass's public ones often call the underscored, so those never call back.
+    # Collectives. A subclass's public methods often call the underscored ones, so the underscored
+    # ones never call the public ones.
 
     def barrier_all(self) -> None:
         """A barrier of all processes."""
@@ -90,6 +91,7 @@ class PaddleForms(PaddleQueries):
             self._all_reduce(input, output, mode)
 
     def _if_member(self, *roles: str, warn_of: str = "") -> Group | None:
+        """The group of ``roles``, or None if this process is not in it."""
         self.connect()  # the members cannot connect without this process
         if self._answer_to("is_worker") != (self.role == Role.WORKER):
             warnings.warn(
@@ -104,7 +106,8 @@ class PaddleForms(PaddleQueries):
         return None
 
     def _paddles_group(self, *roles: str) -> Group:
-        """Paddle would use the communicator in a field, so one of another size is an error."""
+        """The group of ``roles``. Raises if a subclass has put a communicator of another size in
+        the matching field, since Paddle would have used that communicator."""
         group = self.group(*roles)
         fields: dict[object, str] = {("all",): "_comm", (self.role,): "_node_type_comm"}
         field = fields.get(roles, "_heter_comm")
@@ -150,8 +153,8 @@ class PaddleForms(PaddleQueries):
     def _all_reduce(
         self, input: Any, output: Any = None, mode: ReduceOp = "sum", comm_world: str = "worker"
     ) -> Any:
-        """``(input, output, mode)`` within the caller's role, or the newer
-        ``(input, mode, comm_world)``, which returns the result."""
+        """Takes both of Paddle's signatures: ``(input, output, mode)`` reduces within the caller's
+        role, and the newer ``(input, mode, comm_world)`` returns the result."""
         if isinstance(output, str):
             output, mode, comm_world = None, output, comm_world if mode == "sum" else mode
         if output is None:

@@ -50,12 +50,12 @@ class PaddleCloudRoleMaker(EnvRoleMaker):
 
 
 class GeneralRoleMaker(PaddleCloudRoleMaker):
-    """As ``PaddleCloudRoleMaker``, with Paddle's keywords. Connects when it generates.
+    """As ``PaddleCloudRoleMaker``, with Paddle's keywords. Generating the roles also connects.
 
-    The processes meet at ``http_ip_port``, which worker 0 hosts, or else in the folder ``path``, on
-    ``hdfs_name`` as the user of ``hdfs_ugi`` if given. ``use_metric`` and ``use_ps_gpu`` need
-    nothing. With ``PADDLE_IS_BARRIER_ALL_ROLE=0`` nobody meets, and each process is alone in its
-    groups.
+    The processes meet at ``http_ip_port``, which worker 0 hosts, or else in the folder ``path``.
+    With ``hdfs_name`` that folder is on HDFS, and ``hdfs_ugi`` names the user. ``use_metric`` and
+    ``use_ps_gpu`` are accepted, and have no effect. With ``PADDLE_IS_BARRIER_ALL_ROLE=0`` the
+    processes do not connect, and each is alone in its groups.
     """
 
     _connects_when_generated = True

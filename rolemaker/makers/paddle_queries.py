@@ -1,4 +1,4 @@
-"""The queries that have Paddle's names. As there, they answer from the fields."""
+"""The queries that have Paddle's names. As in Paddle, they answer from fields such as ``_role``."""
 
 import sys
 
@@ -8,8 +8,11 @@ from rolemaker.roles.plan import Role
 
 
 def is_called_from(name: str) -> bool:
-    """Whether a method of this name called the caller. A subclass may define either spelling of a
-    query by the other, which then must not call back."""
+    """Whether the calling function was itself called by a method named ``name``.
+
+    A subclass may define ``worker_num`` by calling ``_worker_num``, or the reverse. This check
+    keeps the two from calling each other for ever.
+    """
     return sys._getframe(2).f_code.co_name == name
 
 
@@ -19,7 +22,7 @@ class PaddleQueries(PaddleFields):
         """This process's role, such as "worker"."""
         if self._has_assign or self._assignment:
             return super().role
-        return self._role_in_fields() or self._stated_role()  # known even if the job is not
+        return self._role_in_fields() or self._stated_role()  # needs no plan of the job
 
     @property
     def role_rank(self) -> int:
@@ -89,11 +92,11 @@ class PaddleQueries(PaddleFields):
         return self._count_of_role(Role.XPU)
 
     def get_trainer_endpoints(self) -> list[str]:
-        """The workers' endpoints. Those that no input states are chosen when connecting."""
+        """The workers' endpoints. Any that were not given are chosen when connecting."""
         return self._endpoints_of(Role.WORKER)
 
     def get_pserver_endpoints(self) -> list[str]:
-        """The servers' endpoints. Those that no input states are chosen when connecting."""
+        """The servers' endpoints. Any that were not given are chosen when connecting."""
         return self._endpoints_of(Role.SERVER)
 
     def _count_of_role(self, role: str) -> int:

@@ -49,7 +49,8 @@ def init_process_group(
     dist.Backend.register_backend(NAME, factory, extended_api=True, devices=["cpu", "cuda"])
     store, torch_limit = factory.store, None
     if backend != NAME:
-        with own:  # torch would not say when to close it. The factory needs only its members.
+        # Close our group here, since torch never would. The factory needs only its list of members.
+        with own:
             store, torch_limit = _tcp_store(own, host, limit), _as_timedelta(limit)
     dist.init_process_group(
         backend, store=store, rank=own.rank, world_size=own.size, timeout=torch_limit
@@ -87,16 +88,17 @@ class _Factory:
     def __init__(self, world: Group, timeout: float | None) -> None:
         self._world, self._timeout = world, timeout
         self._made = collections.Counter[tuple[int, ...]]()
-        self.store = MessageStore(world, timeout)  # torch keeps only its C++ half alive
+        self.store = MessageStore(world, timeout)  # held here: torch keeps only its C++ half
 
     def __call__(self, request: Any, options: object) -> ProcessGroup:
         world, ranks = self._world, tuple(request.global_ranks_in_group)
-        # torch's own half hour is not taken over: no wait with a limit counts as a deadlock.
+        # Ignore torch's default of 30 minutes: a wait that has a time limit is never reported as a
+        # deadlock.
         is_chosen = request.timeout != dist.constants.default_pg_timeout
         timeout = request.timeout.total_seconds() if is_chosen else self._timeout
         if not ranks:
             return ProcessGroup(world, timeout)
-        self._made[ranks] += 1  # equal on these members, whichever other groups they have made
+        self._made[ranks] += 1  # all these members count alike, whatever other groups they made
         shown = ", ".join(map(str, ranks if len(ranks) <= 8 else (*ranks[:6], "...", ranks[-1])))
         key = f"{digest(ranks)}.{self._made[ranks]}"
         return ProcessGroup(_subgroup(world, f"{world.name}[{shown}]", key, ranks), timeout)
@@ -125,7 +127,10 @@ def _export(name: str, value: str) -> None:
 
 
 def _tcp_store(group: Group, host: str, timeout: float | None) -> Any:
-    """NCCL polls its store from a thread of its own until the process ends, so it gets torch's."""
+    """Start a ``TCPStore`` on member 0, for Gloo or NCCL.
+
+    ``MessageStore`` would not do: NCCL polls its store from a thread until the process ends.
+    """
     descriptor, port = None, 0
     if group.rank == 0:  # left to itself, torch would listen on every interface
         *unused, listener = network.listen(Endpoint(host, 0), or_own_address=True)

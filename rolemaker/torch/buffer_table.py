@@ -39,7 +39,7 @@ def to_rows(name: str, buffer: Any) -> Any:
 
 
 def from_rows(rows: Any, buffer: Any) -> Any:
-    """The values for ``buffer``, in its shape if they are as many."""
+    """The pulled values for ``buffer``. They get its shape only if their number fits it."""
     values = rows[0, :-1] if buffer.is_floating_point() else rows[0, :-1].round()
     return values.reshape(buffer.shape) if len(values) == buffer.numel() else values
 

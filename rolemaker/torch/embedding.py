@@ -30,7 +30,7 @@ class ServerRows(torch.nn.Module):
                 f"{type(self).__name__} takes any ids, so it has no number of rows. Give only the "
                 f"width, as in {type(self).__name__}({refused[0]!r})."
             )
-        ps.Sparse(embedding_dim, init=init, seed=seed)  # refuses bad ones where they were written
+        ps.Sparse(embedding_dim, init=init, seed=seed)  # checks these arguments right away
         if not (padding_idx is None or isinstance(padding_idx, Integral)):
             raise ConfigError(f"padding_idx is {padding_idx!r}. Give an integer id, or None.")
         self.embedding_dim, self.padding_idx = embedding_dim, padding_idx
@@ -52,7 +52,11 @@ class ServerRows(torch.nn.Module):
         return {**super().__getstate__(), "_source": None}
 
     def _look_up(self, ids: Any) -> tuple[Any, Any, int | None]:
-        """Each id's place in a small matrix, that matrix, and the place of the padding in it."""
+        """Pull the distinct rows of ``ids`` into a small matrix.
+
+        Returns each id's index in that matrix, the matrix, and the index of the padding row or
+        None.
+        """
         if self._source is None:
             raise ConfigError(
                 f"{self} has no rows yet, since they are on the servers. First make "

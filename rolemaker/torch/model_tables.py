@@ -66,7 +66,7 @@ def parts_of(model: Any) -> tuple[dict[str, Any], dict[str, ServerRows], dict[st
 
 
 def _table_dtype(name: str, parameter: Any) -> Any:
-    """Small updates would be lost in 16 bits, so such a model is kept in float32."""
+    """float64 for such a parameter, and otherwise float32: 16 bits would lose small updates."""
     if parameter.is_complex():
         raise ConfigError(
             f"The parameter {name!r} is {parameter.dtype}. Keep it as real numbers, and use "

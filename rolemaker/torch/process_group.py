@@ -49,7 +49,7 @@ class ProcessGroup(dist.ProcessGroup):
     def _allreduce_sparse(self, tensor: Any, opts: Any) -> Any:
         if op_of(opts) != "sum":
             raise ConfigError("all_reduce can only sum a sparse tensor. Pass its to_dense().")
-        # The members compare names, and so these too.
+        # Members compare the call's name, so putting the dtype and shape in it checks those too.
         name = f"sparse all_reduce, {tensor.dtype} {tuple(tensor.shape)}, {tensor.sparse_dim()}-d"
         calls = self._group.all_gather, self._group.iall_gather
         finish = functools.partial(fill_with_sum, tensor)
@@ -232,7 +232,8 @@ class ProcessGroup(dist.ProcessGroup):
     def _deliver(
         self, call: str, rooms: Sequence[Any], values: Sequence[Any], first: int = 0
     ) -> None:
-        """Copy each member's value to its room. ``copy_`` alone would convert or repeat it."""
+        """Copy each member's value into its output tensor. Sizes and dtypes are checked first,
+        since ``copy_`` would silently convert or broadcast."""
         for member, (tensor, value) in enumerate(zip(rooms, values, strict=True), first):
             if (tensor.numel(), tensor.dtype) != (value.numel(), value.dtype):
                 raise MismatchError(
@@ -267,7 +268,7 @@ class ProcessGroup(dist.ProcessGroup):
 
 
 def _only(tensors: Any) -> Any:
-    if isinstance(tensors, torch.Tensor):  # torch's methods take that too, and DDP's join() uses it
+    if isinstance(tensors, torch.Tensor):  # torch allows a bare tensor, as DDP's join() passes
         return tensors
     if len(tensors) != 1:
         raise lacks(f"calls with {len(tensors)} tensors for one member")

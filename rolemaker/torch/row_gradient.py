@@ -21,7 +21,7 @@ class RowGradient(torch.nn.Parameter):
     _is_hooked = False
 
     def track(self, ids: Any, rows: Any) -> Any:
-        """``rows``, such that a backward pass through them adds to ``grad``."""
+        """Return ``rows``, hooked so that a backward pass through them adds to ``grad``."""
         if self.requires_grad and not self._is_hooked:
             weak_self: Any = weakref.proxy(self)  # a cycle through a hook is never collected
             self.register_hook(functools.partial(RowGradient._end_pass, weak_self))
@@ -46,7 +46,7 @@ class RowGradient(torch.nn.Parameter):
         return self.grad is not None and bool(self.grad.any())
 
     def _accumulate(self, ids: Any, grad: Any) -> None:
-        """``ids`` has no repeats."""
+        """Add ``grad`` to the rows of ``ids``, which must be distinct."""
         ids, grad = ids.to(self.device), grad.detach().to(self.device)
         if self.has_rows():
             ids, places = torch.cat([self.ids.to(self.device), ids]).unique(return_inverse=True)
@@ -55,7 +55,7 @@ class RowGradient(torch.nn.Parameter):
         self.ids, self.grad = ids, grad
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """torch would bring it back as a plain parameter."""
+        """Without this, it would be unpickled as a plain parameter."""
         return RowGradient, (self.data, self.requires_grad)
 
 

@@ -1,4 +1,4 @@
-"""The store behind the "rolemaker" backend, with which ``new_group(backend="gloo")`` connects."""
+"""The store of the "rolemaker" backend. ``new_group(backend="gloo")`` connects through it."""
 
 import contextlib
 import datetime
@@ -13,7 +13,7 @@ _TAG = "store"  # torch's own tags are numbers
 
 
 class MessageStore(dist.Store):
-    """Each value goes to every member as a message, so nothing listens. A key is set only once."""
+    """Sends each value to every member as a message, so it needs no port. A key is set once."""
 
     def __init__(self, group: Group, timeout: float | None) -> None:
         super().__init__()

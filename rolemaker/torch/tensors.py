@@ -30,7 +30,7 @@ def lacks(what: str) -> ConfigError:
 
 
 def op_of(options: Any) -> Any:
-    """From torch's options for a reduction, or from a bare ``ReduceOp``."""
+    """Our op for torch's reduction options, or for a bare ``ReduceOp``."""
     op = getattr(options, "reduceOp", dist.ReduceOp.SUM if options is None else options)
     name = getattr(op, "op", op).name
     if name not in _OPS:
@@ -39,14 +39,17 @@ def op_of(options: Any) -> Any:
 
 
 def flat(tensor: Any) -> Any:
-    """Its elements in a row. As with Gloo, autograd does not hear of writes to them."""
+    """A tensor's elements as a contiguous 1-D tensor. As with Gloo, writes bypass autograd."""
     if tensor.layout is not torch.strided:
         raise lacks(f"this call for a {tensor.layout} tensor")
     return tensor.data.contiguous().view(-1)
 
 
 def room(tensor: Any) -> tuple[Any, Finish | None]:
-    """``flat``, for a result. If that had to copy, also what puts the result in its place."""
+    """A flat buffer for a result that belongs in ``tensor``, and a function that copies it there.
+
+    The function is None if ``tensor`` is contiguous, since the buffer is then a view of it.
+    """
     elements = flat(tensor)
     if tensor.is_contiguous():
         return elements, None

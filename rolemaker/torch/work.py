@@ -27,7 +27,7 @@ class Pending(Protocol):
 
 
 class ReceiveFromAnyone:
-    """It takes its message only when it is waited for, since ``irecv`` needs a source."""
+    """A receive from any source. ``irecv`` needs a source, so this receives only in ``wait``."""
 
     def __init__(self, group: Group, tag: int, out: Any) -> None:
         self._group, self._tag, self._out = group, tag, out
@@ -41,7 +41,7 @@ class ReceiveFromAnyone:
 
 
 class Work(dist.Work):
-    """A ``Request`` in torch's terms. Every wait is the request's, and so is checked."""
+    """A ``Request`` in torch's terms. It waits through the request, so stalls are detected."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        """Raises the error of a call that has failed, which a loop on this would else miss."""
+        """Raises the error of a failed call, which a loop that polls this would otherwise miss."""
         return self._request is None or (self._request.test() and self.wait())
 
     def is_success(self) -> bool:
@@ -80,7 +80,7 @@ class Work(dist.Work):
         return None
 
     def get_future(self) -> Any:
-        """Waits. torch waits for a future in C++, where a deadlock would go unreported."""
+        """Blocks, since torch would wait for the future in C++, where no deadlock is reported."""
         self.wait()
         return _future_of(self._tensors)
 
@@ -99,7 +99,8 @@ class Work(dist.Work):
 
 
 class Collective(Work):
-    """Waiting for one completes those before it too, as scripts that wait only once expect."""
+    """An asynchronous collective. Waiting for one also completes those before it, since scripts
+    often wait only for the last."""
 
     _unseen_error = ""
 
@@ -120,11 +121,13 @@ class Collective(Work):
         return request is None or request.test()
 
     def deliver(self) -> None:
-        """An error is left for ``wait``, since it is not that of the call which came later."""
+        """Put the result in the caller's tensors. An error is kept for this call's own ``wait``,
+        and not raised from the later call that got here."""
         try:
             super().wait()
         except RoleMakerError as error:
-            self._unseen_error = str(error.with_traceback(None))  # which would keep this alive
+            # A traceback would keep this object alive, and so put off the warning in __del__.
+            self._unseen_error = str(error.with_traceback(None))
 
     def __del__(self) -> None:
         if self._unseen_error and not sys.is_finalizing():
@@ -143,7 +146,7 @@ class Queue(dict[Collective, None]):
 
 
 def completed(tensors: list[Any]) -> Any:
-    """Wholly in C++, since DDP's join() holds a handle without keeping its Python half alive."""
+    """A finished handle that is pure C++, since DDP's join() would not keep a Python one alive."""
     return _create_work_from_future(_future_of(tensors))
 
 
