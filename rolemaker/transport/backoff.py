@@ -14,12 +14,12 @@ SPIN = 30e-6  # only where every process has a core
 CHECK_AFTER = 500e-6  # shorter waits pay nothing for the checks
 CHECK_INTERVAL = 0.04
 AWAKE = 2e-3  # yielding any longer takes time from processes that compute
-# In place of that, for a wait that sleeps early. A process that keeps yielding still gets its
-# full share of a core, which it takes from one that has work.
+# Replaces AWAKE for a wait that should sleep early. A process that keeps yielding still gets its
+# full share of a core, and takes that share from a process with work to do.
 BRIEFLY_AWAKE = 30e-6
-AWAKE_AFTER_RING = 200e-6  # MPI may need several calls to show the message that rang
+AWAKE_AFTER_RING = 200e-6  # MPI may need several calls to deliver the message that rang the bell
 SHORT_SLEEP = 0.015  # when no bell will ring; each waking costs up to 0.2 ms
-LONG_SLEEP = 0.08  # only news of failures waits this long
+LONG_SLEEP = 0.08  # the longest sleep on a bell; only news of failures waits this long
 
 
 def wait_until(
@@ -33,12 +33,13 @@ def wait_until(
     longest_sleep: float = LONG_SLEEP,
     will_ring: bool = True,
 ) -> None:
-    """Return once ``ready()`` is true. ``check`` raises to give up.
+    """Return once ``ready()`` is true. ``check`` is called now and then, and raises to give up.
 
-    It spins until ``spin`` seconds have passed, yields until ``awake``, and then sleeps: on
-    ``bell`` if there is one, and briefly unless the awaited event ``will_ring`` it. All the while
-    it drives ``messenger``, which at first listens only to ``source``. The time for which that has
-    a transfer in flight does not count towards ``awake``.
+    The loop spins for ``spin`` seconds, yields until ``awake`` seconds, and then sleeps, on
+    ``bell`` if there is one. Sleeps are short unless the awaited event ``will_ring`` the bell.
+
+    Each turn drives ``messenger``, which reads only from ``source`` until the first check. The
+    ``awake`` seconds start again for as long as the messenger has a transfer in flight.
     """
     began = quiet_since = time.monotonic()
     next_check, ticket, alerts = CHECK_AFTER, 0, 0
@@ -68,7 +69,7 @@ def wait_until(
         elif bell is None:
             time.sleep(min(quiet / 16, longest_sleep, SHORT_SLEEP))
         else:
-            # Only a poller must look often at first.
+            # If no ring will come, keep the first sleeps short so as to notice the event soon.
             pause = max(quiet, AWAKE) / 2 if will_ring else quiet / 16
             if ticket and bell.sleep(ticket, min(pause, longest_sleep)):
                 quiet_since = time.monotonic() - awake + min(awake, AWAKE_AFTER_RING)

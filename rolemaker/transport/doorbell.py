@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from rolemaker._util import compiled
 
-_SYS_FUTEX = compiled.core.SYS_FUTEX if compiled.core else 202  # without it, only on x86-64
+_SYS_FUTEX = compiled.core.SYS_FUTEX if compiled.core else 202  # 202 is x86-64's number
 _FUTEX_WAIT, _FUTEX_WAKE = 0, 1
 _EVERYONE = 2**31 - 1
 
@@ -18,16 +18,21 @@ def _syscall() -> Callable[..., int]:
 
 
 class Doorbell:
-    """Odd while someone sleeps, so ringing costs a system call only then.
+    """A futex word that is odd while someone sleeps, so that only then does a ring cost a system
+    call.
 
-    The word is not updated atomically. A ring that is lost costs one nap, never a result.
+    The word is not updated atomically. A lost ring makes one sleep last its full time, and does no
+    other harm.
     """
 
     def __init__(self, memory: mmap.mmap, offset: int) -> None:
         self._word = ctypes.c_uint32.from_buffer(memory, offset)
 
     def arm(self) -> int:
-        """Ask to be woken. Look at the awaited state once more before sleeping."""
+        """Ask to be woken, and return a ticket for ``sleep``.
+
+        Test the awaited state once more before sleeping.
+        """
         self._word.value = ticket = self._word.value | 1
         return ticket
 

@@ -11,33 +11,34 @@ from rolemaker.transport.wire import Bytes, Request
 
 Address = tuple[int, int]  # a group's id and a tag
 
-# Ids that no group has. Control messages are about the job, and count as nobody's progress.
+# Reserved group ids. Control messages are news of the job, and do not count as progress.
 CONTROL, FRAGMENT, RECEIPT, SEAL = -1, -2, -3, -4
 
-EAGER_BYTES = 64 << 10  # of a message's buffers in all
-_ALWAYS_EAGER = 8 << 10  # for one buffer: copying this costs less than a transfer of its own
+EAGER_BYTES = 64 << 10  # the limit for all of a message's eager buffers together
+_ALWAYS_EAGER = 8 << 10  # a buffer this small costs less to copy than to transfer on its own
 PIECE = 2 << 20  # far below the 2 GiB of an MPI without large counts, and small enough to pipeline
 
 
 class Transfer:
-    """MPI requests that are started together. It keeps their memory alive until they are done."""
+    """MPI requests that are started together, and the buffers that must outlive them."""
 
-    peers: Collection[int] = ()  # the death of any of these ends it
+    peers: Collection[int] = ()  # the transfer is abandoned if any of these dies
     later: Iterable[Request] | None = None  # lazy requests, to start once the others are done
 
     def __init__(self, buffers: Sequence[object] = ()) -> None:
         self.buffers = buffers
         self.requests: list[Request] = []
-        self.finished = 0  # of the requests
+        self.finished = 0  # how many of the requests are complete
         self.is_started = False
         self.is_done = False
 
 
 class Outgoing(Transfer):
-    """A message to send. It is done when the receiver has asked for its payload, and has it all.
+    """A message to send. It is done once the receiver has asked for the payload and has all of it.
 
-    A *borrowed* payload is read from the caller's memory, which may change once the caller gives
-    up. So its receiver waits for a *seal*: word that it did not, or else a copy to take instead.
+    A *borrowed* payload is read straight from the caller's memory, which the caller may change
+    after giving up the send. So the receiver waits for a *seal*: a second message that either
+    confirms the payload or brings a copy to use in its place.
     """
 
     def __init__(
@@ -60,12 +61,12 @@ class Outgoing(Transfer):
         self.is_taken: bool | None = None  # False if the receiver dropped it
 
     def copy_payload(self) -> None:
-        """Before starting: the caller may then change its arrays at once."""
+        """Copy the payload before the send starts, so that the caller may change its arrays."""
         self.payload = [buffer.copy() for buffer in self.payload]
 
 
 class Incoming(Transfer):
-    """The payload of a message that has come."""
+    """The receiving of a message's payload."""
 
     def __init__(self, source: int, tag: int, pieces: int, needs_seal: bool) -> None:
         super().__init__()
@@ -76,7 +77,7 @@ class Incoming(Transfer):
 
 
 class Message:
-    """``csrc/packets.c`` makes these too, and sets each field."""
+    """A message that has arrived. ``csrc/packets.c`` also creates these, and sets every field."""
 
     __slots__ = ("eager", "header", "is_delivered", "payload", "result", "source")
 
@@ -88,11 +89,11 @@ class Message:
         self.eager = eager  # the small buffers, joined
         self.payload = payload
         self.is_delivered = False
-        self.result: object = None  # what it is being received into
+        self.result: object = None  # what the receiver is filling from this message
 
 
 def divide(buffers: Sequence[Bytes]) -> tuple[list[Bytes], list[Bytes]]:
-    """The eager buffers and the payload. The sizes alone decide, so both ends agree."""
+    """Split buffers into eager ones and payload. Only sizes decide, so both ends agree."""
     eager, payload, total = [], [], 0
     for buffer in buffers:
         if buffer.size <= _ALWAYS_EAGER or total + buffer.size <= EAGER_BYTES:

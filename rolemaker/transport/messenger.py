@@ -21,16 +21,16 @@ from rolemaker.transport.payloads import Payloads
 from rolemaker.transport.streams import Streams
 from rolemaker.transport.wire import MemoryNetwork, Wire
 
-_STILLNESS = 0.02  # a packet that has not moved for so long waits for its peer: sleep is allowed
+_STILLNESS = 0.02  # after so many seconds without a packet moving, a wait may sleep
 _PROGRESS = "A call of rolemaker"
 
 Handler = Callable[[Message], None]
 
 
 class Messenger:
-    """``post`` and ``poll`` are compiled, if possible, and leave all that is unusual to Python."""
+    """``post`` and ``poll`` run in C if the core is built, and hand unusual cases to Python."""
 
-    # ``csrc/packets.c`` uses these.
+    # ``csrc/packets.c`` accesses these slots directly.
     __slots__ = (
         *("__dict__", "activity", "bells", "lock", "polls", "_faults"),
         *("_in_progress", "_is_closed", "_queues", "_streams", "_unreachable"),
@@ -39,11 +39,12 @@ class Messenger:
     def __init__(self, wire: Wire, bells: Mapping[int, Doorbell]) -> None:
         self.rank, self.size = wire.rank, wire.size
         self.bells = dict(bells)  # of the processes on this host
-        self.awake_until = 0.0  # 0 while nothing is in flight
+        self.awake_until = 0.0  # no wait sleeps before this time; 0 if nothing is in flight
         self.activity = 0  # messages that this process chose to send or take
         self.polls = 0
-        self.alerts = 0  # counts the news that a wait should check at once, even a long one
-        # When MPI failed in a transfer with these peers, and how. A death should soon explain it.
+        self.alerts = 0  # goes up with news that makes every wait run its check at once
+        # By peers: when MPI failed in a transfer with them, and the error. News of a death should
+        # soon explain it.
         self.broken: dict[Collection[int], tuple[float, str]] = {}
         self.on_fault: Callable[[], None] | None = None  # runs under the lock
         self._faults = wire.faults
@@ -60,9 +61,10 @@ class Messenger:
         self.receive_into, self.drop = payloads.receive_into, payloads.drop
         self.start_requests, self.dead = payloads.start_requests, payloads.dead
         self._queues: dict[Address, OrderedDict[int, list[Message]]] = defaultdict(OrderedDict)
-        # By address and source: whom to tell when a message has been queued for a posted receive.
+        # By address and source: the posted receive's callback for a newly queued message.
         self.expected: dict[tuple[Address, int], Callable[[Address, int], None]] = {}
-        self.chores: list[Callable[[], None]] = []  # for ``progress``, from code that cannot lock
+        # Tasks for the next ``progress``, left by code that must not take the lock.
+        self.chores: list[Callable[[], None]] = []
         self._handlers: dict[Address, Handler] = {}
         self._closed_groups: set[int] = set()
         self._is_closed = False
@@ -78,9 +80,10 @@ class Messenger:
     def _post(
         self, dest: int, address: Address, header: bytes, eager: bytes = b"", polls: range = ONCE
     ) -> bool:
-        """Send a message that has no payload. True if it is out of this process's hands.
+        """Send a message that has no payload. True if nothing of it is left to send.
 
-        That may take several ``polls``: Open MPI ends most sends only once the peer has read them.
+        That may take several ``polls``: Open MPI completes most sends only once the peer has read
+        them.
         """
         with self.lock:
             if dest in self._unreachable and address[0] != RECEIPT:
@@ -106,9 +109,9 @@ class Messenger:
         return not is_pending
 
     def start(self, message: Outgoing, is_paced: bool = False) -> None:
-        """Send a message to another process, unless that has been done.
+        """Start sending a message to another process. Safe to repeat.
 
-        If it ``is_paced``, each piece of its payload waits for a call of ``send_piece``.
+        With ``is_paced``, each piece of the payload waits for a call of ``send_piece``.
         """
         dest = message.dest
         with self.lock:
@@ -139,7 +142,7 @@ class Messenger:
         return len(stream.requests) if stream else 0
 
     def flush(self, dest: int, polls: range) -> bool:
-        """Whether MPI takes all those packets within so many polls."""
+        """Poll until MPI has taken every packet for ``dest``. False if the ``polls`` run out."""
         with self.lock, self._section.entry(_PROGRESS):
             self.polls += 1
             is_out = self._streams.flush_to(dest, polls)
@@ -166,7 +169,7 @@ class Messenger:
         return None
 
     def probe(self, address: Address, sources: Collection[int]) -> Message | None:
-        """``progress`` and ``peek``, at half their cost if nothing is going on."""
+        """``progress`` followed by ``peek``, at half the cost when there is no traffic."""
         with self.lock:
             streams, is_busy = self._streams, self.chores or self._payloads.moving
             if is_busy or streams.backlog or streams.may_have_news():
@@ -180,7 +183,7 @@ class Messenger:
             return sum(len(queue) for source, queue in by_source.items() if source in sources)
 
     def take(self, address: Address, sources: Collection[int], taken: list[Message]) -> bool:
-        """Move that message to ``taken``, in one step, so that an interrupt cannot lose it."""
+        """Move the next message to ``taken``, in one step, so that no interrupt can lose it."""
         with self.lock:
             message = self.peek(address, sources)
             if message is None:
@@ -198,7 +201,7 @@ class Messenger:
             return True
 
     def _poll(self, address: Address, source: int, taken: list[Message], polls: range) -> bool:
-        """As ``take``, but it also polls for the next packet, and takes that if it fits."""
+        """As ``take``, but also poll for the next packet, and take it if it is for ``address``."""
         with self.lock:
             if address in self._queues and self.take(address, (source,), taken):
                 return True
@@ -277,7 +280,7 @@ class Messenger:
                 self.allow_sleep_if_idle()
 
     def poll_transfer(self, transfer: Transfer, polls: range) -> None:
-        """Drive only this transfer, for so many polls at most."""
+        """Drive only this transfer, for at most ``polls``."""
         with self.lock, self._section.entry(_PROGRESS):
             self.polls += 1
             self._payloads.advance(transfer, polls)
@@ -301,10 +304,10 @@ class Messenger:
         if bell := self.bells.get(rank):
             bell.ring()
 
-    # What the peers have got
+    # Message counts and contacts
 
     def positions(self) -> tuple[dict[int, int], dict[int, int]]:
-        """By peer, how many messages were sent and received, control messages apart."""
+        """How many messages were sent to and received from each peer, not counting control."""
         with self.lock:
             return self._streams.counts()
 
@@ -315,7 +318,7 @@ class Messenger:
     # Dead peers
 
     def note_fault(self, peer: int | None, error: Exception) -> None:
-        """MPI has raised. If that has broken the stream with ``peer``, it is used no more."""
+        """Record an error from MPI. A ``peer`` is given if its stream broke, and is abandoned."""
         if peer is not None:
             self.abandon(peer)
             self.broken.setdefault((peer,), (time.monotonic(), str(error)))
@@ -327,7 +330,7 @@ class Messenger:
         self.note_fault(next(iter(peers)) if len(peers) == 1 else None, error)
 
     def abandon(self, peer: int) -> None:
-        """Wait for no transfer with it, and take nothing more from it, even if it comes back."""
+        """Give up all transfers with ``peer``, and read no more from it even if it comes back."""
         with self.lock:
             self._abandoned += self._streams.abandon(peer)
             self._unreachable.add(peer)
@@ -337,7 +340,7 @@ class Messenger:
                     queue[:] = itertools.takewhile(lambda each: not self.is_lost(each), queue)
 
     def is_lost(self, message: Message) -> bool:
-        """Whether its sender died before all of it had come."""
+        """Whether the sender died before the whole payload had arrived."""
         payload = message.payload
         return payload is not None and not payload.is_done and message.source in self.dead
 
@@ -356,7 +359,7 @@ class Messenger:
             self._drop_queued([address for address in self._queues if address[0] == group])
 
     def forget_group(self, group: int) -> None:
-        """Every member has closed it, so nothing more can come."""
+        """Forget a group that every member has closed, since no more messages can come for it."""
         self._closed_groups.discard(group)
 
     def close(self) -> None:
@@ -373,20 +376,23 @@ class Messenger:
             del self._queues[address]
 
     def stop_sending_to(self, peer: int) -> None:
-        """It is about to exit. It still gets receipts, since it waits for those."""
+        """Send ``peer``, which is about to exit, nothing more but the receipts it waits for."""
         self._unreachable.add(peer)
 
     def is_idle(self) -> bool:
-        """Whether every message is through. A collective that was given up may never be."""
+        """Whether all messages are complete.
+
+        Collectives do not count: one that was given up may never end.
+        """
         with self.lock, self._section.entry(_PROGRESS):
             peers = self.contacts()
             self._streams.flush(peers)
             return not any(map(self.backlog, peers)) and self._payloads.is_idle()
 
     def detach(self) -> list[object]:
-        """Touch MPI no more: daemon threads may still call in after it has ended.
+        """Stop using MPI, since daemon threads may still call the messenger after MPI has ended.
 
-        Returns what must stay alive for as long as MPI runs.
+        Returns the objects that must stay alive for as long as MPI runs.
         """
         with self.lock:
             self._streams.close()

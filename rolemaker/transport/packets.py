@@ -18,8 +18,8 @@ HEAD = struct.Struct("<qqIIIII?")
 NO_PAYLOAD = (0, 0, False)
 
 ONCE = range(1)
-# Polls hold the messenger's lock, without which no peer is answered. If MPI yields in each one,
-# on a busy host, a hundred can take a second.
+# Polling holds the messenger's lock, so no peer is answered meanwhile. On a busy host, where MPI
+# yields the core in each poll, a hundred polls can take a second.
 _LONGEST_POLLING = 1e-3
 ALWAYS_PACKET_TAG = itertools.repeat(PACKET_TAG)
 _HEAD_BYTES, _pack, _unpack = HEAD.size, HEAD.pack, HEAD.unpack_from
@@ -32,7 +32,7 @@ class Outbound:
 
     def __init__(self, wire: Wire, dest: int) -> None:
         self.dest, self.isend = dest, wire.isend
-        self.count = 0  # of messages, control messages apart
+        self.count = 0  # messages sent, not counting control messages
         self.requests: list[Request] = []  # for packets that MPI may not have taken yet
 
 
@@ -48,10 +48,11 @@ class Inbound:
 
     def __init__(self, wire: Wire, source: int, count: int) -> None:
         self.source, self.irecv = source, wire.irecv
-        self.count = count  # of messages, control messages apart
+        self.count = count  # messages received, not counting control messages
         self.buffer = bytearray(wire.packet_bytes)
-        self.is_read = True  # then the next poll posts a receive, while it waits anyway
-        self.latest: Message | None = None  # while it is being delivered
+        self.is_read = True  # the buffer is free; the next poll posts a receive, as it waits anyway
+        # The message being delivered, kept in case of an interrupt.
+        self.latest: Message | None = None
 
     def post_receive(self) -> None:
         receive = map(self.irecv, (self.buffer,), (self.source,), ALWAYS_PACKET_TAG)
@@ -59,7 +60,7 @@ class Inbound:
 
 
 def completes(test: Callable[[], bool], polls: range) -> bool:
-    """Whether ``test`` succeeds within so many polls and ``_LONGEST_POLLING`` seconds."""
+    """Whether ``test`` succeeds within ``polls`` calls and ``_LONGEST_POLLING`` seconds."""
     until = time.monotonic() + _LONGEST_POLLING
     for _ in polls:
         if test():
@@ -72,7 +73,7 @@ def completes(test: Callable[[], bool], polls: range) -> bool:
 def send_packet(
     stream: Outbound, address: Address, header: bytes, eager: bytes, polls: range
 ) -> bool:
-    """Send a message that fits one packet. True if MPI takes it within so many polls."""
+    """Send a message that fits one packet. True if MPI takes it within ``polls``."""
     (group, tag), split, requests = address, len(header), stream.requests
     packet = _pack(group, tag, split + len(eager), split, 0, 0, 0, False) + header + eager
     send = map(stream.isend, (packet,), (stream.dest,), ALWAYS_PACKET_TAG)
@@ -81,7 +82,10 @@ def send_packet(
 
 
 def is_flushed(requests: list[Request], polls: range) -> bool:
-    """After a send: whether it is the only one, and completes. Then it is forgotten."""
+    """Whether the send just started is the only pending one, and completes within ``polls``.
+
+    If so, it is removed from ``requests``.
+    """
     if len(requests) == 1 and completes(requests[0].Test, polls):
         if requests and not requests[-1]:  # unless a signal handler has just sent another
             del requests[:]

@@ -1,6 +1,6 @@
 """Moving large buffers: a message's payload, with its receipt and seal, or a collective's.
 
-The Messenger's lock guards all of this, and its ``progress`` drives it.
+The Messenger's lock guards all state here, and ``Messenger.progress`` drives the transfers.
 """
 
 import itertools
@@ -27,14 +27,14 @@ from rolemaker.transport.wire import Bytes, Request, Wire
 if TYPE_CHECKING:
     from rolemaker.transport.messenger import Messenger
 
-_STILLNESS = 1.0  # a transfer that has not moved for so long waits for its peer: sleep is allowed
+_STILLNESS = 1.0  # after so many seconds without a transfer moving, a wait may sleep
 _DROPPED = b"dropped"  # a receipt's header
 
 
 class Payloads:
     def __init__(self, messenger: "Messenger", wire: Wire) -> None:
         self.outgoing: dict[int, Outgoing] = {}  # by tag, until done
-        self.moving: dict[Transfer, None] = {}  # both ends have started these
+        self.moving: dict[Transfer, None] = {}  # the transfers that both ends have started
         self._messenger, self._lock, self._wire = messenger, messenger.lock, wire
         self._tags = itertools.count()
         self._unsealed: dict[tuple[int, int], Incoming] = {}  # by source and tag
@@ -46,7 +46,7 @@ class Payloads:
     def prepare(
         self, message: Outgoing, is_paced: bool
     ) -> tuple[tuple[int, int, bool], Iterable[Request]]:
-        """What the message's packet says of its payload, and the lazy sends of that."""
+        """The payload's fields for the packet's head, and lazy sends of its pieces."""
         pieces = pieces_of(message.payload)
         if pieces:
             message.tag = message.tag or 1 + next(self._tags) % self._wire.tag_limit
@@ -70,7 +70,10 @@ class Payloads:
         self._messenger.ring(message.dest)
 
     def give_back(self, message: Outgoing) -> None:
-        """End the loan of a borrowed payload. If it is not all sent, a copy follows it."""
+        """Seal a borrowed payload, so that the caller may change its arrays again.
+
+        If the payload is not all sent yet, the seal carries a copy.
+        """
         with self._lock:
             if message.is_started and message.needs_seal:
                 if message.seal is None:
@@ -98,7 +101,10 @@ class Payloads:
             self.drop(seal)
 
     def receive_into(self, message: Message, buffers: Sequence[Bytes]) -> None:
-        """Fill buffers of the sizes that were sent. Wait for ``message.payload`` to be done."""
+        """Start filling buffers of the sizes that were sent.
+
+        The caller must then wait until ``message.payload``, if any, is done.
+        """
         eager, payload = divide(buffers)
         data, at = np.frombuffer(message.eager, np.uint8), 0
         for buffer in eager:
@@ -134,7 +140,7 @@ class Payloads:
     def start_requests(
         self, transfer: Transfer, requests: Iterable[Request], buffers: Sequence[object]
     ) -> None:
-        """Start the lazy ``requests``, unless that has been done, and drive them from now on."""
+        """Start the lazy ``requests``, and drive them from now on. Safe to repeat."""
         with self._lock:
             if transfer.is_started or (self.dead and not self.dead.isdisjoint(transfer.peers)):
                 return
@@ -147,7 +153,7 @@ class Payloads:
                 self._messenger.stay_awake(_STILLNESS)
 
     def advance(self, transfer: Transfer, polls: range | None = None) -> None:
-        """With ``polls``, first give its last request so many."""
+        """Test the transfer's requests. With ``polls``, first poll for its last request."""
         try:
             if transfer in self.moving and (
                 not (polls and transfer.requests) or completes(transfer.requests[-1].Test, polls)
@@ -161,7 +167,7 @@ class Payloads:
                 self._fail(transfer, error)
 
     def _fail(self, transfer: Transfer, error: Exception) -> None:
-        """A request that has failed looks like one that is done, so it is never tested again."""
+        """Abandon a transfer. It is never tested again, since a failed request looks done."""
         self.moving.pop(transfer, None)
         transfer.is_started = True
         self._abandoned.append(transfer)
@@ -202,7 +208,7 @@ class Payloads:
     # Ending
 
     def is_idle(self) -> bool:
-        """Whether every message's payload is through. A collective's may never be."""
+        """Whether all messages' payloads are complete. Collectives' transfers do not count."""
         return not (
             any(outgoing.is_started for outgoing in self.outgoing.values())
             or any(isinstance(transfer, Incoming) for transfer in self.moving)

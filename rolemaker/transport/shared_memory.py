@@ -15,6 +15,8 @@ IS_SUPPORTED = sys.platform == "linux" and bool(compiled.core or platform.machin
 
 
 class Offer(NamedTuple):
+    """Where other processes can open a piece of shared memory."""
+
     path: str
     name: str  # what the path must resolve to: a peer may be in another pid namespace
 
@@ -22,9 +24,11 @@ class Offer(NamedTuple):
 def share(
     size: int, leader: int, is_leader: bool, all_gather: Callable[[Any], Sequence[Any]]
 ) -> mmap.mmap | None:
-    """Map ``size`` zeroed bytes of this host's leader, or give every process None.
+    """Map ``size`` zeroed bytes that this host's leader creates. If any process fails, all get
+    None.
 
-    A collective over the processes of ``all_gather``, where ``leader`` is an index.
+    This is a collective over the processes of ``all_gather``. ``leader`` is an index into its
+    results.
     """
     for create in (_create_anonymous, _create_file):
         with contextlib.ExitStack() as until_mapped:
@@ -61,7 +65,7 @@ def _create_file(name: str, size: int, cleanup: contextlib.ExitStack) -> Offer:
 
 
 def offer_sparse(size: int, until_mapped: contextlib.ExitStack) -> Offer | None:
-    """Memory for any process that will ``accept`` it. A page takes room only once it is used."""
+    """Create memory that other processes can ``accept``. Pages are allocated at first use."""
     with contextlib.suppress(OSError, AttributeError):
         offer = _create_anonymous(_new_name(), mmap.PAGESIZE, until_mapped)
         os.truncate(offer.path, size)

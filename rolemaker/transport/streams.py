@@ -1,7 +1,8 @@
 """One ordered stream of eager messages between each pair of processes.
 
-So once "I have left" is read, so is everything sent before it. The Messenger's lock guards all of
-this. A packet that an interrupt leaves half handled is read again.
+Because of the order, a process that has read a peer's "I have left" has read all its earlier
+messages. The Messenger's lock guards all state here. A packet that an interrupt leaves half handled
+is read again.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from rolemaker.transport.packets import (
 )
 from rolemaker.transport.wire import PACKET_TAG, MemoryNetwork, Request, Wire
 
-_MOST_POSTED = 64  # receives kept posted; past this, one is posted when a probe finds its packet
+_MOST_POSTED = 64  # the most receives kept posted; other peers are found by a probe
 _HEAD, _pack, _unpack = HEAD.size, HEAD.pack, HEAD.unpack_from
 _ONE_READ = 7 << 10  # UCX reads 8 KiB from a socket in one call
 _Stream = TypeVar("_Stream")
@@ -41,7 +42,7 @@ class _ByPeer(dict[int, _Stream]):
 
 
 class Streams:
-    # ``csrc/packets.c`` uses these.
+    # ``csrc/packets.c`` accesses these slots directly.
     __slots__ = ("__dict__", "_most_at_once", "inbound", "outbound")
 
     def __init__(
@@ -52,9 +53,9 @@ class Streams:
         with_bells: Container[int],
         on_fault: Callable[[int | None, Exception], None],
     ) -> None:
-        """``deliver`` must set the message's ``is_delivered``. Until then it is called again.
+        """``deliver`` is called again for a message until it sets ``is_delivered``.
 
-        ``on_fault`` gets an error of MPI, and the peer whose stream it has broken, if any.
+        ``on_fault`` gets the peer whose stream an MPI error has broken, if any, and the error.
         """
         counts: dict[int, int] = {}
         self.outbound = _ByPeer(lambda dest: Outbound(wire, dest))
@@ -69,7 +70,7 @@ class Streams:
         self._fragments: dict[int, dict[int, bytearray]] = {}
 
     def counts(self) -> tuple[dict[int, int], dict[int, int]]:
-        """By peer, how many messages were sent and received, control messages apart."""
+        """How many messages were sent to and received from each peer, not counting control."""
         sent = {peer: stream.count for peer, stream in list(self.outbound.items())}
         received = self._evicted_counts | {peer: each.count for peer, each in self.inbound.items()}
         return _without_zeros(sent), _without_zeros(received)
@@ -77,9 +78,9 @@ class Streams:
     # Sending
 
     def post(self, dest: int, address: Address, header: bytes, eager: bytes, polls: range) -> bool:
-        """Send a message that has no payload. Unless MPI has taken its packets, returns False.
+        """Send a message that has no payload. True if MPI has taken all its packets.
 
-        The caller must then add ``dest`` to the ``backlog``.
+        Otherwise the caller must add ``dest`` to the ``backlog``.
         """
         if len(header) + len(eager) > self._most_at_once:
             return self.send(dest, address, header, eager, NO_PAYLOAD, Transfer(), ())
@@ -111,10 +112,10 @@ class Streams:
     def _leading_fragments(
         self, header: bytes, eager: bytes, dest: int
     ) -> tuple[list[bytes], bytes, bytes]:
-        """The packets before a message's last, and the two parts that are left for that.
+        """All of a message's packets but the last, and the header and eager bytes left over.
 
-        MPI reads a long packet over several calls, and shows nothing until the last. So an empty
-        fragment goes first, which keeps awake a receiver that no bell can wake.
+        MPI reads a long packet over several calls, and reports nothing until the last. So a
+        receiver that no bell can wake first gets an empty fragment, which keeps it awake.
         """
         size, parts = self._capacity, [] if dest in self._with_bells else [memoryview(b"")]
         if len(header) + len(eager) > size:
@@ -147,10 +148,10 @@ class Streams:
         return has_moved
 
     def flush_to(self, dest: int, polls: range) -> bool:
-        """Whether MPI takes every packet for ``dest`` within so many polls."""
+        """Poll until MPI has taken every packet for ``dest``. False if the ``polls`` run out."""
         queue = self.outbound[dest].requests
         inbound = self.inbound[dest]
-        if inbound.is_read:  # the peer may be waiting in the same way, for a receive
+        if inbound.is_read:  # the peer may be flushing too, and waiting for our receive
             self._post_receive(inbound)
 
         def is_out() -> bool:
@@ -160,7 +161,11 @@ class Streams:
         return completes(is_out, polls)
 
     def note_send_fault(self, dest: int, error: Exception) -> None:
-        """MPI may raise from any call that drives it, so a request that is still active is fine."""
+        """Report an error from a send.
+
+        The stream is intact if all its requests are still active, since MPI may raise another
+        request's error from any call.
+        """
         queue = self.outbound[dest].requests
         self._on_fault(None if len(queue) and all(queue) else dest, error)
 
@@ -191,7 +196,7 @@ class Streams:
         return not stream.is_read
 
     def _are_pending(self, requests: list[Request]) -> bool:
-        """Whether no posted receive has ended."""
+        """Whether all the posted receives are still pending."""
         if all(requests):
             try:
                 self._wire.test_some(requests)
@@ -214,7 +219,7 @@ class Streams:
             if stream.is_read:
                 return True
             requests.append(stream.request)
-        # Over TCP each call of MPI is a system call, so ask only if some peer has no stream.
+        # Over TCP each MPI call is a system call, so probe only if some peer has no stream.
         has_strangers = len(inbound) - (wire.rank in inbound) < wire.size - 1
         return not self._are_pending(requests) or (has_strangers and self._probe() is not None)
 
@@ -292,5 +297,5 @@ class Streams:
 
 
 def _without_zeros(counts: dict[int, int]) -> dict[int, int]:
-    """A stream that a control message has opened must not look like progress."""
+    """Leave out the streams that carried only control messages, which are not progress."""
     return {peer: count for peer, count in counts.items() if count}

@@ -15,7 +15,7 @@ PACKET_TAG = 0  # every other tag belongs to one message's payload
 
 
 class Request(Protocol):
-    """As MPI's: it becomes false once a test has found it complete."""
+    """Like MPI's request, it becomes false once a test has found it complete."""
 
     def Test(self) -> bool: ...
     def Cancel(self) -> None: ...
