@@ -11,7 +11,8 @@ from rolemaker.transport.wire import Bytes
 
 Array = np.ndarray[Any, Any]
 
-BFLOAT16_DTYPE = np.dtype([("bfloat16", np.uint16)])  # NumPy has none; this one only marks it
+# NumPy has no bfloat16, so this dtype marks an array of its bits.
+BFLOAT16_DTYPE = np.dtype([("bfloat16", np.uint16)])
 
 
 class Member(NamedTuple):
@@ -19,7 +20,7 @@ class Member(NamedTuple):
 
     context: Context
     group: GroupState
-    work: Callable[[], Work]  # of the call that is under way
+    work: Callable[[], Work]  # returns the Work of the current call
 
 
 class Rule(NamedTuple):
@@ -27,7 +28,7 @@ class Rule(NamedTuple):
 
     op: str
     combine: np.ufunc
-    work: np.dtype
+    work: np.dtype  # in which the arithmetic is done
     result: np.dtype
     text: str
 
@@ -44,11 +45,14 @@ Shares = Sequence[Share] | None  # None: every member keeps all of it
 
 ReduceKernel = Callable[[int, Array, Array, float], bool]
 """Takes the fingerprint, the input, an array for what this member keeps, and a mean's divisor.
-It checks in, and gives False if the fingerprints differ. The arrays may overlap, or be strided."""
+
+The kernel checks in, and returns False if the fingerprints differ. The arrays may overlap, or be
+strided.
+"""
 
 
 class Read(NamedTuple):
-    """Bytes wanted from what ``source`` sends, from ``offset`` in the sequence of its sends."""
+    """Bytes to receive from ``source``. ``offset`` counts through its sends, laid end to end."""
 
     source: int
     offset: int
@@ -58,17 +62,18 @@ class Read(NamedTuple):
 class Move(NamedTuple):
     """Bytes that move unchanged, after the members have checked in."""
 
-    lengths: Sequence[int]  # of all that each member sends
-    longest: int  # of any one send
+    lengths: Sequence[int]  # by member, the total bytes that it sends
+    longest: int  # the bytes of the longest single send
     sends: Sequence[tuple[int, Bytes]]  # with the destination, which an all-gather ignores
     reads: Sequence[Read]
     is_lent: bool = False  # the reads go to the caller's own array
-    whole: Bytes | None = None  # holds all the sends, one after another. On all members or none.
+    # One buffer for all members' sends, in order; given on all members or on none.
+    whole: Bytes | None = None
 
 
 class Backend(Protocol):
     name: str
-    record_bytes: int  # the most that may ride in a check-in
+    record_bytes: int  # the most bytes that a member can send with a check-in
 
     def barrier(self, fingerprint: int, /) -> bool:
         """Wait for every member. True if all show the same fingerprint."""
@@ -80,7 +85,7 @@ class Backend(Protocol):
         """Equal inputs give equal bits, on every member and every time."""
 
     def prepare_scan(self, rule: Rule, shape: tuple[int, ...], is_exclusive: bool) -> ReduceKernel:
-        """If it is exclusive, the caller must fill the first member's result afterwards."""
+        """After an exclusive scan, the caller must fill the first member's result itself."""
 
     def all_gather(self, move: Move) -> None:
         """Each member has at most one send, which all the others read."""
@@ -89,7 +94,7 @@ class Backend(Protocol):
         """Each member has at most one send for each of the others."""
 
     def close(self) -> None:
-        """Waits for nobody."""
+        """Free the backend's resources, without waiting for other members."""
 
 
 def share_bounds(length: int, parts: int, index: int) -> tuple[int, int]:
@@ -105,7 +110,7 @@ def as_bytes(array: Array) -> Bytes:
 
 
 def to_bfloat16_bits(values: Array) -> Array:
-    """Those of the nearest bfloat16, and of the even one in a tie."""
+    """The bits of each value rounded to bfloat16: to the nearest, with ties to even."""
     bits = values.astype(np.float32, copy=False).view(np.uint32)
     rounded = np.where(values != values, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
     return rounded.astype(np.uint16)

@@ -92,10 +92,11 @@ class MpiBackend:
     def _transfer(
         self, move: Move, rooms: Sequence[Bytes], plan: Callable[[Sequence[Bytes]], list[Step]]
     ) -> None:
-        """Run the steps that ``plan`` gives for filling ``rooms``.
+        """Run the steps that ``plan`` gives for filling the receive buffers.
 
         MPI may write to the caller's array only if the transfer will not be given up. So the
-        members first vote. If none has a deadline, a vote promises to finish, even if interrupted.
+        members first vote on whether any has a deadline. If none has, each voter is bound to
+        finish, even if interrupted. Otherwise MPI fills private memory, which is then copied.
         """
         mpi, work, steps = self._mpi, self._member.work(), list[Step]()
         has_deadline = np.array([work.timeout < math.inf], np.uint8)
@@ -128,7 +129,7 @@ class MpiBackend:
             room[:] = data
 
     def _confirm(self) -> None:
-        """A member that gave up may since have changed what it sends. It would not be here."""
+        """Check that no member gave up: it may have changed its array while MPI was sending."""
         self.barrier(0)
 
     # Reducing
@@ -137,7 +138,8 @@ class MpiBackend:
         size, count, index = math.prod(shape), self._mpi.count, self._mpi.index
         if size * rule.work.itemsize <= self.record_bytes:
             return reducing.in_records(self, rule, shape, reducing.own_start(shares, index))
-        # A root with one other member takes all. With more, its link would be the limit.
+        # In a reduce of two members, the root combines everything. With more, its link would be the
+        # bottleneck, so all combine a share.
         root = shares[0].member if shares and len(shares) == 1 and count > 2 else None
         if shares is None or root is not None:
             bounds = [share_bounds(size, count, member) for member in range(count)]
@@ -187,7 +189,10 @@ class MpiBackend:
     def _reduce_scatter(
         self, rule: Rule, x: Array, bounds: Sequence[tuple[int, int]], own: Array, divisor: float
     ) -> None:
-        """Each gets its share of the result. One window travels while the last is combined."""
+        """Combine this member's share into ``own``.
+
+        Each window travels while the one before is combined.
+        """
         mpi = self._mpi
         length = tuning.mpi_reduction_bytes(mpi.count) // rule.work.itemsize
         is_final = rule.op != "mean" and rule.work == rule.result

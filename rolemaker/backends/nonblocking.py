@@ -1,7 +1,7 @@
 """MPI's own non-blocking collectives on a private communicator, a window of bytes at a time.
 
-They cannot be cancelled, so one that is given up goes on using its memory. The messenger keeps
-that alive, and drives them from every wait.
+They cannot be cancelled, so one that is given up goes on using its buffers. The messenger keeps
+those buffers alive, and drives the requests from every wait.
 """
 
 import itertools
@@ -23,7 +23,9 @@ MOST_COUNTED = 2**31 - 1  # bytes that an MPI without large counts can address i
 _NO_BYTES = bytearray(2)
 
 Call = Callable[[], Any]  # starts a request
-make = operator.methodcaller("__call__")  # in C, so that no interrupt comes between; see interrupts
+# Calls its argument from C, so that no interrupt falls between starting a request and storing it.
+# See ``_util/interrupts.py``.
+make = operator.methodcaller("__call__")
 
 
 class Step(Transfer):
@@ -37,7 +39,7 @@ class Step(Transfer):
 
 
 class Incomplete(NamedTuple):
-    """A window of a reduction whose parts are on their way to those that combine them."""
+    """A window of a reduction whose inputs are on their way to the members that combine them."""
 
     step: Step
     own: Array
@@ -45,7 +47,7 @@ class Incomplete(NamedTuple):
 
 
 class Nonblocking:
-    """Among ``ranks``, who make the same calls in the same order."""
+    """Collectives among ``ranks``, which must all make the same calls in the same order."""
 
     def __init__(self, member: Member, ranks: Sequence[int], comm: "Intracomm") -> None:
         from mpi4py import MPI
@@ -80,7 +82,7 @@ class Nonblocking:
         return Step([call], [whole])
 
     def all_to_all(self, sends: Mapping[int, Bytes], rooms: Mapping[int, Bytes]) -> Step:
-        """By member. The buffers may lie anywhere, so none has to be packed first."""
+        """Both mappings are by member. The buffers may lie anywhere, so none is packed first."""
         made: list[Datatype] = []
         arguments = self._describe(sends, 0, made), self._describe(rooms, 1, made)
         return Step([partial(self._comm.Ialltoallw, *arguments)], [sends, rooms], made)
@@ -97,12 +99,12 @@ class Nonblocking:
             size, offset = buffers[member].size, address - base
             if offset <= MOST_COUNTED:
                 counts[member], offsets[member] = size, offset
-            else:  # only here, since MPICH copies twice for a derived datatype
+            else:  # a derived datatype is the last resort, since MPICH then copies twice
                 made.append(mpi.BYTE.Create_hindexed([size], [offset]).Commit())
                 counts[member], datatypes[member] = 1, made[-1]
         return [mpi.buffer.fromaddress(base, 1), counts, offsets, datatypes]
 
-    # Making them
+    # Making the calls
 
     def start(self, step: Step) -> Step:
         """Make the step's MPI calls, unless they have been made."""
@@ -136,7 +138,7 @@ class Nonblocking:
     # so MPI only brings each share's parts to one member, which combines them itself.
 
     def start_reduction(self, rule: Rule, values: Array, cuts: Sequence[slice]) -> Incomplete:
-        """Each member is to combine everyone's ``values`` within its cut."""
+        """Send each member its slice of ``values``, as ``cuts`` gives it, to be combined there."""
         own = values[cuts[self.index]]
         others = [member for member in range(self.count) if member != self.index]
         nbytes = own.size * rule.work.itemsize * len(others)
@@ -149,7 +151,10 @@ class Nonblocking:
         return Incomplete(self.start(step), own, rows.view(rule.work))
 
     def finish_reduction(self, rule: Rule, window: Incomplete, into: Array | None = None) -> Array:
-        """The totals, in ``into`` if given; else they are valid until the next window starts."""
+        """Wait for a window, and combine it.
+
+        Without ``into``, the totals are valid only until the next window starts.
+        """
         self.wait(window.step)
         totals = window.theirs[0] if into is None else into
         rule.combine(window.own, window.theirs[0], out=totals, dtype=rule.work, casting="unsafe")

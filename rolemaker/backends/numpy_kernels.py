@@ -14,7 +14,7 @@ AREA = -1
 
 
 class NumpyCombine:
-    """Takes the fields of a ``Combine``."""
+    """Runs one ``Combine``, whose fields are the constructor's arguments."""
 
     def __init__(
         self,

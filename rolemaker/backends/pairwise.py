@@ -1,8 +1,8 @@
-"""The same steps as ``nonblocking``, from sends and receives, for a job that outlives a process.
+"""The steps of ``nonblocking``, built from sends and receives, for a job that survives a death.
 
 MPI's own collectives need a communicator for each group, and making one hangs for good if a member
-dies meanwhile. Here all groups share one communicator. Each member receives under tags of its own
-choice, which no other group has, so a message from a broken call never matches a later one.
+dies meanwhile. Here all groups share one communicator. Each member receives under tags that it uses
+for no other group, so a message from a broken call never matches a later one.
 """
 
 import itertools
@@ -17,26 +17,26 @@ from rolemaker.backends.mpi import MpiBackend
 from rolemaker.backends.nonblocking import Call, Nonblocking, Step, make
 from rolemaker.transport.wire import Bytes
 
-_TAGS = 16  # for each group. Its steps take them in turn, and two are in flight at a time.
-_MOST_SENT_WHOLE = 1 << 20  # bytes that a broadcast's root sends in all; past that, it scatters
+_TAGS = 16  # tags for each group; its steps use them in turn, with two steps in flight
+_MOST_SENT_WHOLE = 1 << 20  # a broadcast scatters if its root would send more bytes than this
 
 _Buffers = Mapping[int, Bytes]  # by member
 
 
 class Pairwise(Nonblocking):
     def __init__(self, member: Member, ranks: Sequence[int], serials: Mapping[int, int]) -> None:
-        """``serials`` has, by rank, a number that the process has given no other ``Pairwise``."""
+        """``serials`` maps each rank to a number that it has given to no other ``Pairwise``."""
         connection = member.context.connection
         comm, comm_ranks = connection.bulk_comm()
         super().__init__(member, ranks, comm)
         blocks = connection.wire.tag_limit // _TAGS
         self._places = [(comm_ranks[rank], serials[rank] % blocks * _TAGS) for rank in ranks]
-        # Each begins with its neighbour, or all would send to the first member at once.
+        # Each member starts at its neighbour, or all would send to the first member at once.
         self._others = [(self.index + far) % self.count for far in range(1, self.count)]
         self._turns = itertools.cycle(range(_TAGS))
 
     def free(self) -> None:
-        """The communicator is the context's."""
+        """Nothing to free: the communicator belongs to the context."""
 
     def all_to_all(self, sends: Mapping[int, Bytes], rooms: Mapping[int, Bytes]) -> Step:
         return Step(self._calls(sends, rooms, next(self._turns)), [sends, rooms])
@@ -47,7 +47,7 @@ class Pairwise(Nonblocking):
         return self.all_to_all(dict.fromkeys(self._others, parts[self.index]), parts)
 
     def broadcast(self, data: Bytes, root: int) -> Step:
-        """A large one goes out in shares, and each receiver passes its share to the rest."""
+        """A large buffer is scattered, and each receiver passes its share on to the others."""
         is_root, receivers = root == self.index, [at for at in range(self.count) if at != root]
         if len(receivers) < 3 or data.size * len(receivers) <= _MOST_SENT_WHOLE:
             if is_root:
@@ -78,8 +78,11 @@ class Pairwise(Nonblocking):
 
 
 class PairwiseBackend(MpiBackend):
-    """Data from a lost process can come long after its call has raised, so MPI never writes to the
-    caller's array. It fills windows, and one is copied out while the next travels."""
+    """Never lets MPI write to the caller's array, since data from a lost process can arrive long
+    after the call has raised.
+
+    MPI fills private windows instead, and each is copied out while the next travels.
+    """
 
     def __init__(self, member: Member, bulk: Nonblocking) -> None:
         super().__init__(member, bulk)

@@ -11,7 +11,10 @@ def own_start(shares: Shares, member: int) -> int:
 
 
 def deliver(rule: Rule, totals: Array, room: Array, divisor: float, start: int = 0) -> None:
-    """Finish the totals into ``room``; if that is smaller, those from flat index ``start`` on."""
+    """Store the totals in ``room``, dividing them for a mean.
+
+    If ``room`` is smaller, it gets those from flat index ``start`` on.
+    """
     if totals.shape != room.shape:
         totals = totals.reshape(-1)[start : start + room.size].reshape(room.shape)
     if rule.op == "mean":
@@ -23,7 +26,10 @@ def deliver(rule: Rule, totals: Array, room: Array, divisor: float, start: int =
 def deliver_overlap(
     rule: Rule, totals: Array, offset: int, result: Array, start: int, divisor: float
 ) -> None:
-    """Finish those totals, which begin at flat index ``offset``, that ``result`` has room for."""
+    """``deliver`` the totals that fall within ``result``.
+
+    In the whole flat result, ``totals`` begins at ``offset`` and ``result`` at ``start``.
+    """
     low, high = max(offset, start), min(offset + totals.size, start + result.size)
     if low < high:
         part = totals[low - offset : high - offset]
@@ -50,7 +56,7 @@ def can_fill_piecewise(x: Array, room: Array) -> bool:
 
 
 def piecewise_target(x: Array, room: Array) -> Array:
-    """``room`` if that can be done, or else an array to fill in its place."""
+    """``room`` if it can be filled piece by piece, or else a temporary array like it."""
     if can_fill_piecewise(x, room):
         return room
     return np.empty(room.shape, room.dtype.newbyteorder("="))
@@ -59,8 +65,10 @@ def piecewise_target(x: Array, room: Array) -> Array:
 def in_records(
     backend: Backend, rule: Rule, shape: tuple[int, ...], start: int, terms: int | None = None
 ) -> ReduceKernel:
-    """For small arrays: each rides in the check-in, and whoever keeps a result combines them.
-    A scan combines only the first ``terms``."""
+    """A kernel for small arrays, which travel in the check-in's records.
+
+    Each member that keeps a result combines them all, or for a scan the first ``terms``.
+    """
     dtype, combine = rule.work, rule.combine
     is_final = rule.op != "mean" and dtype == rule.result
 

@@ -26,7 +26,7 @@ def prepare(
     lane = -(-length // count)
 
     def exchange(sends: Mapping[int, Array], rooms: Mapping[int, Array]) -> None:
-        """MPI needs no offsets, and of the lengths only a bound."""
+        """The MPI backends need no offsets, and only an upper bound for the lengths."""
         sent = [(dest, as_bytes(part)) for dest, part in sends.items() if dest != rank]
         reads = [Read(at, 0, as_bytes(room)) for at, room in rooms.items() if at != rank]
         backend.all_to_all(
@@ -36,7 +36,10 @@ def prepare(
             rooms[rank][...] = sends[rank]
 
     def total_before(part: Array, rows: Array, before: Array) -> None:
-        """The last member's input is in nobody's total, and the first member has none."""
+        """Fill ``before`` with the total of the earlier members' ``part``.
+
+        The first member gets no such total, and the last member's input is in nobody's.
+        """
         cuts = [slice(at * lane, (at + 1) * lane) for at in range(count)]
         rows = rows[:, : part[cuts[rank]].size]
         sends = {at: part[cut] for at, cut in enumerate(cuts) if rank < count - 1}

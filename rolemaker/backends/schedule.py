@@ -26,10 +26,10 @@ _ABSOLUTE = -2
 class Code(enum.IntEnum):
     END = 0  # of a Repeat, or of the schedule
     REPEAT = 1
-    ROUND = 2  # change to the other area. Only after waiting for all, who have then left that one.
-    SIGNAL = 3  # raise the own counter
+    ROUND = 2  # change to the other area; only after a wait for all, so nobody still reads it
+    SIGNAL = 3  # raise this member's counter
     WAIT = 4
-    WAIT_ALL = 5  # until every counter has reached the own one
+    WAIT_ALL = 5  # until every counter has reached this member's
     COMBINE = 6
     NUMPY = 7  # a Combine that has no compiled kernel
     PULL = 8
@@ -43,9 +43,9 @@ SYNCHRONIZE = (Code.SIGNAL, Code.WAIT_ALL)
 
 
 class Span(NamedTuple):
-    """Where a run of elements starts. Outside the area, it moves on with each window."""
+    """Where a run of elements starts. Unless it is in the area, it advances with each window."""
 
-    array: int | Array  # as above, or the memory of an array of ``Group.empty``
+    array: int | Array  # AREA, X, OUT or RESULTS + n; or the memory itself
     offset: int  # in bytes
     dtype: np.dtype = BYTE
     item: int = 0  # which one, if that argument is a list of arrays
@@ -70,12 +70,12 @@ class Combine(NamedTuple):
 
 
 def copy(source: Span, target: Span, count: int, chunk: int = 0) -> Combine:
-    """Of ``count`` bytes."""
+    """A step that copies ``count`` bytes."""
     return Combine([source], [target], count, chunk or count)
 
 
 class Pull(NamedTuple):
-    """Have the kernel copy bytes of another member's x. Only the compiled executor does this."""
+    """Copy bytes of another member's x by ``process_vm_readv``. Needs the compiled executor."""
 
     member: int
     pid: int
@@ -86,7 +86,7 @@ class Pull(NamedTuple):
 
 
 class Wait(NamedTuple):
-    """Until one member's counter is so far ahead of the own one."""
+    """Wait until ``member``'s counter is at least ``ahead`` past this member's."""
 
     member: int
     ahead: int
@@ -102,7 +102,7 @@ Step = Code | Combine | Pull | Wait | Repeat
 
 class Schedule(NamedTuple):
     code: Array | None  # the steps, for the compiled executor
-    numpy_steps: tuple[NumpyCombine, ...]  # those that its code hands back
+    numpy_steps: tuple[NumpyCombine, ...]  # the steps that ``code`` hands back to NumPy
     is_long: bool  # worth releasing the GIL for
     steps: Sequence[Step | NumpyCombine]  # they also keep alive what ``code`` points to
 
@@ -170,7 +170,7 @@ def _encode(steps: Sequence[Step], numpy_steps: list[NumpyCombine], out_bytes: i
 
 
 def _encode_combine(step: Combine, out_bytes: int) -> list[int]:
-    """As ``Combine`` in core.h. KeyError if a kernel is lacking."""
+    """Encode a step as the ``Combine`` of core.h. Raises KeyError if it has no compiled kernel."""
     kernels, work = compiled.core.KERNELS, step.work
     code = [Code.COMBINE, step.size, step.chunk, work.itemsize]
     code += len(step.sources), len(step.targets)
@@ -193,7 +193,7 @@ def _encode_combine(step: Combine, out_bytes: int) -> list[int]:
 
 
 def short_name(dtype: np.dtype) -> str:
-    """As the kernels have it. The dtype is in the machine's byte order."""
+    """The name of a dtype in ``core.KERNELS``. The dtype must be in the machine's byte order."""
     return "h2" if dtype is BFLOAT16_DTYPE else dtype.str[1:]
 
 

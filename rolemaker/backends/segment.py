@@ -1,8 +1,8 @@
 """The memory that a group's members on one host share, and waiting for a member in it.
 
-Every member takes the same steps in the same order, and publishes how many it has taken. Only it
-writes to its lines. The two areas are used in turn, and each use ends with a wait for everyone, so
-nobody overwrites what another may still read. docs/architecture.md has the layout.
+Every member takes the same steps in the same order, and publishes how many it has taken in cache
+lines that it alone writes. The two areas are used in turn, and each use ends with a wait for
+everyone, so nobody overwrites what another may still read. docs/architecture.md has the layout.
 """
 
 import mmap
@@ -30,7 +30,7 @@ IS_WRITING = 2 * _WORDS  # the third line is for what seldom changes
 
 
 def counter_for(step: int) -> int:
-    """Which of a member's words reaches ``step``."""
+    """The index, among a member's words, of the counter that will show ``step``."""
     return (step & 1) * _WORDS
 
 
@@ -47,12 +47,12 @@ def _areas_start(count: int) -> int:
 
 
 def _slot_stride(slot_bytes: int) -> int:
-    """Not a power of two, or all slots would compete for the same sets of a cache."""
+    """The distance between slots: not a power of two, or all would share the same cache sets."""
     return whole_lines(slot_bytes) + LINE
 
 
 class Segment:
-    """One member's view. ``ranks`` are the world ranks of those that share it."""
+    """One member's view of the segment. ``ranks`` are the world ranks of all who share it."""
 
     def __init__(
         self,
@@ -70,22 +70,25 @@ class Segment:
         self.bell = Doorbell(memory, 0)
         self.words = memoryview(memory).cast("q")
         start = _areas_start(count)
-        self.lines = range(_WORDS, start // 8, _MEMBER_LINES * _WORDS)  # each one's first word
+        self.lines = range(_WORDS, start // 8, _MEMBER_LINES * _WORDS)  # each member's first word
         self.slot_bytes, self.slot_stride = slot_bytes, _slot_stride(slot_bytes)
-        self.block = count * self.slot_stride  # where it starts in an area, after the slots
+        self.block = count * self.slot_stride  # the block's offset in an area, after the slots
         everything = np.frombuffer(memory, np.uint8)
         end = segment_bytes(count, slot_bytes, block_bytes)
         self.areas: tuple[Bytes, ...] = tuple(everything[start:end].reshape(2, -1))
-        self.spare: Bytes = everything[end:]  # whatever else was asked for
+        self.spare: Bytes = everything[end:]  # any memory mapped beyond the areas
         self._member, self._ranks = member, ranks
 
     def wait(self, member: int, step: int) -> None:
-        """Spin and yield first: most waits end sooner than the waiting loop could be entered."""
+        """Wait until ``member`` has reached ``step``.
+
+        This spins and yields first, since most waits take less time than entering the waiting loop.
+        """
         words, counter, began = self.words, self.lines[member] + counter_for(step), time.monotonic()
         spin, patience = self.patience
         while words[counter] < step:
             waited = time.monotonic() - began
-            if waited > patience or self.messenger.awake_until:  # only that loop drives MPI
+            if waited > patience or self.messenger.awake_until:  # only the waiting loop drives MPI
                 self.wait_at_length(member, step)
             elif waited >= spin:
                 os.sched_yield()
@@ -101,10 +104,11 @@ class Segment:
         self._member.context.wait(work, lambda: has_reached(member), peers, bell=self.bell)
 
     def give_up(self) -> None:
-        """This member's call has failed, and its caller may now change its arrays.
+        """Mark this member's call as failed, so that its caller may change its arrays again.
 
-        Those who have read them must not finish, and any who is writing to them must stop first.
-        A writer sets its mark and then confirms, so at least one of the two sees the other.
+        Members that have read the arrays must not finish the call, and any that is writing to them
+        must stop first. A writer sets ``IS_WRITING`` and then calls ``confirm``, while this method
+        sets its mark and then reads ``IS_WRITING``. So at least one of the two sees the other.
         """
         words, work, dead = self.words, self._member.work(), self.messenger.dead
         words[_GIVEN_UP], words[self.lines[self.index] + IS_WRITING] = work.number, 0

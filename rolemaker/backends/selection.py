@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def expected_name(context: Context, members: Sequence[int]) -> str:
-    """Of the backend that the group gets, unless shared memory is then refused."""
+    """The name of the backend that the group gets, unless shared memory is then refused."""
     hosts = len(_by_host(context, members))
     if hosts == 1:
         return "shm" if len(members) > 1 else "local"
@@ -36,14 +36,20 @@ def object_gatherer(member: Member) -> Callable[[Any], list[Any]]:
 
 
 def new_comm(member: Member, ranks: Sequence[int], purpose: str) -> "Intracomm | None":
-    """MPI spins here with no deadline, so the members must just have passed a round."""
+    """Make a communicator.
+
+    MPI spins here with no deadline, so call this only straight after a check-in.
+    """
     return member.context.new_comm(
         ranks, zlib.crc32(f"{member.group.key}{purpose}".encode()) % 2**15
     )
 
 
 def open_backend(member: Member) -> Backend:
-    """A collective. It happens at a group's first call, so idle groups cost nothing."""
+    """Choose and set up the backend.
+
+    This is a collective, made at a group's first call so that idle groups cost nothing.
+    """
     context, members = member.context, member.group.members
     all_gather, hosts = object_gatherer(member), _by_host(context, members)
     local = next(
@@ -83,7 +89,7 @@ def open_backend(member: Member) -> Backend:
 def _open_bulk(
     member: Member, ranks: Sequence[int], purpose: str, all_gather: Callable[[Any], list[Any]]
 ) -> Nonblocking | None:
-    """What moves large payloads among ``ranks``. The group's other members get None."""
+    """Set up the transfer of large payloads among ``ranks``. Other members get None."""
     context = member.context
     if context.continues:
         serials = dict(zip(member.group.members, all_gather(next(context.bulk_tags)), strict=True))
@@ -98,7 +104,7 @@ def as_shm(backend: Backend) -> shm.ShmBackend | None:
 
 
 def _by_host(context: Context, members: Sequence[int]) -> list[list[int]]:
-    """Ranks in the group, by the memory they can share. With none, each is a host of its own."""
+    """The group's ranks, by host. Without shared memory, each rank counts as its own host."""
     hosts: dict[object, list[int]] = {}
     for index, rank in enumerate(members):
         host = context.places[rank].host if context.has_shared_memory else rank

@@ -27,7 +27,7 @@ _watched: dict[int, weakref.ref[Array]] = {}  # an array may outlive its group
 
 
 class Shortage(Exception):
-    """Raised on every member."""
+    """The shared memory cannot be had. Raised on every member."""
 
 
 class _Allocation(NamedTuple):
@@ -37,22 +37,27 @@ class _Allocation(NamedTuple):
 
 
 class SharedArrays:
-    """A *place* is an address that means the same to every member. None is used twice, or is 0."""
+    """A group's shared allocations.
+
+    A *place* is an address in them that means the same on every member. Places are never reused,
+    and never 0.
+    """
 
     def __init__(self, count: int, index: int) -> None:
-        self.allocations: list[_Allocation] = []  # the warm path holds this very list
+        # The warm path holds this list, so change it only in place.
+        self.allocations: list[_Allocation] = []
         self._count, self._index = count, index
         self._next_place = mmap.PAGESIZE
 
     def empty(
         self, shape: tuple[int, ...], dtype: np.dtype, all_gather: Callable[[Any], Sequence[Any]]
     ) -> Array:
-        """A collective. Ops that were prepared for earlier arrays must not be used after it."""
+        """Allocate an array, collectively. Ops prepared before this call must not be used again."""
         self.allocations[:] = (a for a in self.allocations if not a.memory[: self._count].all())
         flags = _whole_pages(self._count)
         part = _whole_pages(math.prod(shape) * dtype.itemsize + mmap.PAGESIZE)
         size = flags + self._count * part
-        # Past this the kernel would not refuse, but kill a process.
+        # Past the available memory, the kernel would kill a process rather than refuse.
         if size > (available := min(all_gather(memory.available()))):
             raise Shortage(f"only {available:,} are free")
         mapping = shared_memory.share(size, 0, self._index == 0, all_gather)
@@ -70,7 +75,7 @@ class SharedArrays:
         return array
 
     def place_of(self, array: Array | None) -> int:
-        """0 for an ordinary array, and for one so small that copying it is faster."""
+        """The array's place; 0 if it is not shared, or is so small that copying it is faster."""
         if self.allocations and array is not None and array.nbytes >= tuning.SHARED_FROM_BYTES:
             own = array.ctypes.data
             for whole, address, place in self.allocations:
@@ -88,10 +93,10 @@ def _whole_pages(nbytes: int) -> int:
 
 
 def _free_with(array: Array, mapping: mmap.mmap, start: int, length: int, member: int) -> None:
-    """Once ``array`` is gone, give its pages back and set its flag; but not in a forked child.
+    """Once ``array`` is gone, free its pages and set its flag, except in a forked child.
 
-    The callback is a lazy chain of C calls, since Python drops a Ctrl-C that lands in a finalizer
-    of Python code, and freeing takes milliseconds.
+    The callback is a lazy chain of C calls. Freeing takes milliseconds, and Python would drop a
+    Ctrl-C that landed in a finalizer written in Python.
     """
     pid_at_that_time = itertools.islice(iter(os.getpid, None), 1)
     steps = zip(

@@ -31,11 +31,11 @@ from rolemaker.backends.shared_arrays import SharedArrays
 from rolemaker.backends.shm_moves import Part, Traffic
 from rolemaker.backends.shm_reductions import Reducer
 
-_PLACES = struct.Struct("<qq4p")  # of a reduction's x and out, and the dtype of that
+_PLACES = struct.Struct("<qq4p")  # the places of a reduction's x and out, and out's dtype
 
 
 class ShmBackend:
-    """Besides a backend's calls, it makes ``Op``s, which run from start to end in an executor."""
+    """A backend that also makes ``Op``s: whole calls, which an executor runs from start to end."""
 
     def __init__(self, segment: Segment) -> None:
         self.name = "shm" if segment.count > 1 else "local"
@@ -49,13 +49,13 @@ class ShmBackend:
         self._move_schedule = functools.lru_cache(64)(functools.partial(_move_schedule, segment))
 
     def close(self) -> None:
-        """The memory goes with the last reference to it."""
+        """Nothing to do: the memory is freed with the last reference to it."""
 
     def barrier(self, fingerprint: int) -> bool:
         return self.check_in(fingerprint, b"") is not None
 
     def record_op(self, announcement: bytes, nbytes: int, plan: Planner) -> Op:
-        """One whose record is the announcement, and then so many bytes of x."""
+        """An op whose record is ``announcement``, followed by ``nbytes`` of x."""
         slot, fixed = self.record_of(self._segment.index), np.frombuffer(announcement, np.uint8)
         head = [
             copy(Span(fixed, 0), slot, fixed.size),
@@ -65,7 +65,7 @@ class ShmBackend:
         return make_op(steps, announcement, fixed.size + nbytes, plan)
 
     def record_of(self, member: int) -> Span:
-        """Only a tail's first steps may read it."""
+        """Where ``member``'s record lies. Only a tail's first steps may read it."""
         return Span(AREA, member * self._segment.slot_stride)
 
     # Reducing
@@ -88,7 +88,7 @@ class ShmBackend:
             records = self.executor.records()
             if all(records):
                 return reducer.direct(*self._shared_spans(records, dtypes[0])), ending
-            if any(records):  # those members have not staged their input yet
+            if any(records):  # members with shared arrays have not staged their input yet
                 return [*(staging if places[0] else ()), *SYNCHRONIZE, *tail], ending
             return tail, ending
 
@@ -139,7 +139,7 @@ class ShmBackend:
         )
 
     def _kernel(self, make: Callable[[Any, Any], Op]) -> ReduceKernel:
-        """``make`` takes the dtypes and the places of x and of the result."""
+        """A kernel that runs ``make(dtypes, places)``; both pairs are for x and the result."""
         place_of, ops = self.arrays.place_of, dict[object, Op]()  # only the latest is kept
 
         def kernel(fingerprint: int, x: Array, room: Array, divisor: float) -> bool:
@@ -182,7 +182,7 @@ def _move_schedule(
     reads: Sequence[tuple[int, int, int]],
     is_for_all: bool,
 ) -> Schedule:
-    """Over no x and no out, but one array for each send, and then one for each read."""
+    """A schedule with no x or out. Its arrays are one for each send, then one for each read."""
     spans = (Span(at, 0) for at in itertools.count(RESULTS))
     offsets = itertools.accumulate((nbytes for _, nbytes in sends), initial=0)
     sent = [Part(dest, next(offsets), nbytes, next(spans)) for dest, nbytes in sends]

@@ -30,17 +30,17 @@ class Part(NamedTuple):
     """Bytes that this member sends or reads."""
 
     peer: int  # the destination, or the source
-    offset: int  # in the sequence of the sender's sends
+    offset: int  # within the sender's sends, laid end to end
     nbytes: int
-    span: Span  # where they are, or go
+    span: Span  # where the bytes are read from, or written to
 
 
 class Traffic(NamedTuple):
-    lengths: Sequence[int]  # of all that each member sends
+    lengths: Sequence[int]  # by member, the total bytes that it sends
     sends: Sequence[Part]  # in the order of their destinations
     reads: Sequence[Part]
     is_for_all: bool  # each member has at most one send, which all the others read
-    own: Sequence[tuple[Span, Span, int]] = ()  # what it copies from itself, whereto, how much
+    own: Sequence[tuple[Span, Span, int]] = ()  # local copies: source, target and bytes
 
 
 def through_blocks(segment: Segment, traffic: Traffic) -> list[Step]:
@@ -84,16 +84,17 @@ def through_blocks(segment: Segment, traffic: Traffic) -> list[Step]:
 
 
 def direct(steps: Sequence[Combine | Pull]) -> list[Step]:
-    """One copy, straight from the senders' arrays, which must then wait until all are done."""
+    """One copy, straight from the senders' arrays, so the senders wait until all have read."""
     windows = max([1, *(-(-step.size // tuning.BLOCK_BYTES) for step in steps)])
     chunked = [step._replace(chunk=tuning.BLOCK_BYTES) for step in steps]
     return [Repeat(windows, chunked), *SYNCHRONIZE, Code.CONFIRM]
 
 
 def readable_pids(executor: Executor) -> list[int] | None:
-    """The members' process ids, if all can ``Pull`` from all. A collective.
+    """The members' process ids, or None unless all can ``Pull`` from all. A collective.
 
-    The system may forbid it, and an id from another pid namespace means some other process.
+    Each member tries a read, since the system may forbid it, and an id from another pid namespace
+    names some other process.
     """
     token = np.frombuffer(os.urandom(8), np.int64)
     own = _PROBE.pack(os.getpid(), token.ctypes.data, token[0])

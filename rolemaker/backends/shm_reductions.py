@@ -9,7 +9,8 @@ For n members with S bytes each:
 | ring | 1 for each window | 3 S, in an nth of the cache | from a member that the lane fixes |
 | direct | 2 | S, from arrays of ``Group.empty`` | by rank |
 
-A scan is a one-shot or a two-shot.
+A *lane* is a run of elements that one member owns and finishes. A *cell* is the space in the block
+for one window of a lane. A scan is a one-shot or a two-shot.
 """
 
 import itertools
@@ -41,10 +42,11 @@ class Reducer:
         self.kept = {share.member: share for share in self.shares or everything}
 
     def through_blocks(self) -> HeadAndTail:
-        """The choice depends only on what all members agree on."""
+        """Choose the algorithm, from facts that are the same on every member."""
         if tuning.is_one_shot(self.nbytes, self.count, is_kept_by_all=self.shares is None):
             return self._one_shot()
-        # Of two members, the root of a reduce does best to combine all, as the other stages it.
+        # In a reduce of two members, it is fastest for the root to combine everything while the
+        # other member stages it.
         lanes = self._lanes(min(self.count, tuning.TWO_SHOT_LANES))
         lanes = self.shares if self.shares and self.count == 2 else lanes
         is_large = self.shares is None and tuning.is_ring(self.nbytes, self.segment.has_cores)
@@ -136,7 +138,10 @@ class Reducer:
     def _combine_and_gather(
         self, lanes: Sequence[Share], sources: Sequence[Span], totals: Sequence[Span], chunk: int
     ) -> list[Step]:
-        """The own lane from ``sources``, and then the others from their ``totals``, if kept."""
+        """Combine this member's lane from ``sources``.
+
+        Then copy the other lanes that it keeps from ``totals``.
+        """
         is_gathered, steps = lanes is not self.shares, list[Step]()
         for lane, total in zip(lanes, totals, strict=True):
             if lane.member == self.rank:

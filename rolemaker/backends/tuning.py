@@ -4,9 +4,9 @@ import enum
 
 from rolemaker._util import compiled
 
-# A payload that fits its member's slot rides in the arrival round, which saves all further waits.
-# The slots' total is capped too. Between hosts all those bytes cross the network, and the total is
-# lower. The odd kilobytes leave room for a description.
+# A payload that fits its member's slot travels with the check-in, which saves all further waits.
+# The slots' total is capped too, and lower between hosts, where all those bytes cross the network.
+# The odd kilobytes leave room for a description.
 SLOT_BYTES, SLOTS_TOTAL = 65 << 10, 520 << 10
 SLOT_BYTES_ACROSS_HOSTS, SLOTS_TOTAL_ACROSS_HOSTS = 65 << 10, 132 << 10
 
@@ -14,12 +14,12 @@ SLOT_BYTES_ACROSS_HOSTS, SLOTS_TOTAL_ACROSS_HOSTS = 65 << 10, 132 << 10
 # and waits are rare (a reduce in 512 KiB was a quarter slower at 8 ranks on 2 cores).
 BLOCK_BYTES = 2 << 20
 
-# Where members have a core each, waits are cheap, so a call uses only this much of a block for
-# each. That stays in the cores' own caches.
+# Where members have a core each, waits are cheap. So a call uses only this much of a block for each
+# member, which stays in the cores' own caches.
 WINDOW_BYTES_EACH = 256 << 10
 
-# There a lone sender also cuts its bytes in eight windows, of at least this size, so that it fills
-# one while the others empty the last.
+# With a core for each member, a lone sender also cuts its bytes into eight windows of at least this
+# size, so that it fills one while the others empty the one before.
 PIPELINE_BYTES = 32 << 10
 
 # In a one-shot all-reduce each member reads every input. Past this total a second wait is cheaper.
@@ -32,8 +32,8 @@ RING_BYTES, RING_BYTES_WITHOUT_CORE = 64 << 10, 512 << 10
 # A two-shot has a cell for each lane and member. More lanes would make the cells too small.
 TWO_SHOT_LANES, TWO_SHOT_CELLS = 16, 4096
 
-# A block is cut into lanes that members add to at the same time. Each lane costs a wait, which
-# is repaid by this many bytes of work if it has a core, and by the second figure if it has none.
+# A ring's block is cut into lanes that members add to at the same time. Each lane costs a wait, and
+# so must hold this many bytes to pay off: with a core for the lane, and without.
 LANE_BYTES, LANE_BYTES_WITHOUT_CORE = 32 << 10, 256 << 10
 
 # From this size, a piece that only one member reads is copied by the kernel, once instead of twice.
@@ -47,11 +47,11 @@ CLAIMED_BYTES, STREAMED_BYTES = 512, 8 << 20
 # A smaller array of Group.empty is copied like any other, since that saves a wait.
 SHARED_FROM_BYTES = 16 << 10
 
-# A schedule that reads this much releases the GIL, which then takes under a hundredth of its time.
+# A schedule that reads this much releases the GIL, at a cost of under 1% of its time.
 LONG_KERNEL_BYTES = 128 << 10
 
-# Before the waiting loop is entered: the seconds for which a member spins, and until which it then
-# yields. A count of yields would last far longer beside a rank that computes.
+# Before it enters the waiting loop, a member spins until the first time, in seconds, and yields
+# until the second. A count of yields would last far longer beside a rank that computes.
 PATIENCE, PATIENCE_WITHOUT_CORE = (30e-6, 300e-6), (0.0, 2e-3)
 
 # An op keeps this many tails. Only members whose shapes keep changing need more than one.
@@ -80,19 +80,23 @@ class Caching(enum.IntEnum):
     """How a compiled kernel treats the caches for one array. The values never depend on it."""
 
     PLAIN = 0
-    # Asking for memory ahead moves a quarter more on a Xeon. On an EPYC it does so only for arrays
-    # of Group.empty, and moves a sixth less through the blocks.
+    # Prefetching adds a quarter to a Xeon's throughput. On an EPYC it helps only for arrays of
+    # Group.empty, and costs a sixth through the blocks.
     PREFETCHED = 1
-    # The reader takes the lines from their writer's cache. An EPYC overwrites lines that another
-    # core has only read at 1.5 GB/s between chiplets, and lines that were taken at 14.
+    # The reader takes the lines out of their writer's cache. Between chiplets, an EPYC overwrites
+    # lines at 1.5 GB/s if another core has only read them, and at 14 GB/s if it has taken them.
     CLAIMED = 2
     # Stored past the caches, which saves reading what is about to be overwritten.
     STREAMED = 3
 
 
 def caching(staged_input: int, out: int, is_shared: bool) -> Caching:
-    """For a span that is a step's staged input of so many bytes, or part of such an ``out``, or in
-    an array of ``Group.empty``. Claiming and streaming have been measured on AMD only."""
+    """Choose the caching for one span. Claiming and streaming were measured on AMD only.
+
+    ``staged_input`` is the span's bytes if it is a step's staged input. ``out`` is the bytes of the
+    call's whole ``out`` if the span lies there. Each is otherwise 0. ``is_shared`` says that the
+    span is in an array of ``Group.empty``.
+    """
     if is_shared or not IS_AMD:
         return Caching.PREFETCHED
     if staged_input >= CLAIMED_BYTES:
@@ -101,13 +105,16 @@ def caching(staged_input: int, out: int, is_shared: bool) -> Caching:
 
 
 def prepared_ops(members: int) -> int:
-    """How many a group keeps, since preparing costs more than a small call. A call makes up to four
-    entries (its op, schedule, plan and warm key), and some take a kilobyte for each member."""
+    """How many entries a group's cache of prepared ops holds.
+
+    Preparing costs more than a small call. A call makes up to four entries (its op, schedule, plan
+    and warm key), and some take a kilobyte for each member.
+    """
     return 4 * max(64, min(512, (16 << 10) // members))
 
 
 def slot_bytes(members: int, is_on_one_host: bool) -> int:
-    """A whole number of cache lines."""
+    """The size of each member's slot, in whole cache lines."""
     if is_on_one_host:
         size = min(SLOT_BYTES, SLOTS_TOTAL // members)
     else:
@@ -116,7 +123,11 @@ def slot_bytes(members: int, is_on_one_host: bool) -> int:
 
 
 def is_one_shot(nbytes: int, members: int, is_kept_by_all: bool) -> bool:
-    """Where each part of the result has one keeper, every byte is read once, as from a slot."""
+    """Whether to reduce in one shot.
+
+    If each part of the result goes to only one member, every byte is read once, so the limit is a
+    whole slot.
+    """
     if is_kept_by_all:
         return nbytes * members <= ONE_SHOT_TOTAL
     return nbytes <= slot_bytes(members, is_on_one_host=True)
@@ -127,7 +138,7 @@ def is_ring(nbytes: int, has_cores: bool) -> bool:
 
 
 def lanes(nbytes: int, members: int, cores: int) -> int:
-    """Of a ring."""
+    """How many lanes a ring has."""
     nbytes = min(nbytes, BLOCK_BYTES)
     with_cores = min(cores, nbytes // LANE_BYTES)
     return max(1, min(members, max(with_cores, nbytes // LANE_BYTES_WITHOUT_CORE)))
@@ -144,7 +155,10 @@ def move_window_bytes(total: int, senders: int, has_cores: bool) -> int:
 
 
 def is_pulled(call: str, longest: int, members: int) -> bool:
-    """A gather is not: its root would do all the copying."""
+    """Whether readers use the kernel's single copy.
+
+    A gather does not, since its root would do all the copying.
+    """
     if call == "all_gather":
         return members == 2 and longest >= PULL_BYTES
     return call in ("scatter", "all_to_all") and longest >= PULL_BYTES
