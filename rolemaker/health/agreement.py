@@ -1,11 +1,11 @@
-"""Agreeing on who is left of a group, even if more are lost meanwhile.
+"""Agreeing on which members of a group survive, even if more are lost meanwhile.
 
 The leader is the first member that has not gone. Each member joins its leader, which decides once
 all that remain have joined. A member takes a decision only from the leader that it joined last.
 
-A leader may die having told only some. So each leader asks everyone, those that have decided answer
-with their decision, and it adopts that one. This needs no majority, since a process that is
-reported lost is never listened to again.
+A leader may die after telling only some members. So each new leader asks everyone, and adopts any
+decision that comes back. This needs no majority, since a process that is reported lost is never
+listened to again.
 """
 
 from typing import NamedTuple
@@ -37,26 +37,26 @@ _News = _Join | _Ask | _Decision
 
 
 class Agreement:
-    """The messenger's lock guards it. Every step is safe to repeat after an interrupt."""
+    """Guarded by the messenger's lock. Every step is safe to repeat after an interrupt."""
 
     def __init__(self, messenger: Messenger, membership: Membership) -> None:
         self._lock, self._membership, self._rank = messenger.lock, membership, messenger.rank
         self._topic = control.Topic(messenger, control.AGREEMENT, self._handle)
-        self._heard: dict[_Key, dict[int, _News]] = {}  # the latest from each, until it is decided
+        self._heard: dict[_Key, dict[int, _News]] = {}  # each peer's latest news, until decided
         self._leaders: dict[_Key, int] = {}
         self._decisions: dict[_Key, _Decision] = {}
-        self._count = 0  # of messages
+        self._count = 0  # messages heard
 
     def state(self, group: GroupState) -> object:
-        """It changes whenever ``advance`` may have something to do."""
+        """A value that changes whenever ``advance`` may have something to do."""
         return self._count, len(self._membership.departures), len(group.departures)
 
     def survivors(self, group: GroupState) -> tuple[int, ...]:
-        """Once ``advance`` awaits nobody."""
+        """The members agreed on. Valid once ``advance`` has returned an empty set."""
         return self._decisions[group.key, group.shrinks].members
 
     def advance(self, group: GroupState) -> set[int]:
-        """Do this member's part. Returns those that it now waits for; none once it is decided."""
+        """Do this member's part. Returns the ranks that it waits for: none once all is decided."""
         key = group.key, group.shrinks
         with self._lock:
             if key in self._decisions:
@@ -96,7 +96,10 @@ class Agreement:
         return set()
 
     def pass_on(self, group: GroupState) -> None:
-        """Before closing ``group``: no later leader would wait for this member's answer."""
+        """Send everyone the last decision before closing ``group``.
+
+        A later leader would not wait for this member's answer, and so might decide otherwise.
+        """
         with self._lock:
             if decision := self._decisions.get((group.key, group.shrinks - 1)):
                 self._topic.tell(set(decision.members) - {self._rank}, decision)

@@ -24,9 +24,10 @@ def has_reraised(frame: FrameType) -> bool:
 
 
 def may_swallow(frame: FrameType) -> bool:
-    """Whether a frame that is handling an exception may go on without it.
+    """Whether a frame that is handling an exception may carry on without raising it.
 
-    That is so in an ``except`` clause, unless it must raise; not in a ``finally`` or ``with``.
+    True in an ``except`` clause that has a path without ``raise``. False in ``finally`` and
+    ``with``.
     """
     past = _up_to_now(frame)
     if any(each.opname == "WITH_EXCEPT_START" for each in past[-5:]):  # "async with" takes 5

@@ -22,10 +22,11 @@ def stuck(snapshot: Snapshot) -> set[int]:
 
 
 def stuck_in_both(first: Snapshot, second: Snapshot) -> set[int]:
-    """Those that are certainly stuck, given that ``second`` was asked for after ``first`` came.
+    """The processes that are certainly stuck. ``second`` must be asked for after ``first`` came.
 
-    Answers arrive at different times, so one snapshot may show a state that never was. Processes
-    that did not change between two snapshots were all in that state at the moment in between.
+    Answers arrive at different times, so one snapshot may show a state that never existed.
+    Processes that did not change between two snapshots were all in that state at the moment in
+    between.
     """
     unchanged = {
         rank: status
@@ -36,7 +37,7 @@ def stuck_in_both(first: Snapshot, second: Snapshot) -> set[int]:
 
 
 def by_main_threads(snapshot: Snapshot) -> Snapshot:
-    """As if a process whose main thread waits had no other thread that could act."""
+    """The snapshot as it would be if only each process's main thread could act."""
     return {
         rank: status._replace(is_all_waiting=status.is_main_waiting)
         for rank, status in snapshot.items()
@@ -55,7 +56,7 @@ def _can_end(rank: int, wait: WaitStatus, stuck: set[int], snapshot: Snapshot) -
         return all(
             peer not in stuck
             or snapshot[peer].has_entered(wait.key, wait.number)
-            or wait.key in snapshot[peer].queued  # its runner is about to
+            or wait.key in snapshot[peer].queued  # its background thread is about to enter
             for peer in wait.peers
         )
     return any(  # a receive needs one message, which may be on its way

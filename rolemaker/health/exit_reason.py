@@ -1,4 +1,4 @@
-"""How the others are told why a process leaves."""
+"""Describing, for the other processes, the exception that makes this one leave."""
 
 import sys
 import traceback
@@ -8,7 +8,8 @@ from rolemaker.health import bytecode, exit_status, frames
 
 
 def passing_failure() -> str:
-    """``failure_of`` the exception that is passing through the caller, unless it is handled."""
+    """Describe the exception that is propagating through the caller; empty if there is none, or it
+    is being handled."""
     error = sys.exc_info()[1]
     if error is None or _is_handled(error):
         return ""
@@ -40,7 +41,7 @@ def peer_error_behind(error: BaseException | None) -> PeerError | None:
 
 
 def failure_of(error: BaseException | None) -> str:
-    """How others are told of an exception that takes this process away; empty if all is well."""
+    """What peers are told of an exception that ends this process; empty if it is no failure."""
     if isinstance(error, SystemExit):
         return f"left by sys.exit({error.code!r:.80})" if error.code else ""
     if error is None or isinstance(error, GeneratorExit):

@@ -1,7 +1,8 @@
-"""Learning the status with which the main thread ends, which Python tells no hook.
+"""Learning the main thread's exit status, which Python passes to no hook.
 
-A ``SystemExit`` can be seen only on its way: in ``sys.exit``, or as it leaves a maker's ``with``.
-It may yet be caught, so it gets a tag, which Python frees once it is done with the exception.
+A ``SystemExit`` is visible only while it propagates: in ``sys.exit``, or as it leaves a maker's
+``with``. It may still be caught, so it is tagged with an object that Python frees along with the
+exception. The tag's finalizer then checks whether the exception ended the thread.
 """
 
 import builtins
@@ -14,10 +15,10 @@ from types import FrameType
 
 from rolemaker.health import bytecode, frames
 
-_outermost: FrameType | None = None  # of the main thread, while it is watched
+_outermost: FrameType | None = None  # the main thread's outermost frame, while it is watched
 _on_failure: Callable[[int, SystemExit], None]
 _tags: "weakref.WeakSet[_Tag]" = weakref.WeakSet()
-_serial = 0  # of the latest tag; a later exit replaces an earlier one
+_serial = 0  # the latest tag's number; a later exit replaces an earlier one
 _is_known = False
 
 
@@ -47,14 +48,14 @@ def finish() -> bool:
     global _outermost
     for tag in list(_tags):  # something still refers to their exceptions
         tag.settle()
-    frame, _outermost = _outermost, None  # it keeps the script's variables alive
+    frame, _outermost = _outermost, None  # the frame keeps the script's variables alive
     return not (frame is None or _is_known or bytecode.has_returned(frame))
 
 
 class _Tag:
     def __init__(self, error: SystemExit, path: dict[FrameType, int]) -> None:
         """``path`` has the instruction at which the exception reaches each frame."""
-        self._copy = SystemExit(error.code)  # the original must be free to go
+        self._copy = SystemExit(error.code)  # holding the original would keep it from being freed
         self._copy.__context__ = error.__context__
         self._path = path
         self._serial = _serial
@@ -64,7 +65,7 @@ class _Tag:
         global _is_known
         if _is_known or self._serial != _serial or _outermost in (None, *_main_stack()):
             return
-        # A frame that caught it has gone on to some other instruction.
+        # A frame that caught the exception has gone on to some other instruction.
         if all(f.f_lasti == at or bytecode.has_reraised(f) for f, at in self._path.items()):
             _is_known = True
             code = self._copy.code
@@ -76,7 +77,7 @@ class _Tag:
             self.settle()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return object, ()  # frames cannot be pickled, but the exception must stay so
+        return object, ()  # keeps the exception picklable, though frames are not
 
 
 def _following(exit_function: Callable[..., object]) -> Callable[..., None]:

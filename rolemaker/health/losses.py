@@ -7,9 +7,9 @@ from rolemaker.transport.messenger import Messenger
 
 
 class LossLog:
-    """The lowest rank that remains logs a loss, and tells the others that it has.
+    """The lowest remaining rank logs a loss, and then tells the others that it is logged.
 
-    If it is lost between those two steps, the next one logs the line again.
+    If that rank is lost between the two steps, the next one logs the line again.
     """
 
     def __init__(self, messenger: Messenger, membership: Membership, roster: Roster) -> None:
@@ -18,7 +18,7 @@ class LossLog:
         self._logged: set[int] = set()
 
     def review(self) -> None:
-        """After a departure, under the messenger's lock."""
+        """Log any new losses. Call this after a departure, under the messenger's lock."""
         membership = self._membership
         if not (unlogged := membership.failed.keys() - self._logged):
             return

@@ -1,7 +1,8 @@
 """Who has left, and which groups have failed.
 
-A process tells its neighbours and its followers. A wait that lasts follows the peers that it needs,
-so it hears from them directly, after all that they sent before.
+A process that leaves tells its neighbours and its *followers*. A process that waits for long
+follows the peers that it needs. So it hears of their departure directly, after all their earlier
+messages.
 """
 
 import enum
@@ -17,7 +18,7 @@ from rolemaker.transport.messenger import Messenger
 
 # A peer that leaves with an exception gets this long to show it and end the job.
 FAILURE_GRACE = 1.2
-_MOST_FAILURES_RELAYED = 4  # of different kinds; past that, a traceback may be shown twice
+_MOST_FAILURES_RELAYED = 4  # distinct failures; past this many, a traceback may be shown twice
 
 
 class PeerState(enum.Enum):
@@ -41,12 +42,13 @@ class _Revoked(NamedTuple):
 
 
 class _Left(NamedTuple):
-    key: str | None  # of the group that it closed, or None for the job
+    key: str | None  # the key of the group that was closed, or None on leaving the job
     finished: dict[str, int]
     how: str
     is_failure: bool
     grace: float
-    revoked: list[_Revoked]  # or one who gave up on a call would be blamed for leaving it
+    # Without these, a process that gave up a call would be blamed for leaving it.
+    revoked: list[_Revoked]
 
 
 class _Failed(NamedTuple):
@@ -60,16 +62,17 @@ class Membership:
     def __init__(
         self, messenger: Messenger, may_exit_early: bool = False, continues: bool = False
     ) -> None:
-        """If the job ``continues`` past a failure, no wait holds back for the job's end."""
+        """If the job ``continues`` after a failure, waits raise at once, with no grace period."""
         self.rank, self.size = messenger.rank, messenger.size
         self.continues, self.grace = continues, 0.0 if continues else FAILURE_GRACE
-        self.failed: dict[int, str] = {}  # with the cause. Some are known only from other peers.
+        # The cause, by rank; some are known only through other peers.
+        self.failed: dict[int, str] = {}
         self.on_departure: Callable[[], None] | None = None
         self.groups: dict[str, GroupState] = {}
-        self.departures: dict[int, Departure] = {}  # from the job
+        self.departures: dict[int, Departure] = {}  # those who have left the job
         self.absentees: set[int] = set()  # were missing from a collective that timed out
         self.overdue: set[int] = set()  # missed a message's deadline, and have sent nothing since
-        self.failures: dict[int, str] = {}  # have an uncaught exception to show
+        self.failures: dict[int, str] = {}  # by rank, a summary of its uncaught exception
         # A process that exits cannot answer a follower later, so it has to tell everyone.
         everyone = range(self.size)
         self.neighbours = overlay.neighbours(everyone, self.rank)
@@ -78,7 +81,8 @@ class Membership:
         self._messenger = messenger
         self._topic = control.Topic(messenger, control.MEMBERSHIP, self._handle)
         self._states: dict[int, PeerState] = {}
-        self._farewells: dict[str | None, _Left] = {}  # this process's own
+        # This process's own, by group key; None for the job.
+        self._farewells: dict[str | None, _Left] = {}
 
     def ranks_in(self, state: PeerState) -> set[int]:
         return {rank for rank, its in list(self._states.items()) if its is state}
@@ -87,7 +91,7 @@ class Membership:
         return self.groups.get(key) or self.groups.setdefault(key, GroupState(key))
 
     def follow(self, group: GroupState, ranks: Iterable[int]) -> None:
-        """Have ``ranks`` say when they leave or give up on ``group``, or that they have."""
+        """Ask ``ranks`` to report when they leave or revoke ``group``, or at once if they have."""
         if not overlay.is_small(self.size) and (new := set(ranks) - group.followed):
             self._topic.tell(new - {self.rank}, _Follow(group.key))
             group.followed |= new
@@ -96,11 +100,11 @@ class Membership:
         self.overdue.discard(rank)
 
     def follow_absentees(self) -> None:
-        """Any one that stays is reason to end the job, so a few are enough to follow."""
+        """Follow a few absentees: any one that stays is reason enough to end the job."""
         self.follow(self.group("absentees"), sorted(self.absentees)[: overlay.FANOUT])
 
     def staying_absentees(self) -> set[int]:
-        """Of those that would have said so if they had left."""
+        """The absentees that have not left, among those whose departure would be reported here."""
         heard = self.neighbours | self.group("absentees").followed
         return (self.absentees & heard) - self.departures.keys()
 
@@ -139,9 +143,9 @@ class Membership:
         return self.has_left and not self._farewells[None].is_failure
 
     def leave(self, group: GroupState | None, how: str, failure: str = "") -> None:
-        """Announce that this process is done with one group, or with all.
+        """Announce that this process is done with one group, or with the job if that is None.
 
-        A ``failure``, or else one that is passing through, replaces ``how``.
+        ``how`` is replaced by ``failure``, or else by any exception that is propagating.
         """
         failure = failure or passing_failure()
         grace = self.grace if failure else 0.0
@@ -167,10 +171,10 @@ class Membership:
             if group:
                 self._note_departure(self.rank, farewell)
             if group and not overlay.is_small(len(group.members)):
-                del self.groups[group.key]  # it would never hear that all have closed it
+                del self.groups[group.key]  # this process would never hear that all have closed it
 
     def repeat_farewell(self, rank: int) -> None:
-        """To one who asks after this process has left."""
+        """Tell ``rank``, which has asked too late, that this process has left."""
         self._topic.tell([rank], self._farewells[None])
 
     def _note_departure(self, source: int, news: _Left) -> None:
@@ -202,7 +206,10 @@ class Membership:
         self._states[rank] = PeerState.FINALIZED
 
     def note_death(self, rank: int, how: str) -> None:
-        """Its status is not known here, so it counts as failed. A launcher has time to say more."""
+        """Count a death as a failure, since the exit status is not known here.
+
+        The grace period lets a launcher report it first.
+        """
         with self._messenger.lock:
             self._states[rank] = PeerState.DEAD
             self._messenger.abandon(rank)
@@ -229,7 +236,7 @@ class Membership:
                 if left[rank].finished.get(group.key, 0) < work.number
             }
         senders = set(work.peers) - {self.rank}
-        if work.is_moving_data:  # one that has only left sees its transfers through
+        if work.is_moving_data:  # a peer that has merely left still completes its transfers
             left = {rank: left[rank] for rank in self.ranks_in(PeerState.DEAD)}
         elif work.needs_every_peer:
             senders &= left.keys()
@@ -256,7 +263,10 @@ class Membership:
         group.revocation = Revocation(news.number, news.error, takes_effect)
 
     def claim_delay(self) -> float:
-        """Up to a second in a large job. Of many that fail at once, most then hear of another."""
+        """How long to wait before claiming a failure: up to a second in a large job.
+
+        If many ranks fail at once, most then hear of another's claim first.
+        """
         return 0.0 if overlay.is_small(self.size) else overlay.turn(self.rank, self.size)
 
     def claim_failure(self, summary: str) -> None:

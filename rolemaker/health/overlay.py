@@ -13,8 +13,10 @@ def is_small(size: int) -> bool:
 
 
 def neighbours(members: Sequence[int], rank: int) -> set[int]:
-    """Those at distances 1, 2, 4... either way. News that each passes on once reaches all in
-    log2(n) steps, and goes round any that are silent."""
+    """The members at distances 1, 2, 4... in both directions, or all others in a small group.
+
+    If each passes news on once, it reaches all in log2(n) steps, even around silent members.
+    """
     if is_small(len(members)):
         return set(members) - {rank}
     index, count = members.index(rank), len(members)
@@ -31,9 +33,9 @@ def children(rank: int, size: int) -> range:
 
 
 def turn(rank: int, size: int) -> float:
-    """When, from 0 to 1, a process does what only one of several needs to do.
+    """A delay from 0 to 1, for a task that only one of several processes needs to do.
 
-    Few come early and most come late, so in any set of ranks about one is well ahead of the rest,
-    who hear from it and hold back.
+    Few ranks get a short delay. So in any set of ranks about one acts well before the rest, which
+    hear from it and hold back.
     """
     return math.log1p(rank * _GOLDEN % 1 * size) / math.log1p(size)

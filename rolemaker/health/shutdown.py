@@ -1,8 +1,9 @@
-"""Agreeing that no message is on its way any more, so that the communicator can be freed.
+"""Agreeing that no message is in flight any more, so that the communicator can be freed.
 
-A process says goodbye to each one that it has sent to, who answers. From then on it only replies
-to others, whose own goodbyes come after. When it has its answers, and its children in a tree have
-theirs, it tells its parent. The root's word then comes back down.
+A process says goodbye to every peer that it has sent to, and each peer answers. From then on the
+process sends only replies, to peers that have yet to say goodbye. Once it has all its answers, and
+its children in a tree have theirs, it tells its parent. The root then announces the end down the
+tree.
 
 In a world that rolemaker formed nobody waits for the tree: a process exits once it has its answers.
 """
@@ -23,7 +24,7 @@ class _Goodbye(NamedTuple):
 class Shutdown:
     def __init__(self, messenger: Messenger, membership: Membership, may_exit_early: bool) -> None:
         self.has_begun = False
-        self.exited: set[int] = set()  # said goodbye because they are at their end
+        self.exited: set[int] = set()  # peers that said goodbye because they are exiting
         self._messenger, self._membership = messenger, membership
         self._may_exit_early = may_exit_early
         self._topic = control.Topic(messenger, control.SHUTDOWN, self._handle)
@@ -33,7 +34,7 @@ class Shutdown:
         self._has_reported = self._is_agreed = False
 
     def begin(self, is_exiting: bool) -> None:
-        """Until now, a process that has left could still report a failure."""
+        """Say goodbye. After this, the process can no longer report a failure."""
         membership = self._membership
         with self._messenger.lock:
             if not self.has_begun:
@@ -43,7 +44,7 @@ class Shutdown:
                 self._report()
 
     def note_exit(self, rank: int) -> None:
-        """It will answer nothing more."""
+        """Stop waiting for an answer from ``rank``, which has exited."""
         with self._messenger.lock:
             self._unanswered.discard(rank)
             self._report()

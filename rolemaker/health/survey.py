@@ -1,7 +1,8 @@
-"""Looking over the whole job for deadlock and long waits.
+"""Surveying the whole job for deadlock and long waits.
 
-Any process that has waited a while may do it, for all. It asks everyone, and so the others know to
-hold back. One that is silent asks nobody, so no survey depends on any one process.
+Any process that has waited a while may survey on behalf of all. It asks everyone for their status,
+which also tells them to hold back their own surveys. If it falls silent, another takes over, so
+surveys depend on no single process.
 """
 
 import math
@@ -18,10 +19,10 @@ from rolemaker.roles.roster import Roster
 from rolemaker.transport.messenger import Messenger
 
 FIRST = 1.5  # seconds that a wait has lasted before its first survey
-TURNS = 0.3  # over which those that are due at once spread out
-PATIENCE = 1.0  # for the answers
-SECOND = 0.3  # before the survey that confirms what one found
-INTERVAL = 4.0  # otherwise; longer past 64 ranks, since one process reads all the answers
+TURNS = 0.3  # seconds over which the surveys that fall due together are spread
+PATIENCE = 1.0  # seconds to wait for the answers
+SECOND = 0.3  # seconds before a second survey confirms what the first found
+INTERVAL = 4.0  # seconds between other surveys; more past 64 ranks, as one reads all answers
 DOUBT = 5.0  # seconds after which a probable deadlock is logged
 
 _PURPOSE, _LONG_WAIT, _PROBABLE_DEADLOCK = "survey", "long wait", "probable deadlock"
@@ -33,7 +34,7 @@ class _Deadlocked(NamedTuple):
 
 
 class _Warning(NamedTuple):
-    started: float  # of the wait that is to log it
+    started: float  # identifies the wait that is to log the text
     kind: str
     text: str
 
@@ -71,7 +72,8 @@ class Surveyor:
         first = min(FIRST, self._warn_after)
         asked_at = self._prober.asked_at.get(_PURPOSE, -math.inf)
         turn = TURNS * overlay.turn(self._rank, self._size)
-        if max(asked_at, self._began) < work.started + first / 2:  # too early to have covered it
+        # The last survey was too early to cover this wait.
+        if max(asked_at, self._began) < work.started + first / 2:
             return work.started + first + turn
         if asked_at > self._judged:
             return asked_at + self._interval() + PATIENCE + turn
@@ -115,7 +117,7 @@ class Surveyor:
             self._topic.tell([min(stuck)], _Warning(started, _PROBABLE_DEADLOCK, text))
 
     def _warn_of_long_waits(self, snapshot: Snapshot, unheard: set[int]) -> Iterator[float]:
-        """Of the processes that wait for the same thing, the lowest rank speaks, once."""
+        """Have each long wait logged once, by the lowest rank among those that share it."""
         by_subject: dict[object, list[tuple[int, WaitStatus]]] = {}
         for rank in sorted(snapshot):
             for wait in snapshot[rank].waits:

@@ -1,4 +1,4 @@
-"""Which threads could still end a wait, so that what looks like a deadlock is none.
+"""Finding the threads that could still end a wait, and so break an apparent deadlock.
 
 In doubt a thread counts as active: a false deadlock would end a healthy job.
 """
@@ -21,7 +21,7 @@ _asleep: dict[int, int] = {}  # the threads last found asleep, with their CPU ti
 
 
 def active_threads() -> dict[int, FrameType]:
-    """``user_threads``, less those that only keep house or that only another thread can wake."""
+    """``user_threads``, without housekeeping threads or those that only another can wake."""
     threads = {ident: top for ident, top in user_threads().items() if not _keeps_house(top)}
     asleep = _stay_asleep({ident for ident, top in threads.items() if _is_blocked(top)})
     # Look again, since a thread may have started another before it fell asleep.
@@ -43,7 +43,7 @@ def user_threads() -> dict[int, FrameType]:
 
 
 def _keeps_house(top: FrameType) -> bool:
-    """Whether this is a library's thread that may wake by itself, but has no work to hand on."""
+    """Whether this is a library's housekeeping thread, which may wake but runs no user code."""
     for frame in frames.stack(top):
         match _function(frame):
             case "tqdm._monitor", "run":
@@ -51,7 +51,7 @@ def _keeps_house(top: FrameType) -> bool:
             case "torch.utils.data._utils.pin_memory", "_pin_memory_loop":
                 return True  # whoever waits for its batches does so with a timeout
             case "multiprocessing.pool", name if name in _POOL_HANDLERS:
-                return not frame.f_locals["cache"]  # of the tasks that are pending
+                return not frame.f_locals["cache"]  # the cache holds the pending tasks
             case "concurrent.futures.process", "wait_result_broken_or_wakeup":
                 return not frame.f_locals["self"].pending_work_items
     return False
@@ -83,7 +83,10 @@ def _function(frame: FrameType) -> tuple[object, str]:
 
 
 def _stay_asleep(idents: set[int]) -> set[int]:
-    """A thread that has been woken looks blocked until it has the GIL, so give it time to run."""
+    """Those of ``idents`` that sleep and use no CPU time.
+
+    A woken thread looks blocked until it has the GIL, so each is given time to run.
+    """
     global _asleep
     first = _cpu_times(idents)
     if not first.items() <= _asleep.items():

@@ -1,4 +1,4 @@
-"""``on_failure="continue"``: where it is possible, and how a process hears of losses and is one."""
+"""``on_failure="continue"``: checking that it is possible, logging losses, and failing alone."""
 
 import os
 import time
@@ -18,12 +18,12 @@ from rolemaker.transport import backoff
 if TYPE_CHECKING:
     from rolemaker.mpi.death_watch import DeathWatch
 
-_TIME_TO_SAY_GOODBYE = 0.5  # in which what a failing process has sent can still arrive
+_TIME_TO_SAY_GOODBYE = 0.5  # seconds for a failing process's last messages to arrive
 _USE_OUR_LAUNCHER = "Start the job with 'rolemaker launch', which leaves them running."
 
 
 def check_library() -> None:
-    """In the drill, MPICH 3.4 hung and 4.0 crashed when a peer died in mid-transfer."""
+    """Refuse MPICH before 4.3: 3.4 hung and 4.0 crashed when a peer died in mid-transfer."""
     from mpi4py import MPI
 
     vendor, version = MPI.get_vendor()
@@ -85,13 +85,13 @@ def check_hosts_under_ulfm(context: Context) -> None:
 
 
 def guard_failed_sends() -> None:
-    """``csrc/mpich_guard.c`` says why."""
+    """Keep MPICH from crashing in a send to a dead process; see ``csrc/mpich_guard.c``."""
     if compiled.core:
         compiled.core.guard_failed_sends()
 
 
 def log_losses(context: Context) -> None:
-    """For a job whose launcher does not."""
+    """Log each lost process, in a job whose launcher does not."""
     log, messenger = (
         LossLog(context.messenger, context.membership, context.roster),
         context.messenger,

@@ -12,16 +12,17 @@ from rolemaker.roles.plan import Role
 from rolemaker.runtime import abort
 from rolemaker.runtime.context import Context
 
-_TIME_TO_HEAR = 0.25  # for all to hear that the job ends, or they would log the first to go as lost
+# Seconds for all to hear that the job ends, or they would log the first exit as a loss.
+_TIME_TO_HEAR = 0.25
 _GRACE = 10.0  # between SIGTERM and SIGKILL, as by default in rolemaker launch
 
 
 class UlfmWatch:
-    """In place of a coordinator's death watch: MPI's own news, and that of this host's exits."""
+    """Stands in for the coordinator's death watch, using MPI's reports and this host's exits."""
 
     def __init__(self, context: Context) -> None:
         self.context, self._messenger = context, context.messenger
-        self._is_ending = False  # the whole job is, so those that die now are no losses
+        self._is_ending = False  # the whole job is ending, so deaths are no longer losses
         self._stops = control.Topic(context.messenger, control.STOPS, self._stop_self)
         context.messenger.on_fault = self._ask_mpi
         facts, host = context.connection.facts, context.places[context.rank].host
@@ -35,7 +36,7 @@ class UlfmWatch:
             self._note_exit(rank, may_poll=False)
 
     def _note_exit(self, rank: int, may_poll: bool = True) -> None:
-        """One that had left in good order stays so."""
+        """Record a death. A process that had already left in good order does not count as lost."""
         with self._messenger.lock:
             if not (self._is_ending or rank in self.context.membership.ranks_in(PeerState.DEAD)):
                 self.context.note_death(rank, "died", may_poll)
@@ -54,7 +55,7 @@ class UlfmWatch:
             os._exit(status)
 
     def _stop_self(self, source: int, news: object) -> None:
-        """With SIGTERM first, as a launcher would, so that servers may save."""
+        """End this process, with SIGTERM first as a launcher would, so that servers may save."""
         self._is_ending = True
         for delay, number in ((_TIME_TO_HEAR, signal.SIGTERM), (_GRACE, signal.SIGKILL)):
             timer = threading.Timer(delay, os.kill, (os.getpid(), number))
@@ -62,14 +63,14 @@ class UlfmWatch:
             timer.start()
 
     def end_as_lost(self, status: int) -> None:
-        if self.context.membership.has_left_in_good_order:  # so the others would take no notice
+        if self.context.membership.has_left_in_good_order:  # the others would then ignore its death
             os._exit(status)
         if self._fatal_loss({self.context.rank}):
             self.end_job(status)
         os.kill(os.getpid(), signal.SIGKILL)
 
     def are_others_at_work(self) -> bool:
-        """A process that has ended waits for those, so that somebody is left to judge the job."""
+        """Whether this process must stay for others, so that somebody is left to judge the job."""
         self._messenger.progress()
         return not self._is_ending and bool(self.context.membership.others_at_work())
 
