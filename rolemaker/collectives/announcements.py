@@ -1,8 +1,8 @@
-"""What a member says, as it checks in, of the values that it sends.
+"""What a member announces at check-in about the values that it sends.
 
 A record is a head, then a table, then the values' bytes if they are small. The table has one cell
-for each destination, or a single one if all get the same. So a member reads one cell from each
-sender, however many there are. A table that does not fit the record is sent cell by cell.
+for each destination, or a single cell if all get the same value. So a member reads one cell from
+each sender, whatever the group's size. A table that does not fit the record is sent cell by cell.
 """
 
 import functools
@@ -20,7 +20,7 @@ from rolemaker.collectives.buffers import OBJECT, SMALL_OBJECT, Spec
 EVERYONE, EACH = -1, -2  # as destinations: one value for all, or one for each
 UNEQUAL = -1  # as a layout
 UNIT_BITS = 4  # a record's first byte is the length of its head and table, in units of 16 bytes
-ROOM_FOR_SMALL_OBJECT = 128  # what its head and table take
+ROOM_FOR_SMALL_OBJECT = 128  # the bytes that a small object's head and table take
 
 _HEAD = struct.Struct("<B??iqqqqIqq")
 _LONGEST = 255 << UNIT_BITS
@@ -31,13 +31,13 @@ class Head(NamedTuple):
     has_table: bool
     has_bytes: bool
     dest: int  # a member, EVERYONE or EACH
-    wanted: int  # the layout that its ``out`` has room for, or 0
-    offered: int  # that of all its values, or UNEQUAL, or 0 if it sends none
+    wanted: int  # the ``buffers.layout`` of the member's ``out``, or 0
+    offered: int  # the layout of all its values; UNEQUAL if they differ, or 0 if it sends none
     total: int  # bytes that follow the check-in
-    longest: int  # of those values
+    longest: int  # bytes of the longest value that follows the check-in
     width: int  # of a cell
     place: int  # where its values lie one after another, if in an array of ``Group.empty``, or 0
-    own_bytes: int  # those among them that it does not send
+    own_bytes: int  # bytes of its values that are not in ``total``
 
 
 @dataclass(slots=True)
@@ -52,7 +52,7 @@ class Piece:
 
 
 class Announcement:
-    """This member's own."""
+    """What this member announces: the start of its record, and the sends that follow."""
 
     def __init__(
         self,
@@ -94,11 +94,11 @@ class Announcement:
             place,
             sum(lengths) - sum(moved),
         )
-        self.start = (_HEAD.pack(*head) + table).ljust(size, b"\0")  # of its record
+        self.start = (_HEAD.pack(*head) + table).ljust(size, b"\0")  # the record's head and table
 
 
 class Plan:
-    """What follows, for one member, from everyone's heads and tables."""
+    """What one member is to receive, worked out from every member's head and table."""
 
     def __init__(self, rank: int, starts: Sequence[bytes]) -> None:
         self.heads = heads = [Head(*_HEAD.unpack_from(start)) for start in starts]
@@ -114,7 +114,7 @@ class Plan:
         self.pieces = [] if self.untabled else self.read({})
 
     def read(self, cells: dict[int, bytes]) -> list[Piece]:
-        """``cells`` has those that were not in the records."""
+        """The pieces for this member. ``cells`` has the cells that did not fit the records."""
         pieces = []
         for source, head in enumerate(self.heads):
             if head.offered and head.dest in (EVERYONE, EACH, self._rank):

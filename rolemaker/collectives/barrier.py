@@ -1,4 +1,4 @@
-"""barrier: the arrival round, and nothing else."""
+"""barrier: a check-in, and nothing else."""
 
 from rolemaker.backends.executor import Ending
 from rolemaker.collectives.communicator import Bound, Communicator, Scheduled

@@ -24,9 +24,9 @@ from rolemaker.collectives import dlpack
 from rolemaker.errors import ConfigError, MismatchError
 from rolemaker.transport.wire import Bytes
 
-# The forms that a value can be given back in.
+# A value's *form* is the kind of object that it came as, and is given back as.
 ARRAY, TENSOR, BFLOAT16, OBJECT = "array", "tensor", "bfloat16", "object"
-NUMBER, SCALAR = "number", "scalar"  # Python's, and NumPy's
+NUMBER, SCALAR = "number", "scalar"  # a Python number, and a NumPy scalar
 WIDENED = "widened"  # NumPy's bfloat16, which staging has made float32. ``restore`` rounds it.
 LIBRARY = "library "  # followed by the name of the module that makes such arrays
 
@@ -39,7 +39,7 @@ Spec = tuple[str, Any, tuple[int, ...]]  # form, dtype, shape
 # A pickle that travels with its spec. One spec for any length lets calls share a prepared op.
 SMALL_OBJECT: Spec = (OBJECT, "|u1", (0,))
 
-# What ``restore`` does for the forms that need no torch, as calls that need no Python.
+# What ``restore`` does for the forms that need no torch, as callables written in C.
 PLAIN_WRAPS = {ARRAY: None, NUMBER: np.ndarray.item, SCALAR: operator.itemgetter(())}
 
 # The classes that the warm path may view by itself, with their tables of DLPack's C functions.
@@ -53,7 +53,7 @@ _PLAIN = frozenset((type(None), bool, int, float, str, bytes, tuple, list, dict)
 
 
 class Unusable(Exception):
-    """This member's payload cannot take part. Its group turns that into an error on all."""
+    """This member's argument cannot be used. The group turns this into an error on every member."""
 
 
 class Tagged(np.ndarray):
@@ -69,7 +69,7 @@ class Tagged(np.ndarray):
 
 
 def is_bfloat16(dtype: np.dtype) -> bool:
-    """NumPy has none of its own. This is the one of ``ml_dtypes``, which JAX uses."""
+    """Whether this is the bfloat16 of ``ml_dtypes``, which JAX uses. NumPy has none of its own."""
     return dtype.kind == "V" and dtype.type.__name__ == BFLOAT16
 
 
@@ -81,8 +81,8 @@ def bfloat16() -> np.dtype:
 def _has_own_arithmetic(kind: type) -> bool:
     """Whether arrays of this class mean more than their values, as with units, labels or a mask.
 
-    Such a class must redefine addition to honour that. One that does not, such as ``np.memmap``
-    or ``Parameter``, adds its values by position, just as a reduction does.
+    Such a class has to redefine addition. A class that does not, such as ``np.memmap`` or
+    ``Parameter``, adds its values by position, just as a reduction does.
     """
     torch = sys.modules.get("torch")
     plain: tuple[type, ...]
@@ -114,7 +114,7 @@ def is_tensor(value: object) -> bool:
 
 
 def is_plain_array(value: Any) -> bool:
-    """Whether it travels as its bytes, and is not pickled."""
+    """Whether the value travels as raw bytes rather than as a pickle."""
     if type(value) in (np.ndarray, np.memmap, Tagged):
         return not value.dtype.hasobject and value.itemsize > 0
     return is_tensor(value) and not has_own_arithmetic(type(value))
@@ -172,7 +172,7 @@ def view_number(value: Any) -> tuple[Array, str] | None:
 
 
 def _refuse_lossy(value: Any, depth: int = 0) -> None:
-    """For a value that is about to become a plain array."""
+    """Raise ``Unusable`` if turning the value into a plain array would lose part of its meaning."""
     is_nest = isinstance(value, _NESTS)
     kinds = set(map(type, value)) if is_nest else {type(value)}
     for kind in filter(has_own_arithmetic, kinds):
@@ -188,10 +188,10 @@ def _refuse_lossy(value: Any, depth: int = 0) -> None:
 
 
 def restore(array: Array, form: str) -> Any:
-    """The inverse of ``view``. A process that has not imported torch does so for a tensor."""
+    """The inverse of ``view``. Restoring a tensor imports torch, if that has not been done."""
     if form == ARRAY:
         return array
-    if form == WIDENED:  # "any" gives booleans, and minloc ranks
+    if form == WIDENED:  # "any" gives booleans and minloc gives ranks, which are not rounded
         return array.astype(bfloat16()) if array.dtype.kind == "f" else array
     if form in PLAIN_WRAPS:
         return PLAIN_WRAPS[form](array)  # type: ignore[misc]
@@ -218,7 +218,7 @@ def writable(out: Any) -> tuple[Array, str]:
 
 
 def note_written(tensor: Any) -> Any:
-    """Autograd does not see writes through NumPy, and would use the new values in backward()."""
+    """Tell autograd of a write through NumPy, or backward() would silently use the new values."""
     if not tensor.is_inference():
         getattr(sys.modules["torch"].autograd.graph, "increment_version", id)(tensor)
     return tensor
@@ -246,7 +246,7 @@ def flat(data: Any) -> Bytes:
 
 
 def portable(spec: Spec) -> Spec:
-    """For sending: text pickles smaller than a dtype."""
+    """The spec with its dtype as text where possible, since text makes a smaller pickle."""
     dtype = np.dtype(spec[1])
     return spec[0], dtype if dtype.kind == "V" else dtype.str, spec[2]
 
@@ -256,7 +256,10 @@ def nbytes(spec: Spec) -> int:
 
 
 def layout(spec: Spec) -> int:
-    """Equal, and not 0, where the bytes of one fit the other: arrays and tensors are alike."""
+    """A non-zero hash of dtype and shape.
+
+    It is equal for two specs if the bytes of one fit the other, as an array's fit a tensor.
+    """
     return 1 + digest((spec[0] in (BFLOAT16, OBJECT) and spec[0], *portable(spec)[1:]))
 
 

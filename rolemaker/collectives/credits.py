@@ -7,13 +7,13 @@ from collections.abc import Callable
 from rolemaker.collectives.point_to_point import PointToPoint
 from rolemaker.transport.message import Message
 
-UNRECEIVED_BYTES = 64 << 20  # from one sender on one group, past which it waits
+UNRECEIVED_BYTES = 64 << 20  # a sender waits once a peer has this much unreceived on one group
 _STEP = UNRECEIVED_BYTES // 8  # a receiver reports each time that it has taken this much
-_MESSAGE_COST = 256  # bytes that one takes at its receiver, besides its value
+_MESSAGE_COST = 256  # the receiver's memory for one message, besides its value
 
 
 class Account:
-    """With one peer. It keeps running totals, so a report that an interrupt repeats is harmless."""
+    """The credit with one peer. It keeps running totals, so a repeated report is harmless."""
 
     __slots__ = ("_report", "_reported", "_sent", "_taken", "limit")
 
@@ -47,7 +47,7 @@ class Credits(dict[int, Account]):
         return self.setdefault(peer, Account(report, self._allowance(peer)))
 
     def _allowance(self, peer: int) -> float:
-        """A process that waited for itself would wait for ever."""
+        """Sends to oneself have no limit, since that wait could never end."""
         return math.inf if peer == self._messenger.rank else UNRECEIVED_BYTES + _STEP
 
     def _note_report(self, message: Message) -> None:

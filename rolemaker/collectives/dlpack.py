@@ -13,7 +13,7 @@ _HOST_DEVICES = (1, 3, 11)  # DLPack's codes for ordinary memory, and CUDA's and
 
 
 def view(value: Any) -> Array | None:
-    """An array on its own memory, if NumPy can reach that. It may be read-only."""
+    """A NumPy view of the value's memory, or None if NumPy cannot reach it. May be read-only."""
     with contextlib.suppress(BufferError, RuntimeError, TypeError, ValueError):
         if value.__dlpack_device__()[0] in _HOST_DEVICES:
             return np.from_dlpack(value)
@@ -21,7 +21,7 @@ def view(value: Any) -> Array | None:
 
 
 def read(value: Any) -> Array:
-    """Its values on the host. Its own library makes any copy, in the order of its stream."""
+    """The array's values on the host. Any copy is made by its library, in stream order."""
     if (array := view(value)) is not None:
         return array
     try:
@@ -36,7 +36,7 @@ def read(value: Any) -> Array:
 
 
 def library_of(value: Any) -> Any:
-    """What makes arrays of its kind: its namespace, else its class, else its package, else None."""
+    """What can make arrays like this one: its namespace, class or package, or else None."""
     if hasattr(value, "__array_namespace__"):
         return value.__array_namespace__()
     package = sys.modules.get(type(value).__module__.partition(".")[0])
@@ -44,7 +44,7 @@ def library_of(value: Any) -> Any:
 
 
 def build(library: Any, array: Array, device: Any = None) -> Any:
-    """``array`` as one of the library's, by default on the device that the library prefers."""
+    """Convert ``array`` to the library's type, by default on the library's preferred device."""
     if not hasattr(library, "asarray"):
         return library.from_dlpack(array)
     built = library.asarray(array) if device is None else library.asarray(array, device=device)
@@ -56,7 +56,7 @@ def build(library: Any, array: Array, device: Any = None) -> Any:
 
 
 def build_by_name(module: str, array: Array) -> Any:
-    """For an array that a peer sent. A process that lacks the library keeps NumPy's."""
+    """``build`` for an array that a peer sent. If the library is missing here, it stays NumPy's."""
     try:
         library = importlib.import_module(module)
     except ImportError:

@@ -49,7 +49,7 @@ def _private(
     comm: Communicator, agreed: Signature, shape: tuple[int, ...], dtype: np.dtype
 ) -> Array:
     array = None
-    with contextlib.suppress(MemoryError, ValueError):  # the second, past what NumPy can address
+    with contextlib.suppress(MemoryError, ValueError):  # ValueError: too large for NumPy to address
         array = np.empty(shape, dtype)
     refused = comm.gather_objects(agreed, array is None)
     if array is None or any(refused):

@@ -1,9 +1,9 @@
 """Reductions with the user's own function, which is applied to whole values in rank order.
 
-Small values ride in the check-in. Large ones stay where they are, and the total so far passes from
-each member to the next. A result that several members keep is worked out once, so that all get the
-same even from a function that draws random numbers. But if the function reads variables that may
-differ between members, each of them takes every step, and they compare the results.
+Small values travel with the check-in. Large ones stay where they are, and the running total passes
+from each member to the next. A result that several members keep is computed once, so that all get
+the same even from a function that draws random numbers. But if the function reads variables that
+may differ between members, every member computes every step, and they compare the results.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ class Parcel(NamedTuple):
     """A value, as it travels."""
 
     spec: Spec
-    data: Any  # each opening of ``bytes`` gives a new copy
+    data: Any  # if this is ``bytes``, each call of ``opened`` gives a new copy
 
 
 class _Failure(NamedTuple):
@@ -75,7 +75,8 @@ def _own_rows(comm: Communicator, total: Any) -> Any:
     if not _has_rows(total):
         raise Unusable(f"op gave a {type(total).__name__}, which cannot be split; give an array")
     rows = total[slice(*buffers.share_bounds(len(total), comm.size, comm.rank))]
-    return opened(parcel(rows)) if buffers.is_plain_array(rows) else rows  # frees the others
+    # The copy frees the other rows.
+    return opened(parcel(rows)) if buffers.is_plain_array(rows) else rows
 
 
 def store(result: Any, out: Any) -> Any:
@@ -145,7 +146,7 @@ class Fold:
             raise self.comm.mismatch(facts, problem, "Every member must pass the same function.")
 
     def _fold_once(self, own: Parcel, parcels: Sequence[Any]) -> tuple[int, Parcel | None]:
-        """Who worked out this member's total, and that total."""
+        """The member that computed this member's total, and the total."""
         comm = self.comm
         if all(parcels):
             holder = self._root or 0
@@ -194,7 +195,7 @@ class Fold:
         return None
 
     def _pass_along(self, own: Parcel) -> Parcel | None:
-        """The total up to this member."""
+        """Pass the running total from each member to the next. Returns the total for this one."""
         comm, total = self.comm, None if self.call == EXSCAN and not self.comm.rank else own
         passed: Parcel | None = own
         for source in range(comm.size - 1):
@@ -214,7 +215,10 @@ class Fold:
         return total
 
     def _share(self, item: object) -> list[Any]:
-        """Every member's item, unless the function has failed on one."""
+        """All-gather ``item``.
+
+        If the function has failed on any member, raise its error instead.
+        """
         comm, error = self.comm, self._error
         items = comm.gather_objects(self._agreed, item if error is None else _failure(error))
         for member, each in enumerate(items):
@@ -232,7 +236,7 @@ class Fold:
 
 
 def _are_equal(one: Any, other: Any) -> bool:
-    """Equal values may have other bytes: a set's order and a tensor's pickle differ by process."""
+    """Compare by value, since a set's order and a tensor's pickle differ between processes."""
     if type(one) is not type(other):
         return False
     if isinstance(one, Parcel):
@@ -252,7 +256,7 @@ def _are_equal(one: Any, other: Any) -> bool:
 
 def _brief(sent: Parcel) -> str:
     value = opened(sent)
-    if type(value) is list:  # as an all_reduce_many's is
+    if type(value) is list:  # as in an all_reduce_many
         value = [opened(each) if isinstance(each, Parcel) else each for each in value]
     return " ".join(reprlib.repr(value).split())
 

@@ -17,7 +17,8 @@ from rolemaker.collectives.operands import Operand
 from rolemaker.collectives.signatures import NONE, agreed_order, of_entries
 
 NUMBER = "number"  # as a form
-IN_PLACE = "in place"  # as the outputs' side, which saves comparing them too
+# Stands for the outputs' ``Side`` if that is the inputs', to save a comparison.
+IN_PLACE = "in place"
 
 
 class Side(NamedTuple):
@@ -32,10 +33,10 @@ class Side(NamedTuple):
 
 
 class _Bucket(NamedTuple):
-    """Arrays that are reduced as one. One that is alone is not copied, and has no ``staging``."""
+    """Arrays that are reduced together. A lone array is not copied, and has no ``staging``."""
 
-    places: list[int]  # among the call's values
-    pick: Callable[[Sequence[Array]], Any]  # gives those
+    places: list[int]  # the arrays' indexes among the call's values
+    pick: Callable[[Sequence[Array]], Any]  # selects the items at those indexes
     rule: Rule
     kernel: ReduceKernel
     staging: Array | None
@@ -55,7 +56,7 @@ class Fusion:
         is_weighted: bool,
         is_filled: bool,
     ) -> None:
-        """``is_filled``: zeros already stand wherever only other members have a value."""
+        """``is_filled`` says that zeros have replaced the Nones for which others have a value."""
         self._comm, self.op, count = comm, op, len(side.layouts)
         out_side = side if out_side == IN_PLACE else out_side
         order = agreed_order(names, count)
@@ -168,7 +169,7 @@ def _prepare_bucket(
 
 
 def _scratch(comm: Communicator) -> Array:
-    """One private bucket for all of a group's calls. It holds nothing from one use to the next."""
+    """The staging memory that all of a group's buckets share. No data stays between uses."""
     return np.empty(tuning.BUCKET_BYTES, np.uint8)
 
 
@@ -185,7 +186,10 @@ def _copy_each(rooms: Iterable[Array], arrays: Iterable[Array]) -> None:
 
 
 def apart_from_other_targets(inputs: Sequence[Array], targets: Sequence[Array]) -> list[Array]:
-    """Tied weights put one array in a list twice; its second use must not see the first's sum."""
+    """The inputs, with copies of those that overlap another entry's input or target.
+
+    Tied weights put one array in a list twice, and its second use must not see the first's sum.
+    """
     spans = {
         (*_byte_range(array), at)
         for at, (x, target) in enumerate(zip(inputs, targets, strict=True))

@@ -12,31 +12,31 @@ from rolemaker.collectives.buffers import Array, Unusable
 
 
 class Kind:
-    """Made for one of the caller's arrays. A host array is NumPy's, or a tensor on the CPU."""
+    """Wraps one of the caller's arrays. A *host array* is NumPy's, or a tensor on the CPU."""
 
-    library: Any = None  # that makes more of this kind
+    library: Any = None  # what makes more arrays of this kind
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     def download(self) -> Any:
-        """A host array that has its values once ``stream()`` has been synchronised."""
+        """A host array that holds the values once ``stream()`` has been synchronised."""
         raise NotImplementedError
 
     def stream(self) -> Any:
-        """Where a download is queued, if it is. Many arrays then need only one wait."""
+        """The stream on which ``download`` is queued, if any, so that arrays can share one wait."""
         return None
 
     def room(self) -> Any:
-        """A host array to stand in for it as ``out``."""
+        """A host array to stand in for the caller's array as ``out``."""
         raise NotImplementedError
 
     def fill(self, host: Any) -> None:
-        """Write that host array back to it."""
+        """Copy a host array back into the caller's array."""
         raise NotImplementedError
 
     def like(self, result: Any) -> Any:
-        """An array of any kind, as one of this kind on this device."""
+        """Convert an array of any kind to this kind, on this device."""
         raise NotImplementedError
 
 
@@ -57,8 +57,11 @@ class NumPyBfloat16(Kind):
 
 
 class DeviceTensor(Kind):
-    """Pinned memory comes from torch's pool of it. The pool reuses a block only when no tensor or
-    array refers to it, and the copies that were queued on it have run."""
+    """A torch tensor that is not on the CPU.
+
+    Pinned memory comes from torch's pool, which reuses a block only when nothing refers to it and
+    the copies queued on it have run.
+    """
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
@@ -102,7 +105,7 @@ class DLPackArray(Kind):
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self.library = dlpack.library_of(value)
-        self._view: Array | None = None  # of its own memory, if that can be written
+        self._view: Array | None = None  # a view of the array's own memory, if that is writable
 
     @property
     def module(self) -> str | None:
@@ -145,7 +148,7 @@ class CuPyArray(DLPackArray):
     """DLPack cannot copy into given memory, so CuPy's own calls and its pinned pool are used."""
 
     def download(self) -> Any:
-        with self.value.device:  # which has a current stream of its own
+        with self.value.device:  # each device has its own current stream
             return self.value.get(out=self.room())
 
     def room(self) -> Any:
@@ -161,7 +164,7 @@ class CuPyArray(DLPackArray):
 
 
 def kind_of(value: Any) -> Kind | None:
-    """None for all that the core takes, or refuses, by itself."""
+    """The value's ``Kind``, or None if the core accepts or refuses it without staging."""
     if isinstance(value, np.ndarray):
         is_ours = buffers.is_bfloat16(value.dtype) and not buffers.has_own_arithmetic(type(value))
         return NumPyBfloat16(value) if is_ours else None

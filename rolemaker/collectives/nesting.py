@@ -22,7 +22,7 @@ class Entries(NamedTuple):
 
 
 def key_names(keys: Sequence[Any]) -> tuple[str, ...]:
-    """By these the members match keys. 1 == True, but they are shown apart."""
+    """The names by which members match dict keys. 1 and True get different names."""
     return tuple(map(repr, keys if set(map(type, keys)) <= {str, int} else map(_plain, keys)))
 
 
@@ -38,7 +38,11 @@ def may_nest(kind: type) -> bool:
 
 
 def is_container(value: Any, out: Any = None) -> bool:
-    """A list is one array if its ``out`` is one or, with no ``out``, if it holds only numbers."""
+    """Whether the value holds entries, rather than being one.
+
+    A list counts as one array if its ``out`` is an array or, with no ``out``, if it holds only
+    numbers.
+    """
     if not may_nest(type(value)):  # type: ignore[arg-type]
         return False
     if isinstance(value, Mapping):
@@ -58,7 +62,7 @@ def _shape_of_numbers(value: Any) -> tuple[int, ...] | None:
 
 
 def children(xs: Any, out: Any) -> tuple[Sequence[Any] | None, Sequence[Any], Sequence[Any]]:
-    """A dict's keys, and the values of both in one order."""
+    """The keys (None for a list), and the values of ``xs`` and of ``out`` in the same order."""
     if isinstance(xs, list | tuple):
         if out is not None and not (isinstance(out, list | tuple) and len(out) == len(xs)):
             raise Unusable("out does not match; pass a list of the same length")
@@ -79,7 +83,10 @@ def _like(container: Any, values: Sequence[Any]) -> Any:
 
 
 def flatten(xs: Any, out: Any, entries: Entries, prefix: str = "") -> Any:
-    """Add to ``entries``. Gives the same structure, with their indexes in place of the values."""
+    """Append the leaves to ``entries``.
+
+    Returns the structure with each leaf's index in its place.
+    """
     try:
         keys, values, outs = children(xs, out)
     except Unusable as error:
@@ -102,7 +109,7 @@ def _items(container: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def leaves(xs: Any) -> Iterator[Any]:
-    """All that is neither a container nor None."""
+    """Every value in the structure that is neither a container nor None."""
     for _, value in _items(xs):
         if isinstance(value, list | tuple | Mapping):
             yield from leaves(value)
@@ -111,7 +118,7 @@ def leaves(xs: Any) -> Iterator[Any]:
 
 
 def rebuild(places: Any, results: Sequence[Any], out: Any = None) -> Any:
-    """The results in the structure of ``places``; in ``out`` itself, where that can be changed."""
+    """Put the results in the structure of ``places``, reusing ``out`` where it is mutable."""
     if type(places) is int:
         return results[places]
     if out is None:
@@ -132,14 +139,14 @@ def rebuild(places: Any, results: Sequence[Any], out: Any = None) -> Any:
 
 @dataclasses.dataclass
 class _Blank:
-    """What a member needs in order to stand in for another's array."""
+    """What a member needs to make zeros in place of an array that only others have."""
 
     spec: Spec
     out_spec: Spec | None
 
 
 def outline(places: Any, entries: Entries) -> Any:
-    """The structure in plain containers, with each value's description or, of a number, a zero."""
+    """The structure in plain containers, with a ``_Blank`` for each array and 0 for each number."""
     if isinstance(places, Mapping):
         return {key: outline(place, entries) for key, place in places.items()}
     if type(places) is not int:
@@ -154,7 +161,7 @@ def outline(places: Any, entries: Entries) -> Any:
 
 
 def _zeroed(numbers: Any) -> Any:
-    """A list stays one, since another member's may hold a None."""
+    """The numbers as zeros. A list stays a list, since another member's may hold a None."""
     if isinstance(numbers, list | tuple):
         return list(map(_zeroed, numbers))
     return np.zeros_like(numbers)[()] if isinstance(numbers, np.generic) else type(numbers * 1)(0)
@@ -175,7 +182,7 @@ def _zeros(spec: Spec) -> Any:
 
 
 def _other(other: Any, key: Any) -> Any:
-    """Where structures differ this gives None, and the call will then name the entry."""
+    """``other[key]``, or None if the structures differ; the call's error then names the entry."""
     if isinstance(other, list | tuple):
         return other[key] if type(key) is int and key in range(len(other)) else None
     return other.get(key) if isinstance(other, Mapping) else None

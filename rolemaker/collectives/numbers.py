@@ -1,4 +1,4 @@
-"""Reductions of single numbers, which mix freely: each member gets them all, and combines them."""
+"""Reductions of single numbers, whose types may differ: each member gets all and combines them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -65,7 +65,7 @@ class _NumberReduction:
 
     def run(self, x: Any, weight: float | None, out: Any) -> Any:
         comm = self._comm
-        # Members with plainer numbers check in once before they gather, so this one must too.
+        # Members with plain numbers check in once before they gather, so this member must too.
         if comm.shm and weight is None and not comm.backend.barrier(self.signature.fingerprint):
             comm.disagree(self.signature)
         return self.gather_and_combine(x, weight, out)
@@ -123,7 +123,10 @@ def _into(out: Any, number: Any, op: str, is_trial: bool = False) -> Any:
 
 
 def identity(op: str, values: Sequence[Any]) -> Any:
-    """Of the type that combining these values would give. A Python int counts as an int64."""
+    """The op's identity, in the type that combining ``values`` would give.
+
+    A Python int counts as an int64.
+    """
     stack = np.array([0 if type(value) is int else value for value in values])
     neutral = ops.identity(op, rule_for(op, stack.dtype, None).result)
     return neutral if any(isinstance(value, np.generic) for value in values) else neutral.item()

@@ -15,7 +15,7 @@ from rolemaker.collectives.ops import UFUNCS, Function
 from rolemaker.collectives.signatures import Signature, signature
 from rolemaker.errors import ConfigError
 
-# Beside the names of the other reductions, as a ``call``.
+# The values of ``call`` for scans. Other reductions use their method's name.
 SCANS = SCAN, EXSCAN = "scan", "exclusive scan"
 
 
@@ -75,12 +75,12 @@ class Operand:
             tensor = buffers.restore(result, TENSOR)
             return tensor.to(sys.modules["torch"].bfloat16) if result.dtype.kind == "f" else tensor
         if self.form == TENSOR and result.dtype == np.uint64 != self.dtype:
-            result = result.view(np.int64)  # as torch widens; it can hardly compute with uint64
+            result = result.view(np.int64)  # torch widens to int64, and hardly supports uint64
         return buffers.restore(result, self.form)
 
 
 def as_array(x: Any, widens: bool = True) -> tuple[Array, str]:
-    """Its values, and its form. bfloat16 shows as int16, unless this ``widens`` it to float32."""
+    """x as an array, and its form. With ``widens`` bfloat16 becomes float32, else int16 bits."""
     try:
         array, form = buffers.view(x)
     except ValueError:  # a ragged list
@@ -131,7 +131,10 @@ def checked_weight(weight: Any, op: str | Function) -> float:
 
 
 def weighted(x: Any, weight: float, dtype: np.dtype | None = None) -> Any:
-    """A number, or an array in ``dtype``. A weight of 0 leaves out even an empty share's NaN."""
+    """x times its weight: a number, or an array in ``dtype``.
+
+    A weight of 0 gives zeros even for NaN, such as the mean of an empty share.
+    """
     if dtype is not None:
         return np.asarray(np.multiply(x if weight else np.zeros_like(x), weight, dtype=dtype))
     return (x if weight else type(x)(0)) * (

@@ -39,7 +39,7 @@ LOCATED = {"minloc": "min", "maxloc": "max"}
 _NAMES = {name: name for name in (*UFUNCS, *LOCATED)}
 _NAMES |= {"avg": "mean", "average": "mean", "product": "prod", "lor": "any", "land": "all"}
 
-# Of MPI's and torch's constants. Those for which we have no name are ordinary functions.
+# The meanings of MPI's and torch's constants. Those that have no name here become functions.
 _CONSTANTS: dict[str, str | Function] = {
     **{name.upper(): meaning for name, meaning in _NAMES.items()},
     "BAND": np.bitwise_and,
@@ -48,7 +48,7 @@ _CONSTANTS: dict[str, str | Function] = {
     "LXOR": np.logical_xor,
 }
 
-# Of NumPy's and torch's functions.
+# The meanings of NumPy's and torch's functions.
 _FUNCTIONS = {
     **{name: name for name in UFUNCS},
     **{ufunc.__name__: name for name, ufunc in UFUNCS.items() if name != "mean"},
@@ -60,7 +60,8 @@ _FUNCTIONS = {
 # These mean a named op only on numbers and arrays: ``+`` also joins lists.
 _ON_NUMBERS = ((operator.add, "sum"), (operator.mul, "prod"), (min, "min"), (max, "max"))
 
-# By id, since MPI's ops have no hash. Each is a library's constant, and is kept alive here.
+# The meanings found so far, by id, since MPI's ops have no hash. Holding each op keeps its id from
+# being reused.
 _known: dict[int, tuple[object, str | Function]] = {
     id(each): (each, each.__name__) for each in (sum, any, all)
 }
@@ -96,7 +97,7 @@ def _meaning(op: object, owner: object, name: str, meanings: dict[str, Any]) -> 
 
 
 def resolve(op: Any, values: Iterable[object] = ()) -> str | Function:
-    """One of our names, or the user's own function. It will be applied to ``values``."""
+    """The op's name here, or else the user's function. ``values`` are what it will combine."""
     op = _NAMES.get(op.strip().lower(), op) if isinstance(op, str) else _canonical(op)
     if isinstance(op, str) and op in _NAMES:
         return op
@@ -113,7 +114,7 @@ def resolve(op: Any, values: Iterable[object] = ()) -> str | Function:
 
 
 def is_function(op: Any) -> bool:
-    """Whether it may be called on the members' values, which must then reach it as they are."""
+    """Whether ``op`` may be called on the members' values, which must then not be converted."""
     return callable(_canonical(op))
 
 

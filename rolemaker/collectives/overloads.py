@@ -1,7 +1,7 @@
-"""What each collective gives for what it takes. Only type checkers read this; see ``typed_as``.
+"""The typed overloads of each collective. Only type checkers read this; see ``typed_as``.
 
-No overload takes just anything where another takes arrays: most array types hold an ``Any``, and
-mypy gives ``Any`` when such an argument matches two overloads.
+Where one overload takes arrays, no other takes ``object`` with the same arguments. Most array types
+contain an ``Any``, and mypy infers ``Any`` when such an argument matches two overloads.
 """
 
 # mypy: disable-error-code="overload-overlap"

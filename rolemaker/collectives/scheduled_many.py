@@ -20,7 +20,8 @@ def schedule(comm: Communicator, fusion: Fusion, keys: tuple[str, ...] | None) -
     assert comm.shm and bucket.staging is not None
     work, pack, unpack = bucket.rule.work, list[Step](), list[Step]()
     staged = Span(bucket.staging, 0, work)
-    result_of = {at: index for index, at in enumerate(operands)}  # a None has none
+    # An entry that is None has no result.
+    result_of = {at: index for index, at in enumerate(operands)}
     for at, piece in zip(bucket.places, bucket.pieces, strict=True):
         room = Span(RESULTS + result_of[at], 0, bucket.rule.result)
         if fusion.out_specs:
@@ -43,7 +44,7 @@ def schedule(comm: Communicator, fusion: Fusion, keys: tuple[str, ...] | None) -
 
 
 def _arranger(fusion: Fusion, keys: tuple[str, ...] | None) -> Callable[[Any], Any] | None:
-    """What makes the caller's list or dict of the results."""
+    """A function that makes the caller's list or dict from the results, if one is needed."""
     nones = [at for at, operand in enumerate(fusion.operands) if not operand]
 
     def arrange(values: list[Any]) -> Any:

@@ -1,7 +1,7 @@
 """A ``Movement`` as one ``Op``, for a member on shared memory that sends one array or none.
 
-It checks in with the same record, and moves bytes by the same algorithm, so it works together with
-members that send lists or objects.
+The op checks in with the same record as the Python path, and moves bytes by the same algorithm. So
+it works together with members that send lists or objects.
 """
 
 import functools
@@ -25,8 +25,11 @@ if TYPE_CHECKING:
 
 
 def can_fill(movement: "Movement", rank: int, x: Array | None, target: Array | None) -> bool:
-    """Whether results can go straight to ``target``. It may overlap x only where x's own part
-    stays, as in an all-gather in place."""
+    """Whether results can be written straight to ``target``.
+
+    It may overlap x only if this member's own part lands where it already is, as in an all-gather
+    in place.
+    """
     if target is None or not target.flags.c_contiguous:
         return target is None
     if x is None or not np.may_share_memory(x, target):
@@ -43,7 +46,8 @@ def schedule(comm: Communicator, movement: "Movement") -> Scheduled:
 
     def fallback(x: Array | None, target: Array | None, out: Any) -> Any:
         data = (x.ravel(),) if x is not None and announced.lengths else ()
-        target = target if movement.out_spec else None  # or this member's out is ignored
+        # Without a spec, this member's out is ignored.
+        target = target if movement.out_spec else None
         if target is not None and buffers.is_tensor(out):
             buffers.note_written(out)
         return movement.finish(shm.executor.records(), data, out, target)

@@ -8,7 +8,10 @@ from rolemaker.health.work import Work
 
 
 def survivors(comm: Communicator, timeout: float | None) -> tuple[int, ...]:
-    """Their world ranks. It takes no round of the group, so it may be tried again."""
+    """The survivors' world ranks.
+
+    This is not a numbered call of the group, so it may be retried.
+    """
     context, started = comm.context, time.monotonic()
     comm.check_open("shrink")
     work = Work(comm.group, "shrink", context.time_limit(timeout), started=started)

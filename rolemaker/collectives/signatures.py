@@ -1,4 +1,4 @@
-"""What the members of a call must agree on, and what to make of it when they do not."""
+"""What the members of a call must agree on, and how a disagreement is retried or reported."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,12 +12,15 @@ NONE = "None"  # as the form and the description of an entry
 
 
 class Signature(NamedTuple):
-    """What the members of a call must agree on. Only its fingerprint travels, if they do."""
+    """What the members of a call must agree on.
+
+    Unless they differ, only the fingerprint travels.
+    """
 
     fingerprint: int
     call: str
     parts: tuple[str, ...]
-    fault: type[Exception] | None = None  # this member cannot take part
+    fault: type[Exception] | None = None  # the error to raise, if this member cannot take part
     untyped: Any = None  # for a list of numbers: (all but the dtype, the dtype that it guessed)
     # Of an all_reduce_many:
     entries: tuple[str, ...] | None = None  # their names
@@ -33,13 +36,16 @@ def signature(call: str, *parts: str) -> Signature:
 
 
 class Retry(Exception):
-    """The members differ only in what they guessed, so all try again with the hint in ``args[0]``:
-    the common dtype of their lists of numbers, or what stands in for entries that are None."""
+    """The members differ only in what they guessed, so all try again with the hint in ``args[0]``.
+
+    The hint is the common dtype of their lists of numbers, or what stands in for entries that are
+    None.
+    """
 
     def resume(
         self, cold_call: Callable[..., Any], name: str, timeout: Any, bind: Any, *arguments: Any
     ) -> Any:
-        """For the warm path, which has no loop of its own to try again in."""
+        """Make the call again with the hint, for the warm path, which has no retry loop."""
 
         def bind_again(comm: object, hint: object, *arguments: Any) -> Any:
             return bind(comm, self.args[0] if hint is None else hint, *arguments)
@@ -76,7 +82,7 @@ def problem_and_fix(everyone: Sequence[Signature]) -> tuple[str, str]:
 
 
 def differences(everyone: Sequence[Signature]) -> list[str]:
-    """Each member's call, and of its parts the first in which any two differ."""
+    """A line for each member: its call, and the first part of the signature that differs."""
     if entry := _odd_entry(everyone):
         verbs = ["has" if entry in (each.entries or ()) else "lacks" for each in everyone]
         return [
@@ -94,7 +100,7 @@ def differences(everyone: Sequence[Signature]) -> list[str]:
 
 
 def _odd_entry(everyone: Sequence[Signature]) -> str | None:
-    """The first that some members of an all_reduce_many lack."""
+    """The first entry of an all_reduce_many that some members lack, if any."""
     names = [set(each.entries) for each in everyone if each.entries is not None]
     if len(names) < len(everyone):
         return None
@@ -104,7 +110,10 @@ def _odd_entry(everyone: Sequence[Signature]) -> str | None:
 def of_entries(
     op: str, names: Sequence[str] | None, texts: Sequence[str], is_weighted: bool = False
 ) -> Signature:
-    """Of an all_reduce_many. A plain list has no ``names``, and an entry that is None has NONE."""
+    """The signature of an all_reduce_many.
+
+    ``names`` is None for a plain list, and an entry that is None has the text NONE.
+    """
     named = "" if names is None else f" ({listed(sorted(names))})"
     head = f"{len(texts)} values{named} {op}{' weighted' if is_weighted else ''}"
     shown = tuple(map(str, range(len(texts))) if names is None else names)
@@ -114,5 +123,5 @@ def of_entries(
 
 
 def agreed_order(names: Sequence[str] | None, count: int) -> Sequence[int]:
-    """A dict's order must not depend on how each member filled it."""
+    """The order in which entries are reduced: by name, since members' dicts may differ in order."""
     return sorted(range(count), key=names.__getitem__) if names else range(count)

@@ -31,7 +31,7 @@ class StagedRequest(Request[Any]):
         return self._copy_back(self._request._finish(timeout, started))
 
     def _copy_back(self, on_host: Any) -> Any:
-        """Only once, since the caller may change ``out`` afterwards."""
+        """Copy the result back only once, since the caller may change ``out`` afterwards."""
         with self._lock:
             if self._staged:
                 self._result, self._staged = self._staged.finish(on_host), None

@@ -43,19 +43,19 @@ _IS_CPU = operator.attrgetter("is_cpu")
 
 
 class Like(NamedTuple):
-    """In place of an x that is not sent, but shows what kind of result its owner wants."""
+    """Stands for an x that is not sent, but still shows what kind of result the caller wants."""
 
     kind: Kind
 
 
 def unsent(x: Any) -> Like | None:
-    """What remains of an x that the call ignores."""
+    """What to keep of an x that the call ignores: its kind, if it needs staging."""
     kind = kind_of(x) if _is_foreign(x) else None
     return Like(kind) if kind else None
 
 
 def received_like(x: Any, value: Any, out: Any) -> Any:
-    """For sendrecv: what has come takes the kind of what was sent, unless it went to ``out``."""
+    """For sendrecv: convert the received value to the kind of x, unless it went to ``out``."""
     if out is not None or type(x) in MOVED_AS_THEY_ARE or not (like := unsent(x)):
         return value
     return Staged("sendrecv", like, None, None).finish(value)
@@ -64,7 +64,10 @@ def received_like(x: Any, value: Any, out: Any) -> Any:
 def stage(
     call: str, x: Any = None, out: Any = None, op: Any = None, _: Any = None
 ) -> "Staged | None":
-    """None if the core takes x and out as they are. Raises only ``Unusable``, or an interrupt."""
+    """Stage x and out, or return None if the core takes them as they are.
+
+    Raises only ``Unusable``, or an interrupt.
+    """
     if call not in _LEVELS:
         return None
     levels, kind = _LEVELS[call], type(x)
@@ -90,7 +93,7 @@ def stage(
 
 
 def _is_foreign(value: Any, levels: int = 0, seen: set[int] | None = None) -> bool:
-    """Whether it needs staging, or holds an array that does, at most so many ``levels`` down."""
+    """Whether the value needs staging, or holds an array that does within ``levels`` levels."""
     kind = type(value)
     if kind is np.ndarray:
         return value.dtype.kind == "V" and buffers.is_bfloat16(value.dtype)
@@ -122,7 +125,10 @@ def _holds_foreign(nest: Any, levels: int, seen: set[int] | None) -> bool:
 
 
 class Staged:
-    """Host arrays to make the call with. They are its own until nothing refers to them."""
+    """The host arrays that stand in for one call's x and out.
+
+    Their memory is not reused while anything refers to them.
+    """
 
     def __init__(self, call: str, x: Any, out: Any, op: Any) -> None:
         self._call, self._use, self._given_x, self._given_out = call, USES[call], x, out
@@ -162,7 +168,10 @@ class Staged:
         return self._inputs[id(value)][1]
 
     def _for_move(self, kind: Kind) -> Any:
-        """None leaves it as it is, to be pickled unless it is NumPy's."""
+        """The host array to send.
+
+        None means that the value is sent as it is, pickled unless it is NumPy's.
+        """
         if not isinstance(kind, DLPackArray):
             return None if isinstance(kind, NumPyBfloat16) else kind.download()
         pickles_itself = any("__reduce__" in vars(each) for each in type(kind.value).__mro__[:-1])
@@ -190,7 +199,7 @@ class Staged:
         return self._outputs[id(value)][1]
 
     def finish(self, result: Any) -> Any:
-        """The call's result, as the caller's kind. Copies join this thread's current stream."""
+        """Convert the result to the caller's kind. Copies go on this thread's current stream."""
         if result is None:
             return None
         try:
@@ -222,7 +231,7 @@ class Staged:
         return _mapped(partial(as_kind, kind), result, buffers.MOST_DEPTH)  # minloc gives a pair
 
     def _merged(self, x: Any, out: Any, result: Any) -> Any:
-        """Fill a nested ``out``. The call may have put a None in its copy, or replaced one."""
+        """Fill a nested ``out``. In the host copy, the call may have added or replaced a None."""
         kind, host = self._outputs.get(id(out), (None, out))
         if result is host:
             if kind:
@@ -250,7 +259,7 @@ def _widened(host: Any) -> Any:
 
 
 def as_kind(kind: Kind | None, value: Any) -> Any:
-    """An array of numbers takes that kind. Any other value stays as it is."""
+    """Convert an array of numbers to ``kind``. Any other value stays as it is."""
     if type(value) is Tagged:  # zeros that stood in for a None
         value = buffers.restore(np.asarray(value), value.form)
     if isinstance(value, np.ndarray):
@@ -264,7 +273,7 @@ def as_kind(kind: Kind | None, value: Any) -> Any:
 
 
 def _mapped(function: Callable[[Any], Any], value: Any, depth: int) -> Any:
-    """Apply it to the items of lists and dicts, at most ``depth`` levels down."""
+    """Apply ``function`` to the items of lists and dicts, at most ``depth`` levels down."""
     if depth and isinstance(value, Mapping):
         return {key: _mapped(function, item, depth - 1) for key, item in value.items()}
     if depth and isinstance(value, list | tuple):

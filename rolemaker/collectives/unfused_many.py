@@ -21,7 +21,7 @@ def bind(
     outs: Sequence[Any] | None,
     op: str | ops.Function,
 ) -> Bound:
-    """Its run gives a list, in the order of ``values``."""
+    """The bound call returns a list, in the order of ``values``."""
     if isinstance(op, str) and outs is not None:
         raise ConfigError(f"op={op!r} gives values and ranks, so it has no out=. Drop that.")
     texts, parts = [NONE] * len(values), dict[int, Any]()
