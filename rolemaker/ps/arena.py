@@ -23,7 +23,10 @@ FEWEST_BYTES = 6 << 10  # a smaller array is cheaper to send
 
 
 class Arena(Pool):
-    """Blocks have powers of two as sizes, and are free again once nothing refers to their array."""
+    """Allocates blocks whose sizes are powers of two.
+
+    A block is free again once nothing refers to its array.
+    """
 
     def __init__(self, memory: mmap.mmap) -> None:
         super().__init__()
@@ -52,7 +55,10 @@ class Arena(Pool):
         return array.reshape(shape)
 
     def offset_of(self, array: Array) -> int | None:
-        """The watcher of its base has the offset, as its callback's argument."""
+        """The array's offset in the arena, or None if it lies elsewhere.
+
+        The offset is the argument of the callback on the weak reference to its base.
+        """
         for watcher in () if array.base is None else weakref.getweakrefs(array.base):
             if isinstance(watcher.__callback__, functools.partial):
                 return int(watcher.__callback__.args[0])
@@ -67,14 +73,14 @@ def offered(until_mapped: contextlib.ExitStack) -> tuple[Arena, tuple[str, str]]
 
 
 class MappedArena:
-    """A server's view of one client's arena. The client keeps what the server still refers to."""
+    """A server's view of a client's arena. The client reuses no block that the server holds."""
 
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
         self._views: dict[int, weakref.ref[Array]] = {}
 
     def view(self, request: int) -> Array:
-        """The whole of it, as the base of that request's arrays."""
+        """The whole arena, as a base for one request's arrays, which shows when they are gone."""
         whole = np.frombuffer(self._memory, np.uint8)
         self._views[request] = weakref.ref(whole)
         return whole

@@ -19,7 +19,7 @@ _WORDS = {  # by call: how an error begins, and how its advice does
 
 
 def as_array(value: Any) -> Array:
-    """On the host. It may be the caller's own memory."""
+    """The value as a NumPy array on the host. It may share the caller's memory."""
     if is_sparse_tensor(value):
         value = value.to_dense()
     try:
@@ -36,7 +36,7 @@ def as_array(value: Any) -> Array:
 
 
 def as_dtype(dtype: Any) -> np.dtype:
-    """NumPy's, for its own or torch's."""
+    """The NumPy dtype for a dtype of NumPy or torch."""
     name = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
     if isinstance(name, str) and name == "bfloat16":
         raise ConfigError("A table cannot be bfloat16. Use float32, with wire='bfloat16'.")
@@ -88,7 +88,7 @@ def is_sparse_tensor(value: Any) -> bool:
 
 
 def rows_and_ids(name: str, gradient: Any) -> tuple[Any, Any]:
-    """Those of the sparse gradient that torch gives an embedding. The ids ascend."""
+    """The rows and ascending ids of the sparse gradient that torch gives an embedding."""
     if gradient.sparse_dim() != 1:
         raise ConfigError(f"The sparse tensor for {name!r} is not one of rows. Give rows and ids.")
     gradient = gradient.detach().coalesce()
@@ -103,7 +103,7 @@ def is_count(value: Any) -> bool:
 
 
 def needs_staging(value: Any) -> bool:
-    """Whether it is on a GPU, or of another kind that the result of its call takes too."""
+    """Whether the value is on a GPU, or of another kind that the result must be converted to."""
     if value is None or (type(value) is np.ndarray and value.dtype.kind != "V"):
         return False
     return staging.unsent(value) is not None

@@ -58,7 +58,7 @@ def restore(folder: Path, manifest: Manifest, shards: Shards) -> None:
 
 
 def warm_start(folder: Path, manifest: Manifest, shards: Shards) -> None:
-    """Only the values, of the tables that match by name."""
+    """Load only the values, and only of the tables whose names match."""
     names = shared_names(manifest.tables, shards.by_name, str(folder))
     for name in names:
         saved, wanted = manifest.spec(name), spec_of(shards.by_name[name].table)
@@ -74,7 +74,7 @@ def warm_start(folder: Path, manifest: Manifest, shards: Shards) -> None:
 
 
 def shared_names(given: Collection[str], served: Collection[str], source: str) -> list[str]:
-    """For a warm start. That none matches is surely a slip."""
+    """The names that a warm start has in common with the tables. Having none is an error."""
     if names := [name for name in served if name in given]:
         return names
     raise ConfigError(

@@ -4,8 +4,9 @@ Each save has a random token, which is in the names of its files. It creates a d
 before any part, and commits by renaming that draft. Cleaning up removes a save's draft first, and
 then its parts only if the manifest does not list them. So a save that lost a part cannot commit.
 
-That keeps the checkpoint whole, with or without locks. Locks only spare the work in progress: a
-saver holds its draft, and a reader the first part. Nobody waits for one.
+That order keeps the checkpoint whole, with or without locks. Locks only protect work in progress
+from being cleaned up: a saver locks its draft, and a reader the first part. Nobody waits for a
+lock.
 """
 
 import contextlib
@@ -92,7 +93,8 @@ def _new_draft(folder: Path) -> Iterator[Draft]:
 def _clean_up(folder: Path, even_without_locks: bool = False) -> None:
     """Remove the files of each save that is not the checkpoint, and that nobody is using.
 
-    Without locks that cannot be known, and savers that always cleaned up would starve each other.
+    Without locks, use cannot be detected. Files are then removed only if ``even_without_locks``,
+    since savers that always cleaned up would keep removing each other's work.
     """
     by_token: dict[str, list[str]] = {}
     with contextlib.suppress(OSError):
@@ -118,7 +120,7 @@ def _is_in_manifest(folder: Path, token: str, if_unreadable: bool) -> bool:
 
 
 def _remove_if_unused(path: Path, even_without_locks: bool) -> bool:
-    """Whether there was such a file. Raises OSError if it is in use, or may be."""
+    """Remove a file, and return whether it existed. Raises OSError if it is in use, or may be."""
     mode = "r+b" if os.access(path, os.W_OK) else "rb"  # NFS locks only files open for writing
     with contextlib.suppress(FileNotFoundError), path.open(mode) as file:
         is_locked = _try_lock(file, fcntl.LOCK_EX)
@@ -157,10 +159,10 @@ def load(
     all_gather: AllGather = lambda item: [item],
     is_first: bool = True,
 ) -> tuple[Loaded, Manifest | None]:
-    """Something ``new``, filled from ``folder`` if there is one. A collective of the servers.
+    """Call ``new``, and ``fill`` its result from ``folder``, if any. A collective of the servers.
 
-    Those that share the first server's folder load the checkpoint that it chose, even if a save
-    replaces it meanwhile. If one server fails, all raise.
+    Servers that share the first server's folder load the checkpoint that it chose, even if a save
+    replaces that checkpoint meanwhile. If one server fails, all raise.
     """
     for _ in range(_MOST_ATTEMPTS):
         loaded, manifest, failure = new(), None, None

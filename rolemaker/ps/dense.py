@@ -22,10 +22,10 @@ _Change = tuple[list[Array], list[Array], float, Update]  # arrays, gradients, w
 
 
 class DenseShard(Shard):
-    """MPI reads large values where they lie. While it does, an update goes to other memory.
+    """MPI sends large values straight from the shard. While it does, updates go to new memory.
 
-    A large update is put off until the next pull, so that each piece of the values can travel
-    while the next is being updated.
+    A large update is put off until the next pull, so that each piece of the values can travel while
+    the next is being updated.
     """
 
     def __init__(
@@ -58,12 +58,15 @@ class DenseShard(Shard):
         self._readers = [*(reader for reader in self._readers if not reader.is_done), reply]
 
     def _release_readers(self) -> bool:
-        """Forget them. True if any is still reading: the present values are then left to it."""
+        """Forget the readers.
+
+        True if any is still reading, so the values must not be overwritten.
+        """
         readers, self._readers = self._readers, []
         return not all(reader.is_done for reader in readers)
 
     def merged(self, pushes: Sequence[Push]) -> Push:
-        """The sum in the order given. It takes over the first push's memory."""
+        """The sum of the pushes, in the order given. It overwrites the first push's memory."""
         total = pushes[0][0]
         for values, _ in pushes[1:]:
             total += values
@@ -93,7 +96,10 @@ class DenseShard(Shard):
             self._update_in_numpy(arrays, gradients[0], weight, info)
 
     def updated_pieces(self) -> Iterator[slice]:
-        """Make the update that is due, as the messenger cuts the values. Run it to its end."""
+        """Make the due update one message piece at a time, yielding each.
+
+        Callers must exhaust the iterator.
+        """
         due, self.due = self.due, None
         for piece in self._pieces:
             if due:
@@ -121,7 +127,7 @@ class DenseShard(Shard):
         return [Column(each.dtype, each.shape, map(each.__getitem__, cuts)) for each in arrays]
 
     def load(self, arrays: Sequence[Array], start: int) -> None:
-        """Take what is ours of values, and perhaps state, that begin at flat index ``start``."""
+        """Copy in this shard's part of the values, and perhaps state, that begin at ``start``."""
         low, high = max(start, self.start), min(start + len(arrays[0]), self.stop)
         for own, saved in zip((self.values, *self._state), arrays, strict=False):
             if low < high:

@@ -1,4 +1,4 @@
-"""When one server performs its clients' operations, and what each does. It does not communicate."""
+"""Deciding when a server may perform each client's op, and performing it. No communication."""
 
 import copy
 import dataclasses
@@ -18,22 +18,23 @@ from rolemaker.ps.stats import ServerStats, WorkerStats
 from rolemaker.ps.tables import spec_of
 
 Op = tuple[str, Any]  # a kind, and its detail
-Arrays = Sequence[Array]  # all those of the op's request
+Arrays = Sequence[Array]  # all the arrays of the op's request
 
-# For saving, and a read-only client's pulls. Servers get the clients' ops in different orders, so
-# the client freezes them all, then has each catch up with the furthest, for every client.
+# The ops of a freeze, for saving and for a read-only client's pulls. Servers get the clients' ops
+# in different orders. So the client freezes them all, and then has each catch up to a common *cut*:
+# a count of ops for every client.
 _FREEZING = frozenset(("freeze", "catch_up", "caught_up", "write", "thaw"))
 # Every server gets the same sequence of ops from a client, apart from these.
 _UNCOUNTED = _FREEZING | {"items"}
 _TRAINING = frozenset(("push", "step", "pull"))
 _NEVER_AHEAD = frozenset(("sync", "progress", "stats", "close"))
-# In place of a failed client's count of ops, which may differ between servers. A cut that has it
-# on one server then takes every server past the failure.
+# Stands for a failed client's count of ops, which may differ between servers. Once one server puts
+# this in a cut, every server must get past the failure.
 _ALL_OPS = 2**62
 
 
 def furthest(marks: Sequence[Mapping[int, int]]) -> dict[int, int]:
-    """The cut that holds every server's ``marks``."""
+    """The cut that has, for each client, the highest of the servers' ``marks``."""
     return {client: max(mark[client] for mark in marks) for client in marks[0]}
 
 
@@ -47,8 +48,11 @@ class Engine:
         clients: Collection[int],
         expendable: Mapping[int, bool] | None = None,
     ) -> None:
-        """Training goes on without the ``expendable`` clients. Each has whether it is a worker by
-        its role, which all servers know even if its hello reaches only some."""
+        """Training goes on if an ``expendable`` client fails.
+
+        Each maps to whether its role makes it a worker, which all servers know even if its hello
+        reaches only some.
+        """
         self._expendable = expendable or {}
         self._failed: set[int] = set()
         self.shards, self.step = start.shards, start.step
@@ -68,10 +72,11 @@ class Engine:
         self._sync_rounds = 0
         self._performed = dict.fromkeys(clients, 0)
         self._freezer: int | None = None
-        self._cut: Mapping[int, int] = {}  # while saving, how many ops of each client may be done
-        self.stop_cut: Mapping[int, int] | None = None  # likewise, while the servers save
+        self._cut: Mapping[int, int] = {}  # in a freeze, how many ops of each client may be done
+        self.stop_cut: Mapping[int, int] | None = None  # the same, during ``save_on_stop``
         self._writing = 0.0
-        # How many steps and syncs have closed. In a freeze, followers must reach their leader's.
+        # How many steps and syncs have closed. With a quorum, a freeze brings each follower up to
+        # its leader's count.
         self.closings = 0
 
     def allows(self, client: int, op: Op) -> bool:
@@ -114,7 +119,7 @@ class Engine:
         return self._clocks.get(client, step) - step > self._staleness and kind not in _NEVER_AHEAD
 
     def holding_up(self, client: int, kind: str) -> set[int]:
-        """Those that must move before an op which is not allowed can be."""
+        """The clients that an op of this ``kind``, which is not yet allowed, is waiting for."""
         if self._unheard:
             return set(self._unheard)
         if kind == "synced":
@@ -122,7 +127,7 @@ class Engine:
         return {other for other, step in self._clocks.items() if self._is_ahead(client, kind, step)}
 
     def perform(self, client: int, ops: Sequence[Op], arrays: Arrays) -> tuple[int, Any]:
-        """As many of the ops as it ``allows``. Returns how many, and the last one's result."""
+        """Perform the ops while ``allows`` permits. Returns how many, and the last one's result."""
         done, result = 0, None
         is_usual = self._freezer is None and not (self._unheard or self.stop_cut)
         for kind, detail in ops:
@@ -161,7 +166,7 @@ class Engine:
                 return self._items(*detail)
             case "sync":
                 self._sync(client)
-            case "synced":  # ``allows`` kept this until every worker had come
+            case "synced":  # ``allows`` held this op until every worker had come
                 return self._clocks.get(client, self.step)
             case "progress":
                 return not self.open.isdisjoint(self._clocks)
@@ -174,7 +179,7 @@ class Engine:
                 return dict(self._cut)
             case "catch_up":
                 self._cut = detail
-            case "caught_up":  # ``allows`` kept this until every client had
+            case "caught_up":  # ``allows`` held this op until every client had caught up
                 return self.closings, self.marks()
             case "write":
                 return self.write(*detail)
@@ -203,7 +208,7 @@ class Engine:
     # Tables
 
     def _pull(self, client: int, detail: Any, arrays: Arrays) -> list[Array]:
-        """The ``Inbox`` adds the rooms, in the client's arena, that rows are to be written to."""
+        """``detail["rooms"]``, added by the ``Inbox``, says where in the arena to write rows."""
         entries, creates, rooms = detail["entries"], detail["creates"], detail.get("rooms")
         if (clock := self._clocks.get(client)) is not None:
             self.stats.staleness[clock - self.step if clock > self.step else 0] += len(entries)
@@ -214,7 +219,7 @@ class Engine:
         self.shards.push(client, entries, arrays, step)
 
     def _edit(self, client: int, *fields: Any) -> int:
-        """Made at once, it would race with the other workers' pulls in a synchronous step."""
+        """In a synchronous step, hold the edit, or it would race with other workers' pulls."""
         is_held = self._staleness == 0 and len(self._workers) > 1
         return self.shards.edit(Edit(client, self._performed[client], *fields), is_held)
 
@@ -267,12 +272,18 @@ class Engine:
         self.shards.drop_held(clients)
 
     def close_steps_before(self, step: int) -> None:
-        """Another server has, with a push of a failed worker that never came here."""
+        """Advance to ``step``, which another server has already reached.
+
+        That server may have got a failed worker's last request, which never came here.
+        """
         if self._staleness == 0 and self.step < step:
             self._begin_step(step)
 
     def _advance(self) -> None:
-        """Workers that have left or are in ``sync`` hold nobody up."""
+        """Close the step if every worker has ended it.
+
+        Those gone or in ``sync`` are not awaited.
+        """
         running: Collection[int] = self._clocks.values()
         if self._syncing:
             running = [clock for each, clock in self._clocks.items() if each not in self._syncing]

@@ -19,7 +19,7 @@ Keys = tuple[str | int, ...]  # the way to a value
 
 
 class Extra:
-    """It is checked before anything is written."""
+    """The ``extra`` of a save, which is checked here before anything is written."""
 
     def __init__(self, given: Mapping[str, Any] | None) -> None:
         if not isinstance(given, Mapping | None):
@@ -33,7 +33,7 @@ class Extra:
             )
 
     def _as_json(self, value: Any, keys: Keys) -> Any:
-        """None stands in for each array."""
+        """The value as JSON. Each array is set aside, and None takes its place."""
         if len(keys) > MOST_DEPTH:
             raise ConfigError("extra holds itself, or is nested too deeply. Flatten it.")
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
@@ -59,7 +59,7 @@ class Extra:
         )
 
     def write(self, folder: Path, token: str, servers: int) -> dict[str, Any]:
-        """Its arrays are named as one more server's. Returns its entry in the manifest."""
+        """Write the arrays, named as if by one more server. Returns the entry for the manifest."""
         arrays = [
             parts.write(folder / part_name(token, servers, 0, at), Column(x.dtype, x.shape, [x]))
             | {"path": list(keys)}
@@ -69,7 +69,7 @@ class Extra:
 
 
 def read(folder: Path, manifest: Manifest) -> dict[str, Any]:
-    """The arrays are put into the manifest's own values."""
+    """The saved ``extra``. This puts the arrays into ``manifest.extra`` in place."""
     values: dict[str, Any] = manifest.extra["values"]
     for file in manifest.extra["arrays"]:
         array = parts.read(folder, file).copy()

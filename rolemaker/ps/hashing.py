@@ -18,7 +18,7 @@ def mix(numbers: Array) -> Array:
 
 
 def owners(ids: Array, servers: int) -> Array:
-    """Each id's server. It uses the high bits, and an index's slots the low ones."""
+    """Each id's server, from the hash's high bits. ``RowIndex`` uses the low bits."""
     return ((mix(ids) >> _U(32)) * _U(servers) >> _U(32)).astype(np.uint16)
 
 

@@ -16,13 +16,19 @@ _MOST_PREPARED = 1024
 
 
 class Body:
-    """What a request asks for. A prepared one's is read once, and its reply's is made once."""
+    """What a request asks for.
+
+    For a prepared request, the body is decoded once and the reply's body encoded once.
+    """
 
     is_prepared = False
     of_reply: bytes | None = None
 
     def __init__(self, ops: Sequence[Op], layout: packing.Layout, rooms: Any) -> None:
-        """``rooms`` are in the arena, by the pulled arrays' places. None if it uses no arena."""
+        """``rooms`` has, by index, where in the arena each pulled array goes.
+
+        It is None if the request does not use the arena.
+        """
         self.ops, self.layout, self.rooms = ops, layout, rooms
         last: Op = ops[-1] if ops else ("", None)
         self.last_kind, self.last_detail = last  # a pull is always last
@@ -34,7 +40,7 @@ class Received:
     arrays: Sequence[Array] = ()
     is_fetched = False  # its payload has been asked for
     blocked_at = 0.0  # when an op was not allowed, if it is still waiting
-    blocked_at_less_busy = 0.0  # that, on a clock that stands still while the server is busy
+    blocked_at_less_busy = 0.0  # the same, on a clock that stops while the server is busy
 
     def __init__(self, message: Message, number: int, step: int, body: Body) -> None:
         self.message, self.id, self.step, self.body = message, number, step, body
@@ -42,7 +48,7 @@ class Received:
 
     @classmethod
     def close_for(cls, client: int, failure: str | None) -> "Received":
-        """In place of the one that a client did not send before it left."""
+        """A close request on behalf of a client that left without sending one."""
         body = Body([("close", failure)], ([], 0, 0), None)
         return cls(Message(client, b"", bytearray(), None), -1, 0, body)
 
@@ -60,7 +66,7 @@ class Inbox:
         self._prepared: dict[bytes, Body] = {}
 
     def read(self, message: Message) -> Received | None:
-        """None for the second copy that an interrupted client may send."""
+        """Decode a request. Returns None for the duplicate that an interrupted client may send."""
         client, header = message.source, message.header
         number, step, self._engine.computing[client], is_prepared = REQUEST_HEAD.unpack_from(header)
         if self._latest.get(client) == number:
@@ -84,7 +90,7 @@ class Inbox:
         return body
 
     def _arena_for(self, request: Received) -> Array | None:
-        """Its client's, if that is mapped here. This also gives its pull the rooms there."""
+        """The client's arena, if it is mapped here. Also tells the pull where to write its rows."""
         body, mapped = request.body, self._arenas.get(request.message.source)
         shared = mapped.view(request.id) if mapped and body.rooms is not None else None
         if body.rooms:
@@ -93,7 +99,10 @@ class Inbox:
         return shared
 
     def fetch(self, request: Received) -> None:
-        """Ask for its payload. Until then, a large request takes no memory here."""
+        """Start receiving the request's payload.
+
+        Until then, a large request takes no memory here.
+        """
         layout, request.is_fetched = request.body.layout, True
         buffers, large = packing.rooms_for_payload(layout, self._engine.shards.pool, {})
         request.arrays = packing.unpack(layout[0], buffers[0], large, self._arena_for(request))
@@ -105,7 +114,7 @@ class Inbox:
     # Replying
 
     def reply(self, request: Received, result: Any) -> None:
-        """``result`` is its last op's."""
+        """``result`` is the result of the request's last op."""
         client, body = request.message.source, request.body
         large: Sequence[Array] = ()
         if body.of_reply is None:
@@ -127,7 +136,7 @@ class Inbox:
         if body.last_kind == "hello":
             result |= {"maps_arena": self._map_arena(client, body.last_detail["arena"])}
         answer = None if result is None or result is pulled else pickle.dumps(result)
-        request.arrays = ()  # these let go of the arena, so that its client may use that at once
+        request.arrays = ()  # drop the views of the arena, so that the client may reuse it at once
         for place, spec in (body.rooms or {}).items():
             pulled[place], body.last_detail["rooms"] = spec, None
         if client in self._arenas and not body.is_prepared:
@@ -144,7 +153,7 @@ class Inbox:
         return client in self._arenas
 
     def _owners(self, large: Sequence[Array], body: Body) -> list[DenseShard | None]:
-        """For each large array, the shard whose own values it is, if any."""
+        """For each large array, the dense shard whose ``values`` it is, if any."""
         by_name = self._engine.shards.by_name
         shards = (by_name[name] for name, _, _ in body.last_detail["entries"]) if large else ()
         dense = {id(each.values): each for each in shards if isinstance(each, DenseShard)}

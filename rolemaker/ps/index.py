@@ -18,7 +18,8 @@ _BATCH = 1 << 16  # bounds the temporary arrays of a pass over all rows
 _FEWEST_SLOTS = 1024
 _FULLEST = 0.7  # the share of slots in use, past which probes grow long
 
-# The latest ids that were all found, weakly; their rows; and the stamp that they got.
+# The cache of the last ``find`` that found every id: a weak reference to the ids, their rows, and
+# the stamp that they got.
 _NOTHING_FOUND: tuple[Callable[[], Any], Any, int] = (lambda: None, None, 0)
 
 
@@ -29,8 +30,9 @@ def stamp_of(step: int) -> int:
 class RowIndex:
     """A hash table with linear probing. Rows never move, and a freed one is given out again.
 
-    A slot is 0, or has a row's number plus one in its low bits, and its id's hash in the rest. A
-    freed row's slot stays until the next rehash: the row's key shows that it is out of date.
+    An empty slot is 0. Any other has a row's number plus one in its low bits, and bits of the id's
+    hash in the rest. A freed row's slot stays until the next rehash: the row's key shows that the
+    slot is out of date.
     """
 
     def __init__(self) -> None:
@@ -50,7 +52,7 @@ class RowIndex:
         return self.end * KEY.itemsize + self._slots.nbytes + 4 * self._free_count
 
     def keys(self) -> Array:
-        """By row."""
+        """Each row's id and stamp."""
         return self._keys.view()
 
     def rows_in_use(self, start: int = 0, batch: int = _BATCH) -> Iterator[Array]:
@@ -80,7 +82,7 @@ class RowIndex:
         self._keys.reserve(end)
 
     def reserve_slots(self, count: int) -> None:
-        """For so many more rows. A rehash leaves a tenth to spare, so that the next is far off."""
+        """Make room for ``count`` more rows. A rehash adds a tenth, so that the next is far off."""
         if self._filled + count <= _FULLEST * self._slots.size:
             return
         size = max(self._slots.size, 1 << int(1.1 * (len(self) + count) / _FULLEST).bit_length())

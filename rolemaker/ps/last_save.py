@@ -22,7 +22,7 @@ CatchUp = Callable[[Mapping[int, int], int], None]  # serves up to a cut and a c
 
 
 def checked_folder(path: object) -> Path:
-    """Now, since a mistake that showed only at the end would cost the whole run."""
+    """Check the folder at the start, since a mistake found only at the end would cost the run."""
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"save_on_stop is {path!r:.80}. Give a folder.")
     if not is_main_thread():
@@ -69,7 +69,10 @@ def _level(engine: Engine, gather: Callable[[Any], list[Any]], catch_up: CatchUp
 def _write(
     engine: Engine, folder: Path, gather: Callable[[Any], list[Any]], is_first: bool
 ) -> None:
-    """Every server takes each round, whatever fails, so that none is left waiting."""
+    """Write the checkpoint.
+
+    Every server joins every gather, even after a failure, so that none is left waiting.
+    """
     failure: Exception | None = None
     draft = None
     with contextlib.ExitStack() as stack:

@@ -18,7 +18,7 @@ PART_NAME = re.compile(r"part-([0-9a-f]{12})-\d+-\d+-\d+\.npy")  # the group is 
 
 _START = re.compile(rb'\{\s*"format":\s*\d+,\s*"sha256":\s*"[0-9a-f]{64}",\s*"content":')
 _MOST_BYTES = 256 << 20  # of a manifest: enough for a million files
-_MOST_FOREIGN_BYTES = 1 << 20  # of a file that does not begin as ours do
+_MOST_FOREIGN_BYTES = 1 << 20  # the most read from a file that does not begin like a manifest
 _RANDOM: dict[str, Any] = {"normal": Normal, "uniform": Uniform}
 _DTYPE_NAME = re.compile(r"(float|u?int)\d+")
 
@@ -30,7 +30,7 @@ class NewerFormat(ConfigError):
 class Manifest(NamedTuple):
     step: int
     tables: dict[str, Any]
-    extra: dict[str, Any]  # its "values", and its "arrays": files, each with its "path" in those
+    extra: dict[str, Any]  # "values", and "arrays": files, each with its "path" within the values
     format: int = FORMAT
 
     @classmethod
@@ -110,7 +110,7 @@ class Manifest(NamedTuple):
         return first_part(name[1] if name else "")
 
     def summary(self) -> str:
-        """Equal for checkpoints of the same tables, whichever save wrote them."""
+        """A text that is equal for checkpoints of the same data, whichever save wrote them."""
         return f"step {self.step}, data {_digest([f['sha256'] for f in self._table_files()])[:12]}"
 
     def _table_files(self) -> list[dict[str, Any]]:
@@ -119,7 +119,7 @@ class Manifest(NamedTuple):
 
 
 def description(table: Table) -> dict[str, Any]:
-    """A table's entry, but for its updates and parts."""
+    """A table's entry in the manifest, without its updates and parts."""
     entry: dict[str, Any] = spec_of(table)._asdict()
     if isinstance(table, Sparse):
         if isinstance(table.init, Normal):
@@ -134,7 +134,7 @@ def description(table: Table) -> dict[str, Any]:
 
 
 def _plain(*parameters: Any) -> list[Any]:
-    """Each is a number, or has one for each column."""
+    """The parameters as JSON. Each is a number, or a list with a number for each column."""
     return [np.asarray(each, float).tolist() for each in parameters]
 
 

@@ -14,12 +14,12 @@ from rolemaker.collectives.buffers import Array
 from rolemaker.transport.message import EAGER_BYTES
 
 _HUGE_PAGE = 2 << 20
-_MOST_KEPT = 64  # blocks of a pool
-_KEPT_FOR = 2.0  # seconds after its last use
+_MOST_KEPT = 64  # the most blocks that a pool keeps
+_KEPT_FOR = 2.0  # seconds that a block is kept after its last use
 
 
 def zeros(nbytes: int) -> mmap.mmap:
-    """Its pages take memory only once they are used, and go back to the system with it."""
+    """Zeroed memory whose pages are allocated at first use, and freed with the mapping."""
     return _with_huge_pages(mmap.mmap(-1, _rounded(nbytes), mmap.MAP_PRIVATE))
 
 
@@ -35,7 +35,7 @@ def _with_huge_pages(mapping: mmap.mmap) -> mmap.mmap:
 
 
 def check_available(nbytes: int) -> None:
-    """Past this the kernel would not refuse, but kill a process."""
+    """Raise MemoryError if there is too little, since the kernel would kill a process instead."""
     if nbytes >= _HUGE_PAGE and nbytes > (available := memory.available()):
         raise MemoryError(f"{nbytes:,} more bytes are needed, and {available:,} are free")
 
@@ -76,11 +76,11 @@ class _Block(NamedTuple):
 class Pool:
     """Arrays whose memory is used again once nothing refers to them.
 
-    Fresh memory costs a page fault for every 4 KiB, which is more than filling it does.
+    Fresh memory costs a page fault for every 4 KiB, which takes longer than filling the page.
     """
 
     def __init__(self) -> None:
-        self._blocks: dict[int, _Block] = {}  # by their ids, from the least recently used
+        self._blocks: dict[int, _Block] = {}  # by id(), least recently used first
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype | str) -> Array:
         dtype = np.dtype(dtype)
@@ -100,11 +100,14 @@ class Pool:
         return self.empty(shape, dtype)
 
     def offset_of(self, array: Array) -> int | None:
-        """For a ``shareable`` array, or its first rows: where in the arena it is, if at all."""
+        """The arena offset of a ``shareable`` array or its first rows; None if it is not there."""
         return None
 
     def _free_block(self, nbytes: int) -> Array:
-        """The latest is likeliest to be cached. Taking one is a single step, as threads need."""
+        """Reuse the newest free block that fits, as it is likeliest to be cached, or make one.
+
+        Taking a block is a single step, so that two threads cannot get the same.
+        """
         for key, (block, user, _) in reversed(list(self._blocks.items())):
             fits = nbytes <= block.size <= 2 * nbytes and user() is None
             if fits and (taken := self._blocks.pop(key, None)) and taken.user() is None:

@@ -176,7 +176,11 @@ class FTRL(BuiltIn):
 
 
 def rule_of(optimizer: Optimizer) -> Callable[[Update], Rule] | None:
-    """None for a user's class, even one that derives from ours: it may look at a whole share."""
+    """A built-in optimizer's rule.
+
+    None for a user's class, even one derived from ours, since its ``update`` may need a server's
+    whole share at once.
+    """
     if isinstance(optimizer, BuiltIn) and type(optimizer).__module__ == __name__:
         return optimizer._rule  # noqa: SLF001 (the class is this module's)
     return None

@@ -1,4 +1,4 @@
-"""What each pull gives for what it names. Only type checkers read this; see ``typed_as``."""
+"""The typed overloads of the pulls. Only type checkers read this; see ``typed_as``."""
 
 # mypy: disable-error-code="overload-overlap"
 

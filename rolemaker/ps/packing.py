@@ -1,7 +1,7 @@
 """The arrays of a request or a reply, as one message.
 
-Small arrays are joined in a block, so that many tables cost one transfer. Large ones are moved
-from where they lie to where they are wanted. Those in a client's arena stay there.
+Small arrays are joined in a block, so that many tables cost one transfer. Large ones are sent from
+their own memory, and received in place. Those in a client's arena are not sent at all.
 """
 
 import marshal
@@ -23,12 +23,12 @@ REPLY_HEAD = struct.Struct("<qq")  # the request's id, and the server's step
 IN_BLOCK, IN_PAYLOAD, IN_ARENA = range(3)
 
 Spec = tuple[str, tuple[int, ...], int, int, int]  # dtype, shape, where it is, its offset, bytes
-Layout = tuple[list[Spec], int, int]  # with the bytes of the block, and of all the arrays
+Layout = tuple[list[Spec], int, int]  # specs, bytes of the block, bytes of all the arrays
 Packed = tuple[bytes, bytes, Sequence[Array], int]  # body, block, large arrays, bytes of all arrays
 
 
 def encode(body: Any) -> bytes:
-    """What follows a head. It holds only plain values, for which this is faster than pickle."""
+    """Encode what follows a head. Bodies hold only plain values, for which marshal beats pickle."""
     return marshal.dumps(body, 2)
 
 
@@ -36,7 +36,10 @@ decode = marshal.loads
 
 
 def pack(arrays: Sequence[Any]) -> tuple[Layout, bytes, list[Array]]:
-    """Their layout, the block and the large ones. Each is contiguous, or a spec in the arena."""
+    """The layout, the block and the large arrays.
+
+    Each of ``arrays`` is a contiguous array, or the ``Spec`` of one in the arena.
+    """
     specs, small, large, offset, total = [], [], [], 0, 0
     for array in arrays:
         if type(array) is tuple:
@@ -67,7 +70,7 @@ def outgoing(
 def unpack(
     specs: Sequence[Spec], block: Any, large: Mapping[int, Array], arena: Array | None = None
 ) -> list[Any]:
-    """The arrays. With no ``arena``, None stands for each that is there."""
+    """The arrays that ``specs`` describe. With no ``arena``, those in the arena are None."""
     arrays: list[Any] = []
     for dtype, shape, where, offset, _ in specs:
         if where == IN_BLOCK:
@@ -82,9 +85,9 @@ def unpack(
 def rooms_for_payload(
     layout: Layout, pool: Pool, rooms: Mapping[int, Array]
 ) -> tuple[list[Bytes], dict[int, Array]]:
-    """The buffers to receive a message into, of which the first is its block, and its large arrays.
+    """The buffers to receive a message into, its block first; and its large arrays, by index.
 
-    Each of those is the one for its place in ``rooms``, if there is one.
+    A large array is taken from ``rooms`` if its index is there, and otherwise from the pool.
     """
     specs, block_bytes, _ = layout
     large = {}

@@ -68,7 +68,7 @@ def _sha256(path: Path) -> str:
 
 
 def of_table(folder: Path, manifest: Manifest, name: str, with_state: bool) -> Iterator[Part]:
-    """Each is checked against the manifest. Dense ones follow each other, and cover the table."""
+    """A table's parts, checked against the manifest. Dense parts must cover it in order."""
     spec, covered = manifest.spec(name), 0
 
     def checked(file: Mapping[str, Any], dtype: str, rows: int | None, *row: int) -> Array:

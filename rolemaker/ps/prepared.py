@@ -1,6 +1,7 @@
 """Requests on small dense tables alone, which differ from call to call only in their values.
 
-Such a request is worked out once, as a collective's prepared op is, here and on each server.
+Such a request is worked out once on the client and once on each server, like a collective's
+prepared op.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,10 @@ _MOST_PREPARED = 256
 
 
 class Prepared:
-    """Its tables have one dtype, so their shares follow each other in a block with no gaps."""
+    """One request's layout.
+
+    Its tables have one dtype, so their shares fill a block with no gaps.
+    """
 
     def __init__(
         self,
@@ -83,7 +87,10 @@ class PreparedRequest(Request):
 
 
 class PreparedRequests:
-    """A client's cache. What it does not take, a ``Splitter`` does, and so gives the errors."""
+    """A client's cache.
+
+    Any request that it declines goes to a ``Splitter``, which reports errors.
+    """
 
     def __init__(self, tables: ServedTables) -> None:
         self._tables = tables
@@ -101,7 +108,7 @@ class PreparedRequests:
             prepared = self._by_names[key := (tuple(pushes), step, names)]
         except KeyError:
             prepared = self._prepare(key, tuple(pushes), step, names)
-        except TypeError:  # a name that cannot be one
+        except TypeError:  # an unhashable name
             return None
         if prepared is None or ids is not None or (pulls and not names):
             return None

@@ -16,11 +16,11 @@ from rolemaker.ps.served import ServedTable
 
 
 class Pull:
-    """Of one table. A small dense table needs no room."""
+    """The pull of one table. Replies are received into ``room``, unless it is small and dense."""
 
     target: Array | None = None  # the result, or a view of ``out``
     room: Array | None = None
-    shares: Sequence[Array] = ()  # of the room, by server
+    shares: Sequence[Array] = ()  # each server's slice of the room
     is_direct = False  # the room is the target
 
     def __init__(

@@ -31,13 +31,13 @@ class QuorumEngine(Engine):
     ) -> None:
         super().__init__(start, options, clients, expendable)
         self.is_leader = start.server == 0
-        self.decisions: deque[Decision] = deque()  # to send, or to follow
+        self.decisions: deque[Decision] = deque()  # the leader's to send, or a follower's to apply
         self._quorum = options.quorum or 0
         self._ended: set[int] = set()  # the workers that have ended the present step
         self._push_counts: Counter[int] = Counter()  # in the present step, by worker
 
     def jump(self, client: int, step: int) -> None:
-        """Each request has its worker's step. A late worker skips to one that has begun."""
+        """Move a late worker's clock forward to ``step``, which each of its requests carries."""
         if step > self._clocks.get(client, step):
             self._clocks[client] = step
 

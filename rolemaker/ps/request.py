@@ -30,18 +30,19 @@ class Request:
     id = -1  # until it is certain to be sent
     work: Work | None = None  # for all its waits, once it has had to wait
     pushes = pulls = ends_step = is_change = is_prepared = False
-    is_untimed = False  # its caller waits with no deadline, so MPI may write to that one's arrays
-    has_callers_memory = False  # among its arrays
-    is_borrowed = False  # then the caller waits while that memory is read
+    is_untimed = False  # the caller has no deadline, so MPI may write to its arrays
+    has_callers_memory = False  # some of the arrays are the caller's own
+    is_borrowed = False  # the caller waits while any such arrays are read
     has_lent_out = False  # a reply may be received straight into the caller's array
     is_wanted = True
     sends: tuple[Outgoing, ...] = ()  # the messages that have a payload
     incoming: tuple[Incoming, ...] = ()  # the replies' payloads
     arrays: Sequence[list[Array | Spec]] = ()  # by server
     in_arena: tuple[Array, ...] = ()  # the arrays that its specs stand for
-    # A room is the memory that a pulled array goes to. These are by its place in the replies.
-    rooms: Mapping[int, Sequence[Array]] = {}  # each cut by server
-    arena_rooms: Sequence[dict[int, Spec]] = ()  # by server: those that it fills itself
+    # A *room* is the buffer that a pulled array is received into. These are keyed by the array's
+    # index in the replies.
+    rooms: Mapping[int, Sequence[Array]] = {}  # one slice for each server
+    arena_rooms: Sequence[dict[int, Spec]] = ()  # by server: the rooms that it writes directly
 
     def __init__(
         self, call: str, timeout: float | None, servers: Sequence[int], ops: list[Op]
@@ -55,7 +56,7 @@ class Request:
         return packing.encode((self.ops, layout, rooms)), block, large, layout[2]
 
     def result(self) -> Any:
-        """Of its pulls, once it is done."""
+        """What the request pulled. Call this once it is done."""
 
     def has_all_payloads(self) -> bool:
         return all(payload.is_done for payload in self.incoming)

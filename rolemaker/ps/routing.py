@@ -14,7 +14,7 @@ COMPILED_DTYPES = frozenset(map(np.dtype, ("float32", "float64") if core else ()
 
 
 class Route:
-    """The distinct ones among some flat, contiguous ids, in a run for each server."""
+    """The distinct ids of a flat, contiguous array, grouped by server."""
 
     def __init__(self, given: Array, servers: int, pool: Pool) -> None:
         distinct, self.places = pool.shareable(given.shape, INT64), np.empty(given.size, INT64)

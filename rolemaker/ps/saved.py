@@ -22,7 +22,7 @@ class SavedTable:
 
     name: str
     ids: Any
-    """Of a sparse table's rows, in ascending order. None for a dense table."""
+    """The ids of a sparse table's rows, in ascending order. None for a dense table."""
     values: Array
     state: list[Array]
     """The optimizer's arrays, each in the shape of ``values``."""
@@ -60,7 +60,11 @@ class Checkpoint:
 
 
 def load(folder: str | os.PathLike[str], tables: Collection[str] | None = None) -> Checkpoint:
-    """Read what ``Client.save`` wrote, into memory. ``tables`` names some to read, or none."""
+    """Read what ``Client.save`` wrote, into memory.
+
+    ``tables`` names those to read (default: all); with ``[]``, only ``step`` and ``extra`` are
+    read.
+    """
     names = [tables] if isinstance(tables, str) else tables
 
     def fill(path: Path, manifest: Manifest, loaded: Checkpoint) -> None:

@@ -21,7 +21,8 @@ Pulls = tuple[Names, Any, Any, bool]  # names, ids, out, and whether rows are cr
 
 class ServedTable:
     def __init__(self, name: str, spec: TableSpec, wire_name: str | None, servers: int) -> None:
-        self.name, self.spec, self.wire = str.__str__(name), spec, wire_name  # not an enum's member
+        # A plain str, even for an enum's member.
+        self.name, self.spec, self.wire = str.__str__(name), spec, wire_name
         self.is_sparse, self.shape, self.dtype = spec.is_sparse, spec.shape, np.dtype(spec.dtype)
         self.sent_dtype = wire.BITS if wire_name else self.dtype
         self.size = math.prod(spec.shape)
@@ -31,7 +32,7 @@ class ServedTable:
 
 
 class ServedTables(dict[str, ServedTable]):
-    """With what the requests to them have in common."""
+    """The tables by name, with the servers and the memory pool that their requests share."""
 
     def __init__(self, specs: Mapping[str, Any], pool: Pool, maps_arena: Sequence[bool]) -> None:
         self.servers, self.pool, self.maps_arena = range(len(maps_arena)), pool, maps_arena
@@ -60,7 +61,7 @@ class ServedTables(dict[str, ServedTable]):
         raise ConfigError(f"There is no table {name!r}. Use one of: {listed(self)}.") from None
 
     def pushes(self, name: Any, values: Any, ids: Any) -> Pushes:
-        """From the arguments of ``push``."""
+        """The arguments of ``push``, as values and ids by table."""
         if isinstance(name, str):
             pushes = {name: (values, ids)}
         elif not isinstance(name, Mapping) or values is not None or ids is not None:

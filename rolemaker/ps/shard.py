@@ -59,5 +59,5 @@ class Shard:
 
 
 def _detached(assigned: Array, own: Array) -> Array:
-    """A copy of what took an array's place, since that may be another array of the state."""
+    """Copy an array that the optimizer assigned to a slot, since it may be another slot's array."""
     return own if assigned is own else np.array(assigned)

@@ -18,10 +18,10 @@ from rolemaker.ps.sparse import SparseShard
 from rolemaker.ps.tables import Sparse, Table, initial_values
 
 AnyShard = DenseShard | SparseShard
-Entry = tuple[str, Any, Any]  # a table, and where a request's arrays have its values and ids
+Entry = tuple[str, Any, Any]  # a table, and the indexes of its values and ids in the arrays
 
 _BUSY = operator.attrgetter("busy")
-_MOST_HELD = 8  # of one worker's pushes to a sparse table in one step, before they are added up
+_MOST_HELD = 8  # a worker's pushes to a sparse table in one step are added up at this many
 
 
 class Edit(NamedTuple):
@@ -36,9 +36,10 @@ class Edit(NamedTuple):
 
 
 class Shards:
-    """A push or edit is *held* until its step closes.
+    """A push or edit may be *held* until its step closes.
 
-    Each timed section starts its clock at the shard's ``busy``, so a nested one counts only once.
+    A timed section subtracts the shard's ``busy`` from its start time, and sets ``busy`` at its
+    end. So a nested section counts only once.
     """
 
     def __init__(self, tables: Mapping[str, Table], place: tuple[int, int]) -> None:
@@ -50,7 +51,7 @@ class Shards:
             for name, each in tables.items()
         }
         self.now = 0  # the step that counts as a row's last use
-        self.weight = 1.0  # of a push
+        self.weight = 1.0  # the factor for each push
         self.push_staleness: Counter[int] = Counter()
         self.edits: list[Edit] = []  # held, as pushes are
         self._holding: dict[AnyShard, None] = {}
@@ -75,9 +76,9 @@ class Shards:
         creates: bool,
         rooms: Mapping[int, Array] | None,
     ) -> list[Array]:
-        """A dense shard may give its own values, with an update still due.
+        """The pulled arrays. A dense one may be the shard's own values, with an update still due.
 
-        Rows go to the room for their entry's place, if there is one.
+        Sparse rows are written to the buffer that ``rooms`` has for their entry's index, if any.
         """
         pulled: list[Array] = []
         for name, _, ids_at in entries:
@@ -118,7 +119,7 @@ class Shards:
     def push(
         self, client: int, entries: Sequence[Entry], arrays: Sequence[Array], step: int | None
     ) -> None:
-        """Apply them as pushes of that ``step``. With None, hold them."""
+        """Apply the pushes as part of ``step``, or hold them if ``step`` is None."""
         for name, values_at, ids_at in entries:
             shard, values = self.by_name[name], arrays[values_at]
             if shard.table.wire:
@@ -169,7 +170,7 @@ class Shards:
     # Edits
 
     def edit(self, edit: Edit, is_held: bool) -> int:
-        """Returns how many rows it evicts or, if it is held, would evict now."""
+        """Make or hold an edit. Returns how many rows it evicts or, if held, would evict now."""
         shard = self.by_name[edit.table]
         if edit.unused_since is None and (held := shard.held.get(edit.client)):
             # What that client pushed before is overwritten.

@@ -29,7 +29,7 @@ class RepeatedIds(Exception):
 
 
 class SparseShard(Shard):
-    """The ids of one call are distinct. ``now`` is the step in which they are used."""
+    """In every method the ids must be distinct, and ``now`` is the step that uses them."""
 
     def __init__(
         self, name: str, table: Table, pool: memory.Pool, server: int, servers: int
@@ -128,7 +128,7 @@ class SparseShard(Shard):
             yield rows[self.index.keys()["stamp"][rows] < stamp_of(step)]
 
     def _rows(self, ids: Array, now: int) -> Array:
-        """Those that are absent are made."""
+        """The rows of ``ids``, creating those that are absent."""
         rows, absent = self.index.find(ids, stamp_of(now))
         if absent:
             self._reserve(absent)
@@ -182,7 +182,7 @@ class SparseShard(Shard):
         return [ids, *arrays, Column(KEY["stamp"], (count,), last_uses)]
 
     def load(self, ids: Array, arrays: Sequence[Array], last_use: int | Array) -> None:
-        """Take what is ours of some rows, given their values and perhaps their state."""
+        """Add those of ``ids`` that belong to this server, with their values and perhaps state."""
         last_uses = np.broadcast_to(last_use, ids.shape)
         batches = map(self._batches, (ids, last_uses, *arrays))
         for its_ids, steps, *given in zip(*batches, strict=True):

@@ -32,7 +32,7 @@ class Splitter(Request):
         self.arrays = [[] for _ in tables.servers]
 
     def _add(self, array: Array, cuts: Sequence[slice]) -> int:
-        """Send each server its cut. Returns the array's place, by which ops refer to it."""
+        """Give each server its slice. Returns the array's index, by which ops refer to it."""
         arrays = self.arrays
         if len(cuts) == 1:
             arrays[0].append(array)
@@ -48,7 +48,10 @@ class Splitter(Request):
         return place
 
     def _copy_to_arena(self, place: int) -> None:
-        """It takes the place of MPI's copy, and needs neither a loan nor the server's attention."""
+        """Copy a dense push to the arena.
+
+        That replaces MPI's copy, and neither borrows the caller's memory nor waits for the server.
+        """
         for server in itertools.compress(self.servers, self._tables.maps_arena):
             share: Any = self.arrays[server][place]
             copy = self._tables.pool.shareable(share.shape, share.dtype)
@@ -56,7 +59,8 @@ class Splitter(Request):
                 copy[...], self.arrays[server][place] = share, specs[server]
 
     def _arena_specs(self, array: Array, cuts: Sequence[slice]) -> dict[int, Spec]:
-        """If it is in the arena: for each server that maps that, where its cut is."""
+        """If the array is in the arena: where its slice lies, for each server that maps the
+        arena."""
         offset = self._tables.pool.offset_of(array)
         if offset is None:
             return {}
@@ -70,7 +74,7 @@ class Splitter(Request):
         return specs
 
     def _route(self, table: ServedTable, ids: Any) -> tuple[Route, tuple[int, ...], int]:
-        """With the shape of the rows, and the ids' place. Ids that are given twice travel once."""
+        """The route, the rows' shape and the ids' index. One object of ids is sent only once."""
         if not self._routes:
             self._routes = {}
         if id(ids) not in self._routes:
@@ -164,7 +168,7 @@ class Splitter(Request):
         self, entries: list[Entry], name: str, ids: Any, out: Any, pushes: Pushes
     ) -> Result:
         table = self._tables.checked(name, ids)
-        # With no out, a table comes back like the values pushed to it, else like the first pushed.
+        # With no out, the result has the kind of this table's push, or else of the first push.
         like = (pushes.get(name) or next(iter(pushes.values())))[0] if pushes else None
         staged = None
         if any(map(arguments.needs_staging, (like, ids, out))):
@@ -190,7 +194,7 @@ class Splitter(Request):
         return functools.partial(pull.sparse, route.places)
 
     def _add_dense_room(self, table: ServedTable, pull: Pull) -> None:
-        """MPI writes straight to the result, if it may."""
+        """Choose a large dense pull's receive buffer: the result itself, if MPI may write there."""
         if table.wire:
             room = self._tables.pool.empty((table.size,), table.sent_dtype)
         elif pull.target is None:

@@ -51,7 +51,11 @@ def start(
     place: tuple[int, int],
     all_gather: checkpoint_folder.AllGather,
 ) -> Start:
-    """``place`` is this server's index, and the count. They use ``all_gather`` to load one save."""
+    """Make this server's shards.
+
+    ``place`` is its index and the number of servers, which use ``all_gather`` to agree on the
+    checkpoint to load.
+    """
     _check(tables, options)
     is_warm = options.restore is None and options.warm_start is not None
     source = options.warm_start if is_warm else options.restore

@@ -42,7 +42,7 @@ class ServerStats:
     bytes_received: int = 0
     bytes_sent: int = 0
     staleness: Counter[int] = field(default_factory=Counter)
-    """How many pulls were so many steps ahead of the slowest worker."""
+    """How many pulls were made at each number of steps ahead of the slowest worker."""
     push_staleness: Counter[int] = field(default_factory=Counter)
     """How many updates had each ``Update.staleness``."""
     waited: dict[int, float] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""SIGTERM, put off on servers and their clients until the servers have saved."""
+"""Delaying SIGTERM on servers and their clients until the servers have saved."""
 
 import _thread
 import contextlib
@@ -12,7 +12,9 @@ from rolemaker.ps.session import Session
 from rolemaker.transport.message import Message
 
 _SAVING, _SAVED = b"saving", b"saved"
-_TIME_TO_BEGIN = 1.0  # for the servers, after a client's signal. Otherwise it was meant for one.
+# Seconds that a signalled client waits for the servers to begin saving. If they do not, the signal
+# was meant for the client alone.
+_TIME_TO_BEGIN = 1.0
 
 
 def is_main_thread() -> bool:
@@ -20,7 +22,7 @@ def is_main_thread() -> bool:
 
 
 class StopSignal:
-    """A server's. The signal to any one of them stops all. A context manager."""
+    """A context manager that delays SIGTERM on a server. A signal to any server stops all."""
 
     def __init__(self, session: Session) -> None:
         self.is_set = False
@@ -55,9 +57,10 @@ class StopSignal:
 
 @contextlib.contextmanager
 def outlasting_the_save(session: Session) -> Iterator[None]:
-    """For a client that would die of SIGTERM at once.
+    """Delay SIGTERM on a client that has no handler for it, until the servers have saved.
 
-    It would leave a request half sent, and mpirun would then kill the servers as they save.
+    Dying at once could leave a request half sent, and mpirun would then kill the servers as they
+    save.
     """
     peers, pid = session.peers, os.getpid()
     latest, heard_at = b"", 0.0
@@ -67,7 +70,7 @@ def outlasting_the_save(session: Session) -> Iterator[None]:
         latest, heard_at = message.header, time.monotonic()
 
     def die_when_saved() -> None:
-        began = time.monotonic()  # older news is of a save that the job has outlived
+        began = time.monotonic()  # earlier news is about a save that the job survived
         while latest == _SAVING or (heard_at < began and time.monotonic() < began + _TIME_TO_BEGIN):
             if peers.is_closed() or not peers.departures().keys().isdisjoint(session.servers):
                 break

@@ -13,7 +13,10 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 def narrowed(values: Array, wire: str, pool: Pool, into: Array | None = None) -> Array:
-    """The bits of the nearest such floats. A float64 is rounded to float32 first, as in torch."""
+    """The values rounded to ``wire``, as bits.
+
+    A float64 goes through float32 first, as in torch.
+    """
     bits = pool.shareable(values.shape, BITS) if into is None else into
     with np.errstate(over="ignore"):
         values = np.require(values, _FLOAT32, ["C", "A"])
@@ -40,7 +43,8 @@ def widened(bits: Array, wire: str, dtype: np.dtype, pool: Pool) -> Array:
 def has_overflowed(values: Array, bits: Array, wire: str) -> bool:
     """Whether ``narrowed`` made a finite value infinite."""
     infinity = 0x7C00 if wire == "float16" else 0x7F80
-    # Read with a sign, the largest bits are the largest positive float's; without, a negative's.
+    # A quick test: the int16 maximum is the largest positive float, and the uint16 maximum the most
+    # negative one.
     if bits.view(np.int16).max(initial=0) < infinity and bits.max(initial=0) < 0x8000 + infinity:
         return False
     return bool(np.isfinite(values[bits & 0x7FFF == infinity]).any())
