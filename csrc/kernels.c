@@ -1,4 +1,4 @@
-/* Element-wise loops that give NumPy's bits, and the one step that strings them together. */
+/* Element-wise loops that give the same bits as NumPy, and the Combine step that runs them. */
 
 #include "core.h"
 
@@ -82,7 +82,7 @@ static inline f4 from_half(f2 half) {
 
 static inline f2 to_half(f4 value) {
     i4 size = bits_of(value) & 0x7fffffff;
-    /* Beside 0.5 a float has the spacing of a subnormal half, so the addition does the rounding. */
+    /* Near 0.5, floats are spaced like subnormal halves, so the addition does the rounding. */
     u4 half = bits_of(float_of(size) + 0.5f) - bits_of(0.5f);
     u4 normal = (size - ((127u - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13;
     half = choose(size >= (127 - 14) << 23, normal, half);
@@ -96,7 +96,7 @@ static inline h2 to_bfloat(f4 value) {
     return choose(value != value, 0x7fc0, (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-/* On vectors a and b. Integers are added and multiplied without a sign, so that they may wrap. */
+/* Ops on vectors a and b. Integers are added and multiplied as unsigned, so that they may wrap. */
 #define SELECT(condition)                                                                          \
     (Vector)(((condition) & (__typeof__(condition))a) | (~(condition) & (__typeof__(condition))b))
 #define INTEGER(X, type, wrapping)                                                                 \

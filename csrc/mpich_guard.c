@@ -1,8 +1,9 @@
-/* Outliving a fault in MPICH 5.0 over UCX.
+/* Surviving a segmentation fault in MPICH 5.0 over UCX.
  *
  * A send to a process that has just died fails at once, and makes no request. MPICH then clears two
- * fields of that null request, and crashes before it can return the error. No sender can know of the
- * death in time, so this steps over those stores. Any other fault takes its usual course. */
+ * fields of that null request, and crashes before it can return the error. No sender can know of
+ * the death in time, so this handler steps over those stores. Any other fault takes its usual
+ * course. */
 
 #include "core.h"
 
@@ -14,7 +15,7 @@
 
 static struct sigaction previous;
 
-/* The length of "mov $0, offset(%register)" if that is the instruction, with this offset; else 0. */
+/* The length of the instruction if it is "mov $0, offset(%register)" with this offset; else 0. */
 static int zero_store_length(const unsigned char *code, uint32_t offset) {
     int at = (code[0] & 0xF0) == 0x40; /* past a REX prefix */
     if (code[at] != 0xC7 || (code[at + 1] & 0xF8) != 0x80)

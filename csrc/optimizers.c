@@ -1,5 +1,5 @@
-/* The built-in optimizers, each in one pass. They give the bits of ps/rules.py, whose functions have
- * the same names, and take the same coefficients. */
+/* The built-in optimizers, each in one pass. They give the same bits as the functions in
+ * ps/rules.py, and have the same names and coefficients. */
 
 #include "core.h"
 
@@ -9,7 +9,7 @@ enum { MOST_STATE = 2, MOST_COEFFICIENTS = 7, TILE_BYTES = 8192 };
 
 typedef struct {
     char *gradient, *values, *into, *state[MOST_STATE];
-    const int64_t *rows; /* of the table, for each row of the gradient. NULL for a dense one */
+    const int64_t *rows; /* the table's row for each row of the gradient; NULL if dense */
     size_t count, width;
     double weight, coefficients[MOST_COEFFICIENTS];
 } Pass;
@@ -92,8 +92,8 @@ static void run_dense(Kernel *kernel, Pass pass, size_t itemsize, Py_ssize_t slo
 }
 
 /* apply_rule(name, coefficients, weight, gradients, arrays, into, rows), for float32 and float64.
- * `gradients` and `arrays` are lists; the second has the values, then the state. The new values go
- * `into` the old ones or another array. With `rows`, there is one gradient. */
+ * `gradients` and `arrays` are lists; `arrays` has the values, then the state. The new values go to
+ * `into`, which may be the old values' array. With `rows`, there is only one gradient. */
 static PyObject *apply_rule(PyObject *module, PyObject *const *arguments, Py_ssize_t given) {
     PyObject *coefficients = arguments[1], *into = arguments[5], *rows = arguments[6];
     PyObject **gradients = PySequence_Fast_ITEMS(arguments[3]);

@@ -83,7 +83,7 @@ static PyObject *start_request(PyObject *method, PyObject *data, PyObject *peer)
     return PyObject_Vectorcall(method, (PyObject *[]){data, peer, packet_tag}, 3, NULL);
 }
 
-/* Whether a request completes within so many tests and LONGEST_POLLING seconds. */
+/* Whether a request completes within `polls` tests and LONGEST_POLLING seconds. */
 static int completes(PyObject *request, Py_ssize_t polls) {
     int outcome = NO;
     Py_INCREF(request);
@@ -113,7 +113,8 @@ static PyObject *make_packet(int64_t group, int64_t tag, PyObject *header, PyObj
     return packet;
 }
 
-/* Whether MPI takes the packet within so many polls. If not, the stream keeps its request. */
+/* Sends, and says whether MPI took the packet within `polls`. If not, the stream keeps the
+ * request. */
 static int send_packet(PyObject *stream, PyObject *dest, PyObject *packet, int polls) {
     PyObject *request = start_request(SLOT(stream, Outbound, isend), packet, dest);
     if (!request)
@@ -184,7 +185,8 @@ static PyObject *make_message(PyObject *source, const char *body, int64_t split,
     return message;
 }
 
-/* Whether a packet comes, and is taken. If it is not a whole message for this address, it stays. */
+/* Polls for a packet, and takes it if it is a whole message for this address. Any other is left
+ * unread. */
 static int take_packet(PyObject *stream, int64_t group, int64_t tag, PyObject *taken, int polls) {
     if (SLOT(stream, Inbound, latest) != Py_None)
         return UNUSUAL;
@@ -243,7 +245,8 @@ static int poll_under_lock(PyObject *self, PyObject *const *arguments, Py_ssize_
 
 typedef int Step(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
 
-/* Hands an error that is one of the wire's faults to a method, and gives that method's answer. */
+/* If the error is one of the wire's faults, passes it to `method` and returns that method's
+ * answer. */
 static int recover(PyObject *self, PyObject *method, PyObject *peer) {
     if (!PyErr_ExceptionMatches(SLOT(self, Messenger, _faults)))
         return FAILED;
@@ -255,7 +258,7 @@ static int recover(PyObject *self, PyObject *method, PyObject *peer) {
     return outcome;
 }
 
-/* The argument at peer_at is the process at the other end. */
+/* Runs `step` under the messenger's lock. arguments[peer_at] is the peer's rank. */
 static int under_lock(Step *step, PyObject *on_fault, int peer_at, PyObject *const *arguments,
                       Py_ssize_t count) {
     if (count <= peer_at || !Py_IS_TYPE(arguments[0], classes[Messenger]))

@@ -20,7 +20,7 @@ static inline size_t owner_of(int64_t id, size_t servers) {
     return (hash_of(id) >> 32) * servers >> 32;
 }
 
-/* Numbers the distinct ids in the order of their first places. Returns how many there are. */
+/* Numbers the distinct ids in the order in which they first appear. Returns how many there are. */
 static size_t number_ids(const Int *ids, size_t count, uint32_t *slots, size_t mask,
                          int64_t *distinct, int64_t *places) {
     size_t found = 0;
@@ -77,7 +77,7 @@ static PyObject *route(PyObject *module, PyObject *const *arguments, Py_ssize_t 
 
 /* Moving rows */
 
-/* Pieces of a fixed size become vector moves, where a call of memcpy costs more than a short row. */
+/* Copies of a fixed size compile to vector moves. A call of memcpy costs more than a short row. */
 static inline void copy_row(char *into, const char *from, size_t bytes) {
     size_t at = 0;
     for (; at + 32 <= bytes; at += 32)
@@ -163,7 +163,7 @@ static inline bool holds(Index index, int64_t row, int64_t id) {
     return index.keys[row].id == id && index.keys[row].stamp;
 }
 
-/* The first row on the id's path that has its tag and, if `is_checked`, its key. Or -1. */
+/* The first row in the id's probe sequence with its tag and, if `is_checked`, its key; else -1. */
 static inline int64_t probe(Index index, int64_t id, bool is_checked) {
     uint64_t hash = hash_of(id);
     for (size_t slot = hash & index.mask; index.slots[slot]; slot = (slot + 1) & index.mask) {

@@ -41,8 +41,8 @@ static bool describe(PyObject *capsule, PyObject *tensor, DLTensor *found) {
            found->code <= BOOL && found->bits <= 64 && DTYPES[found->code][found->bits / 8];
 }
 
-/* The tensor's storage, or None if its values are not simply in there. An array must hold that, and
- * not the tensor, which another thread may give a new one. */
+/* The tensor's storage, or None if the values cannot be read straight from it. The array must keep
+ * the storage alive rather than the tensor, since another thread may give the tensor a new one. */
 static PyObject *storage_of(PyObject *tensor) {
     int is_negated = truth(PyObject_CallMethodNoArgs(tensor, STR(is_neg)));
     if (is_negated)

@@ -113,7 +113,8 @@ def main() -> None:
                 rows = job.workers.shard(sampler.integers(len(training[0]), size=BATCH))
                 users, items, stars = (column[rows] for column in training)
                 optimizer.zero_grad()
-                # The servers add up the workers' gradients, which gives that of the batch's mean.
+                # The servers add up the workers' gradients, giving the gradient of the batch's
+                # mean.
                 ((model(users, items) - stars).square().sum() / BATCH).backward()
                 optimizer.step()
                 is_due = client.steps % 100 == 0 or client.steps == options.steps

@@ -18,7 +18,7 @@ TRUTH = np.array([3, -1, 4, -1, 5, -9, 2, 6])
 
 
 def update(workers: rolemaker.Group, step: int, weights: np.ndarray) -> np.ndarray:
-    """A perceptron's. The weights are new, so a call that fails leaves the old ones whole."""
+    """One perceptron step. It returns new weights, so a failed call leaves the old ones whole."""
     batch = workers.shard(np.random.default_rng(step).integers(-9, 10, (240, len(TRUTH))))
     labels = np.sign(batch @ TRUTH)
     is_wrong = np.sign(batch @ weights) != labels

@@ -3,7 +3,8 @@
     rolemaker launch -n 4 --on-failure continue examples/task_farm.py [LIMIT]
 
 The server hands out ranges, one at a time, to whichever worker is free. A lost worker's range goes
-to another, unless it has been the end of two. Under plain mpirun it runs too, but a death ends it.
+to another, unless two workers have died on it. Under plain mpirun the script runs too, but a death
+ends the job.
 """
 
 import collections
@@ -28,7 +29,7 @@ def count_primes(start: int, stop: int) -> int:
 
 
 def hand_out(job: rolemaker.RoleMakerBase, tasks: list[Task]) -> dict[Task, int]:
-    """The results, of all the tasks that could be done."""
+    """The result of each task that could be done."""
     todo, idle = collections.deque(tasks), set(job.workers.members)
     busy: dict[int, Task] = {}
     results, tries = {}, collections.Counter[Task]()
