@@ -22,13 +22,13 @@ _asleep: dict[int, int] = {}  # the threads last found asleep, with their CPU ti
 
 def active_threads() -> dict[int, FrameType]:
     """``user_threads``, without housekeeping threads or those that only another can wake."""
-    threads = {ident: top for ident, top in user_threads().items() if not _keeps_house(top)}
+    threads = {ident: top for ident, top in user_threads().items() if not _is_housekeeping(top)}
     asleep = _stay_asleep({ident for ident, top in threads.items() if _is_blocked(top)})
     # Look again, since a thread may have started another before it fell asleep.
     return {
         ident: top
         for ident, top in user_threads().items()
-        if not (_keeps_house(top) or (ident in asleep and _is_blocked(top)))
+        if not (_is_housekeeping(top) or (ident in asleep and _is_blocked(top)))
     }
 
 
@@ -42,7 +42,7 @@ def user_threads() -> dict[int, FrameType]:
     return tops
 
 
-def _keeps_house(top: FrameType) -> bool:
+def _is_housekeeping(top: FrameType) -> bool:
     """Whether this is a library's housekeeping thread, which may wake but runs no user code."""
     for frame in frames.stack(top):
         match _function(frame):

@@ -21,7 +21,7 @@ from rolemaker.transport.payloads import Payloads
 from rolemaker.transport.streams import Streams
 from rolemaker.transport.wire import MemoryNetwork, Wire
 
-_STILLNESS = 0.02  # after so many seconds without a packet moving, a wait may sleep
+_AWAKE_AFTER_PACKET = 0.02  # seconds; if no packet has moved for so long, a wait may sleep
 _PROGRESS = "A call of rolemaker"
 
 Handler = Callable[[Message], None]
@@ -72,7 +72,7 @@ class Messenger:
         self._abandoned: list[object] = []  # MPI may use this memory for as long as it runs
 
     def _new_streams(self, wire: Wire) -> Streams:
-        on_fragment = functools.partial(self.stay_awake, _STILLNESS)
+        on_fragment = functools.partial(self.stay_awake, _AWAKE_AFTER_PACKET)
         return Streams(wire, self._deliver, on_fragment, self.bells, self.note_fault)
 
     # Sending
@@ -134,7 +134,7 @@ class Messenger:
     def _note_backlog(self, dest: int) -> None:
         with self.lock:
             self._streams.backlog.add(dest)
-            self.stay_awake(_STILLNESS)
+            self.stay_awake(_AWAKE_AFTER_PACKET)
 
     def backlog(self, dest: int) -> int:
         """About how many packets for ``dest`` MPI has not taken yet."""
@@ -272,7 +272,7 @@ class Messenger:
             else:
                 streams.read_from(source)
             if streams.backlog and streams.flush(streams.backlog):
-                self.stay_awake(_STILLNESS)
+                self.stay_awake(_AWAKE_AFTER_PACKET)
             if moving := self._payloads.moving:
                 for transfer in list(moving):
                     self._payloads.advance(transfer)

@@ -27,7 +27,7 @@ from rolemaker.transport.wire import Bytes, Request, Wire
 if TYPE_CHECKING:
     from rolemaker.transport.messenger import Messenger
 
-_STILLNESS = 1.0  # after so many seconds without a transfer moving, a wait may sleep
+_AWAKE_AFTER_PIECE = 1.0  # seconds; if no transfer has moved for so long, a wait may sleep
 _DROPPED = b"dropped"  # a receipt's header
 
 
@@ -87,7 +87,7 @@ class Payloads:
     def note_receipt(self, tag: int, receipt: Message) -> None:
         if outgoing := self.outgoing.get(tag):
             outgoing.is_taken, self.moving[outgoing] = receipt.header != _DROPPED, None
-            self._messenger.stay_awake(_STILLNESS)
+            self._messenger.stay_awake(_AWAKE_AFTER_PIECE)
 
     # Receiving
 
@@ -150,7 +150,7 @@ class Payloads:
             except self._wire.faults as error:
                 self._fail(transfer, error)
             else:
-                self._messenger.stay_awake(_STILLNESS)
+                self._messenger.stay_awake(_AWAKE_AFTER_PIECE)
 
     def advance(self, transfer: Transfer, polls: range | None = None) -> None:
         """Test the transfer's requests. With ``polls``, first poll for its last request."""
@@ -179,7 +179,7 @@ class Payloads:
             if not requests[transfer.finished].Test():
                 return
             transfer.finished += 1
-            messenger.stay_awake(_STILLNESS)
+            messenger.stay_awake(_AWAKE_AFTER_PIECE)
         if isinstance(transfer, Outgoing):
             if transfer.unsent:
                 if transfer.is_deferred:
