@@ -11,10 +11,8 @@ def load() -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
 
     pixels, labels = load_digits(return_X_y=True)
     order = np.random.default_rng(0).permutation(len(labels))
-    pixels, labels = (
-        np.c_[pixels / 16, np.ones(len(labels))].astype(np.float32)[order],
-        labels[order],
-    )
+    pixels = np.c_[pixels / 16, np.ones(len(labels))].astype(np.float32)[order]
+    labels = labels[order]
     return pixels[360:], labels[360:], pixels[:360], labels[:360]
 
 

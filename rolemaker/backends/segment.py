@@ -126,7 +126,7 @@ class Segment:
         _fence()
         if 0 < self.words[_GIVEN_UP] <= self._member.group.entered:
             self.words[self.lines[self.index] + IS_WRITING] = 0
-            self._member.context.wait(self._member.work(), bool, self._ranks)
+            self._member.context.wait(self._member.work(), lambda: False, self._ranks)
 
 
 def _fence() -> None:

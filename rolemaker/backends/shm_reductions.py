@@ -209,9 +209,8 @@ class Reducer:
         longest = max(1, *(stop - start for _, start, stop in lanes))
         most = tuning.window_bytes(self.count, self.segment.has_cores) // cells // LINE * LINE
         windows = -(-longest * self.work.itemsize // most)
-        return whole_lines(
-            -(-longest * self.work.itemsize // windows)
-        ) // self.work.itemsize, windows
+        chunk_bytes = whole_lines(-(-longest * self.work.itemsize // windows))
+        return chunk_bytes // self.work.itemsize, windows
 
     def _cell(self, index: int, length: int) -> Span:
         offset = self.segment.block + index * whole_lines(length * self.work.itemsize)

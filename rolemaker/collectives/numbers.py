@@ -105,10 +105,8 @@ def _schedule(
             neutral = buffers.restore(np.array(ops.identity(rule.op, rule.result)), form)
             return [], Ending((), GIVES_ONE, lambda _: neutral)
         values = [shm.record_of(at).at(len(announcement)) for at in range(reduction.terms)]
-        sources, total = (
-            [each._replace(dtype=dtype) for each in values],
-            Span(RESULTS, 0, rule.result),
-        )
+        sources = [each._replace(dtype=dtype) for each in values]
+        total = Span(RESULTS, 0, rule.result)
         step = Combine(sources, [total], 1, 1, rule.work, rule.combine, rule.op == "mean")
         return [step], Ending((Result((), rule.result, PLAIN_WRAPS[form]),), GIVES_ONE)
 

@@ -13,10 +13,8 @@ from rolemaker.collectives.fusion import Fusion
 
 def schedule(comm: Communicator, fusion: Fusion, keys: tuple[str, ...] | None) -> Scheduled:
     """``keys`` are those of the dict to make, if any."""
-    (bucket,), operands = (
-        fusion.buckets,
-        {at: each for at, each in enumerate(fusion.operands) if each},
-    )
+    (bucket,) = fusion.buckets
+    operands = {at: each for at, each in enumerate(fusion.operands) if each}
     assert comm.shm and bucket.staging is not None
     work, pack, unpack = bucket.rule.work, list[Step](), list[Step]()
     staged = Span(bucket.staging, 0, work)

@@ -79,7 +79,8 @@ def of_table(folder: Path, manifest: Manifest, name: str, with_state: bool) -> I
         return array
 
     for entry in manifest.tables[name]["parts"]:
-        files, ids, rows, row = entry["files"], None, None, spec.shape * spec.is_sparse
+        files, ids, rows = entry["files"], None, None
+        row = spec.shape if spec.is_sparse else ()
         last_use: int | Array = manifest.step
         if spec.is_sparse:
             ids, files = checked(files[0], "int64", None), files[1:]

@@ -92,10 +92,8 @@ def guard_failed_sends() -> None:
 
 def log_losses(context: Context) -> None:
     """Log each lost process, in a job whose launcher does not."""
-    log, messenger = (
-        LossLog(context.messenger, context.membership, context.roster),
-        context.messenger,
-    )
+    messenger = context.messenger
+    log = LossLog(messenger, context.membership, context.roster)
 
     def review_soon() -> None:
         messenger.chores.append(log.review)  # the thread that hears of a death may not call MPI
