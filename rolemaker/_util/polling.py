@@ -7,7 +7,7 @@ _FIRST_PAUSE = 0.004
 _MOST_OVERSLEEP = 1.0  # seconds; a longer oversleep means that the process was suspended
 
 
-def looks(timeout: float, longest_pause: float = 0.1) -> Iterator[float]:
+def polls(timeout: float, longest_pause: float = 0.1) -> Iterator[float]:
     """Yield the seconds waited: at once, then after pauses that grow, until the time is up.
 
     Time for which this process was suspended does not count.

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rolemaker._util import gpus
-from rolemaker._util.polling import looks
+from rolemaker._util.polling import polls
 from rolemaker._util.text import split_list
 from rolemaker.cluster import mpirun
 from rolemaker.cluster import own as own_source
@@ -154,7 +154,7 @@ class PaddleLauncher:
     def watch(self, timeout: float | None) -> int | None:
         if not self.procs:
             raise LaunchError("Nothing has been launched. Call launch() first.")
-        for _ in looks(timeout or 0):
+        for _ in polls(timeout or 0):
             codes = [each.proc.poll() for each in self.procs]
             self._show_first_log()
             if failed := [each for each, code in zip(self.procs, codes, strict=True) if code]:
@@ -167,12 +167,12 @@ class PaddleLauncher:
         return None
 
     def _show_first_log(self) -> None:
-        for first in self.procs[:1]:
-            if first.log_fn:
-                with open(first.log_fn.name, errors="replace") as log:
-                    log.seek(first.log_offset or 0)
-                    sys.stdout.write(log.read())
-                    first.log_offset = log.tell()
+        first = self.procs[0]
+        if first.log_fn:
+            with open(first.log_fn.name, errors="replace") as log:
+                log.seek(first.log_offset or 0)
+                sys.stdout.write(log.read())
+                first.log_offset = log.tell()
 
     def stop(self) -> None:
         children, self._children = self._children, []

@@ -5,7 +5,7 @@ import datetime
 import os
 from collections.abc import Callable, Sequence
 
-from rolemaker._util.polling import looks
+from rolemaker._util.polling import polls
 from rolemaker.errors import RendezvousError
 from rolemaker.net import network
 from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo
@@ -114,10 +114,12 @@ class AsTorchsStore:
     def compare_set(self, key: str, expected: bytes | str, desired: bytes | str) -> bytes:
         wanted, new = _as_bytes(expected), _as_bytes(desired)
         old = self._update(key, lambda old: new if (old or b"") == wanted else old)
-        return new if (old or b"") == wanted else wanted if old is None else old
+        if (old or b"") == wanted:
+            return new
+        return wanted if old is None else old  # torch answers so for an absent key
 
     def _await(self, key: str, timeout: datetime.timedelta) -> bytes:
-        for _ in looks(timeout.total_seconds()):
+        for _ in polls(timeout.total_seconds()):
             if (value := _unstamped(self._store.get(key))) is not None:
                 return value
         raise _StoreTimeout(

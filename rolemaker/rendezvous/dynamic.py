@@ -15,11 +15,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rolemaker._util.polling import looks
+from rolemaker._util.polling import polls
 from rolemaker._util.wording import listed
 from rolemaker.errors import ConfigError, RendezvousError
 from rolemaker.net import network
-from rolemaker.rendezvous.embedded import hosting_doubt, is_hosting
+from rolemaker.rendezvous.embedded import hosting_hint, is_hosting
 from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix, note_request
 from rolemaker.rendezvous.parameters import (
     RendezvousParameters,
@@ -85,7 +85,9 @@ class DynamicRendezvous(RendezvousHandler):
         self._beats: dict[str, _Heartbeat] = {}
         self._own_beats = 0
         self._stopping = threading.Event()
-        self._heart = threading.Thread(target=self._beat_on, name="rolemaker-heart", daemon=True)
+        self._heart = threading.Thread(
+            target=self._keep_beating, name="rolemaker-heart", daemon=True
+        )
         self._heart.start()
 
     def next_rendezvous(self) -> RendezvousInfo:
@@ -93,7 +95,7 @@ class DynamicRendezvous(RendezvousHandler):
             raise RendezvousClosedError("This handler has closed the run. Make a new one.")
         self._beats.clear()
         seen, changed_at, is_stale = b"", 0.0, self._joined.generation < 0
-        for _ in looks(join_timeout(self._params), longest_pause=_POLL):
+        for _ in polls(join_timeout(self._params), longest_pause=_POLL):
             while True:  # until the record is as this member would have it
                 self._beat()
                 data = self._store.get("record")
@@ -187,7 +189,8 @@ class DynamicRendezvous(RendezvousHandler):
         """A member that conflicts with this one: it asks for another size, or for the same rank."""
         own = self._claim()
         for member in members:
-            if member["range"] != own["range"] or member["rank"] == own["rank"] is not None:
+            has_same_rank = own["rank"] is not None and member["rank"] == own["rank"]
+            if has_same_rank or member["range"] != own["range"]:
                 return member
         return None
 
@@ -213,7 +216,7 @@ class DynamicRendezvous(RendezvousHandler):
             f"The job {params.run_id!r} did not assemble in time: {named}It needs "
             f"{params.min_nodes} members and has {len(record.members)} ({here}). Start the rest "
             "with the same rendezvous and job id, or raise join_timeout."
-        ) + hosting_doubt(params)
+        ) + hosting_hint(params)
 
     def _enter(self, record: _Record) -> RendezvousInfo:
         self._joined = record
@@ -282,13 +285,13 @@ class DynamicRendezvous(RendezvousHandler):
     def _beat(self) -> None:
         self._store.set(f"beats/{self._id}", b"%d" % time.monotonic_ns())
 
-    def _beat_on(self) -> None:
+    def _keep_beating(self) -> None:
         while not self._stopping.wait(self._interval):
             with contextlib.suppress(RendezvousError):  # the main thread will get it too
                 self._beat()
             self._own_beats += 1
 
-    def _look_at(self, member: str) -> _Heartbeat:
+    def _read_heartbeat(self, member: str) -> _Heartbeat:
         value = self._store.get(f"beats/{member}")
         known = self._beats.get(member)
         if known is None or known.value != value:
@@ -297,10 +300,12 @@ class DynamicRendezvous(RendezvousHandler):
 
     def _is_alive(self, member: str) -> bool:
         """Whether it is certainly alive: its heartbeat was seen to change, and has not stopped."""
-        return member == self._id or (self._look_at(member).has_moved and not self._is_dead(member))
+        return member == self._id or (
+            self._read_heartbeat(member).has_moved and not self._is_dead(member)
+        )
 
     def _is_dead(self, member: str) -> bool:
-        value, since, _ = self._look_at(member)
+        value, since, _ = self._read_heartbeat(member)
         return member != self._id and (
             value == b"left" or self._own_beats - since > self._most_missed
         )

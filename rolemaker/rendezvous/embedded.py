@@ -6,7 +6,7 @@ import os
 import weakref
 
 from rolemaker import settings
-from rolemaker._util.polling import looks
+from rolemaker._util.polling import polls
 from rolemaker.errors import RendezvousError
 from rolemaker.net import network
 from rolemaker.rendezvous.parameters import RendezvousParameters, join_timeout, read_timeout
@@ -19,7 +19,7 @@ from rolemaker.store.records import decode, encode
 
 DEFAULT_PORT = 29400  # as in torch
 # Seconds to retry a port that answers wrongly, since the last job's store may be just closing.
-_REFUSALS_TO_BELIEVE = 3.0
+_WRONG_ANSWER_PATIENCE = 3.0
 
 # The members that have started a store, each with whether the endpoint is on another host.
 _hosting: weakref.WeakKeyDictionary[RendezvousParameters, bool] = weakref.WeakKeyDictionary()
@@ -52,13 +52,13 @@ def is_hosting(params: RendezvousParameters) -> bool:
     return params in _hosting
 
 
-def hosting_doubt(params: RendezvousParameters) -> str:
+def hosting_hint(params: RendezvousParameters) -> str:
     """A hint for the error when members do not come, if they may be connecting to another host."""
-    doubt = (
+    hint = (
         f" This member hosts the store, but {params.endpoint} is not on its host: "
         "give rank 0 to the member there, and to no other."
     )
-    return doubt if _hosting.get(params) else ""
+    return hint if _hosting.get(params) else ""
 
 
 def _host(
@@ -99,12 +99,12 @@ def _find(endpoint: Endpoint, secret: str | None, params: RendezvousParameters) 
     limit = join_timeout(params)
     refused_since = math.inf
     reason: Exception
-    for waited in looks(limit, longest_pause=0.25):
+    for waited in polls(limit, longest_pause=0.25):
         try:
             return c10d.C10dStore(endpoint, secret, read_timeout(params), min(10.0, limit))
         except c10d.NotAStore as error:
             refused_since, reason = min(refused_since, waited), error
-            if waited >= refused_since + _REFUSALS_TO_BELIEVE:
+            if waited >= refused_since + _WRONG_ANSWER_PATIENCE:
                 break
         except OSError as error:  # the host may not have started, or have a name, yet
             refused_since, reason = math.inf, error

@@ -28,6 +28,7 @@ class ForeignCalls:
 
     def call(self, function: Callable[..., Any], *arguments: Any, limit: float = math.inf) -> Any:
         future: futures.Future[Any] = futures.Future()
+        # The one thread may still be inside a call that was given up.
         is_stuck = self._abandoned is not None and not self._abandoned.done()
         waited = 0.0  # in slices, so time in which this process was stopped does not count
         try:
@@ -35,9 +36,8 @@ class ForeignCalls:
                 self._calls.put((future, function, arguments))
             while is_stuck or not futures.wait([future], _SLICE).done:
                 waited += _SLICE
-                if is_stuck or waited >= (
-                    _PATIENCE_WHEN_STOPPING if self.is_told_to_stop else limit
-                ):
+                patience = _PATIENCE_WHEN_STOPPING if self.is_told_to_stop else limit
+                if is_stuck or waited >= patience:
                     raise errors.RendezvousConnectionError(
                         f"{self._name} has stopped answering. Look at the host of its store."
                     )
@@ -54,6 +54,7 @@ class ForeignCalls:
             )
             cause = f" ({error.__cause__!s:.300})" if error.__cause__ else ""
             text = f"{self._name} raised {type(error).__name__}: {error!s:.500}{cause}"
+            # Our rendezvous errors have the same names as torch's.
             raise getattr(errors, type(error).__name__, usual)(text) from error
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ import contextlib
 import functools
 from typing import Any
 
-from rolemaker._util.polling import looks
+from rolemaker._util.polling import polls
 from rolemaker.errors import RendezvousError
 from rolemaker.rendezvous.dynamic import DynamicRendezvous
 from rolemaker.rendezvous.foreign_calls import ForeignCalls
@@ -88,7 +88,7 @@ class TorchHandler(RendezvousHandler):
     def _linger(self) -> None:
         if joined := self._joined:
             joined.store.add_item("leaving", b"%d" % joined.rank)
-            for _ in looks(_LINGER):
+            for _ in polls(_LINGER):
                 if len(joined.store.items("leaving")) == joined.world_size:
                     return
 

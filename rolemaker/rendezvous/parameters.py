@@ -141,8 +141,6 @@ def parse_url(url: str, is_backend: Callable[[str], bool]) -> tuple[str, str, di
     scheme = {"tcp": "c10d"}.get(scheme.lower(), scheme.lower())
     if scheme == "file":
         return scheme, unquote(endpoint), options
-    return (
-        (scheme, endpoint.rstrip("/"), options)
-        if is_backend(scheme)
-        else ("file", location, options)
-    )
+    if is_backend(scheme):
+        return scheme, endpoint.rstrip("/"), options
+    return "file", location, options

@@ -10,10 +10,10 @@ import os
 import time
 from typing import Any
 
-from rolemaker._util.polling import looks
+from rolemaker._util.polling import polls
 from rolemaker.errors import RendezvousError
 from rolemaker.net import network
-from rolemaker.rendezvous.embedded import hosting_doubt
+from rolemaker.rendezvous.embedded import hosting_hint
 from rolemaker.rendezvous.handler import RendezvousHandler, RendezvousInfo, job_prefix, note_request
 from rolemaker.rendezvous.parameters import (
     RendezvousParameters,
@@ -33,7 +33,7 @@ _OVER = "over"  # the key that tells a host outside the job that it is no longer
 _FORMED = b"formed"
 _TOO_LATE = "did not assemble in time"
 _HEARTBEAT_PATIENCE = 3.0
-_LAST_WORD = 1.0  # seconds to wait for late members, to tell them why the round failed
+_REFUSAL_PATIENCE = 1.0  # seconds to wait for late members, to tell them why the round failed
 
 
 class StaticRendezvous(RendezvousHandler):
@@ -109,7 +109,9 @@ class StaticRendezvous(RendezvousHandler):
             return self._store.get(f"{self._round['name']}/beats/{claim['id']}")
 
         silent = {claim["id"]: (claim, beat(claim)) for claim in claims if claim["id"] != self._id}
-        for _ in looks(_HEARTBEAT_PATIENCE + len(silent) / 200) if silent else ():
+        if not silent:
+            return
+        for _ in polls(_HEARTBEAT_PATIENCE + len(silent) / 200):
             self._beat()
             silent = {name: pair for name, pair in silent.items() if beat(pair[0]) == pair[1]}
             if not silent or self._store.get(self._answer_key(self._id)):
@@ -159,10 +161,11 @@ class StaticRendezvous(RendezvousHandler):
     def _lead(self, deadline: float) -> None:
         """Answer every claim, unless another leader takes over."""
         count, claims = 0, []
-        for waited in looks(deadline - time.monotonic()):
+        for waited in polls(deadline - time.monotonic()):
             if self._current_round() != self._round:
                 return
-            if count != (count := len(self._store.items(f"{self._round['name']}/claims"))):
+            last_count, count = count, len(self._store.items(f"{self._round['name']}/claims"))
+            if count != last_count:
                 claims = self._claims()
                 # A claim may have outlived its process, which may since have been replaced.
                 is_old = waited > _HEARTBEAT_PATIENCE + count / 200
@@ -174,7 +177,7 @@ class StaticRendezvous(RendezvousHandler):
                     return
             if len(claims) == self._params.max_nodes:
                 is_on_one_host = len({claim["host"] for claim in claims}) == 1
-                for rank, claim in self._seat(claims)[0].items():
+                for rank, claim in self._assign_ranks(claims)[0].items():
                     self._answer(claim, error="", rank=rank, is_on_one_host=is_on_one_host)
                 return
             self._beat()
@@ -187,29 +190,29 @@ class StaticRendezvous(RendezvousHandler):
     def _answer_key(self, member: str) -> str:
         return f"{self._round['name']}/answers/{member}"
 
-    def _refuse(self, error: str, patience: float = _LAST_WORD) -> None:
-        for _ in looks(patience):
+    def _refuse(self, error: str, patience: float = _REFUSAL_PATIENCE) -> None:
+        for _ in polls(patience):
             if len(claims := self._claims()) >= self._params.max_nodes:
                 break
         for claim in claims:
             self._answer(claim, error=error)
         self._store.set(_OVER, error.encode())
 
-    def _seat(self, claims: list[Claim]) -> tuple[dict[int, Claim], Claim | None]:
+    def _assign_ranks(self, claims: list[Claim]) -> tuple[dict[int, Claim], Claim | None]:
         """Give each claim a rank that it accepts, starting with those that accept the fewest.
 
         Returns the claims by rank, and the first claim for which no rank was left, if any.
         """
-        seats: dict[int, Claim] = {}
+        by_rank: dict[int, Claim] = {}
         free: dict[tuple[int, int], Any] = {}
         for claim in sorted(claims, key=lambda c: (c["stop"] - c["first"], c["host"], c["who"])):
             span = (claim["first"], min(claim["stop"], self._params.max_nodes))
-            ranks = free.setdefault(span, (rank for rank in range(*span) if rank not in seats))
+            ranks = free.setdefault(span, (rank for rank in range(*span) if rank not in by_rank))
             rank = next(ranks, None)
             if rank is None:
-                return seats, claim
-            seats[rank] = claim
-        return seats, None
+                return by_rank, claim
+            by_rank[rank] = claim
+        return by_rank, None
 
     def _conflict(self, claims: list[Claim]) -> str | None:
         size = self._params.max_nodes
@@ -217,11 +220,11 @@ class StaticRendezvous(RendezvousHandler):
             usual = next(claim for claim in claims if claim["size"] == size)
             rows = (f"  {c['who']} (rank {c['first']}) says {c['size']}\n" for c in (usual, odd))
             return f"The members disagree on the job's size:\n{''.join(rows)}Give all the same."
-        seats, extra = self._seat(claims)
+        by_rank, extra = self._assign_ranks(claims)
         if extra is None:
             return None
         ranks = list(range(extra["first"], min(extra["stop"], size)))
-        rivals = [*(seats[rank] for rank in ranks[:8]), extra]
+        rivals = [*(by_rank[rank] for rank in ranks[:8]), extra]
         rows = (f"  {claim['who']}\n" for claim in rivals)
         return (
             f"Too many members claim to be {roster(self._params).name(*ranks)}:\n{''.join(rows)}"
@@ -232,12 +235,13 @@ class StaticRendezvous(RendezvousHandler):
         params = self._params
         missing = [0]  # with no claims, the leader has not opened a round
         if claims:
-            missing = sorted(set(range(params.max_nodes)) - self._seat(claims)[0].keys()) or missing
+            by_rank, _ = self._assign_ranks(claims)
+            missing = [rank for rank in range(params.max_nodes) if rank not in by_rank] or missing
         return (
             f"The job {params.run_id!r} {_TOO_LATE}: "
             f"{roster(params).name(*missing)} did not come. Every process must connect, servers "
             "too, with the same rendezvous and job id. If some are only slow, raise join_timeout."
-        ) + hosting_doubt(params)
+        ) + hosting_hint(params)
 
 
 def _error(text: str) -> RendezvousError:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from rolemaker._util.polling import looks
+from rolemaker._util.polling import polls
 
 
 class Store(ABC):
@@ -39,7 +39,10 @@ class Store(ABC):
 
     def wait(self, key: str, timeout: float) -> bytes | None:
         """The value as soon as there is one, or None after ``timeout`` seconds."""
-        return next(filter(None, (self.get(key) for _ in looks(timeout))), None)
+        for _ in polls(timeout):
+            if value := self.get(key):
+                return value
+        return None
 
     def discard(self, prefix: str) -> None:  # noqa: B027 (optional)
         """Remove the keys under ``prefix/``, if they would otherwise stay for good."""

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from rolemaker._util.polling import looks
+from rolemaker._util.polling import polls
 from rolemaker.errors import ConfigError
 from rolemaker.net import network
 from rolemaker.roles.endpoint import Endpoint
@@ -67,7 +67,7 @@ class EtcdStore(Store):
         for client in self._clients:
             client.session.trust_env = False  # never through http_proxy
             client.session.cert = (cert, key) if cert and key else cert
-        for _ in looks(patience, longest_pause=0.25):  # etcd may be starting along with the job
+        for _ in polls(patience, longest_pause=0.25):  # etcd may be starting along with the job
             if any(map(_is_listening, endpoints)):
                 break
         self.get("")  # fails here if etcd cannot be reached
@@ -120,7 +120,7 @@ class EtcdStore(Store):
         from etcd3gw.exceptions import Etcd3Exception
 
         with self._lock:
-            for _ in looks(self._retry_time, longest_pause=0.5):
+            for _ in polls(self._retry_time, longest_pause=0.5):
                 for _ in range(len(self._clients)):
                     try:
                         self._renew()
