@@ -96,26 +96,27 @@ def suspended(marks: Collection[str]) -> Iterator[None]:
 
 
 def end(
-    look: Callable[[], set[psutil.Process]],
+    find_running: Callable[[], set[psutil.Process]],
     grace: float,
-    is_urgent: Callable[[], bool] = bool,
+    is_urgent: Callable[[], bool] | None = None,
     first_signals: Collection[int] = (signal.SIGTERM, signal.SIGCONT),
 ) -> int:
     """Send ``first_signals``, wait up to ``grace`` seconds, and kill what still runs.
 
     The wait is cut short once ``is_urgent()`` is true. Returns how many processes were killed.
     """
-    known, deadline = look(), time.monotonic() + grace
+    known, deadline = find_running(), time.monotonic() + grace
     send(known, first_signals if grace else ())
     killed: set[psutil.Process] = set()
     unkillable_at = deadline + 10  # a process may be stuck in the kernel, or another user's
     while known and time.monotonic() < unkillable_at:
-        if time.monotonic() >= deadline or is_urgent():
+        if time.monotonic() >= deadline or (is_urgent and is_urgent()):
             killed |= known
             for process in sorted(known, key=_birth):
                 with contextlib.suppress(psutil.Error):
                     process.kill()
         time.sleep(0.01)
-        # Look again at the end, for any that were started meanwhile.
-        known = {process for process in known if _live(process.pid) == process} or look()
+        known = {process for process in known if _live(process.pid) == process}
+        if not known:  # search again, for any that were started meanwhile
+            known = find_running()
     return len(killed)

@@ -37,7 +37,8 @@ def draw(facts: Mapping[str, Any], rows: Sequence[Row]) -> Any:
         _label_axes(times, bandwidths, own, is_first=column == 0)
     handles: dict[str, Any] = {}
     for axes in figure.axes:
-        handles.update(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
+        artists, labels = axes.get_legend_handles_labels()
+        handles.update(zip(labels, artists, strict=True))
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=5, frameon=False)
     return figure
 

@@ -23,7 +23,7 @@ _SMALL_SHM = 256 << 20
 _TRIAL = [sys.executable, "-m", "rolemaker.cli.trial"]
 
 
-class _Doubt(Exception):
+class _Note(Exception):
     """A check's warning: jobs will run, but more slowly, or not under every launcher or host."""
 
 
@@ -45,8 +45,8 @@ def run(options: argparse.Namespace) -> int:
     for name, check in checks.items():
         try:
             verdict, finding = "ok", check()
-        except _Doubt as doubt:
-            verdict, finding = "note", str(doubt)
+        except _Note as note:
+            verdict, finding = "note", str(note)
         except RoleMakerError as error:
             verdict, finding, status = "FAIL", str(error), 1
         print(f"{verdict:5}{name:15}" + finding.replace("\n", "\n" + " " * 20), flush=True)
@@ -61,7 +61,7 @@ def _library_name() -> str:
 def _library() -> str:
     name = _library_name()
     if name.startswith("Open MPI"):
-        raise _Doubt(
+        raise _Note(
             f"{name}. It works under mpirun; for torchrun, Paddle's launcher or starting by hand, "
             "use MPICH: 'pip install mpich'."
         )
@@ -77,7 +77,7 @@ def _mpirun() -> str:
         )
     typed = shutil.which("mpirun")
     if not (typed and os.path.samefile(typed, path)):
-        raise _Doubt(f"{path}, but typing mpirun gives {typed or 'nothing'}. Put it first on PATH.")
+        raise _Note(f"{path}, but typing mpirun gives {typed or 'nothing'}. Put it first on PATH.")
     return path
 
 
@@ -90,8 +90,8 @@ def _compiled_core() -> str:
     if compiled.core:
         return "in use"
     if compiled.is_switched_off:
-        raise _Doubt(f"switched off by {compiled.SWITCH}, so calls are slower. Unset that.")
-    raise _Doubt(
+        raise _Note(f"switched off by {compiled.SWITCH}, so calls are slower. Unset that.")
+    raise _Note(
         f"missing ({compiled.absence}), so NumPy does its work, with the same results but slower. "
         "Install a C compiler and Python's headers (on Debian: gcc and python3-dev), then install "
         "rolemaker again with pip's --force-reinstall --no-cache-dir."
@@ -100,13 +100,13 @@ def _compiled_core() -> str:
 
 def _shared_memory() -> str:
     if shared_memory.share(8 << 20, 0, True, lambda item: [item]) is None:
-        raise _Doubt(
+        raise _Note(
             "none, so collectives go over MPI, which is slower. It needs Linux, memfd_create or "
             "room in /dev/shm, and on any processor but x86-64 the compiled core."
         )
     free = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
     if free < _SMALL_SHM:
-        raise _Doubt(
+        raise _Note(
             f"works, but /dev/shm has only {free >> 20} MiB free, and MPI takes about 5 for each "
             "rank. In a container, raise --shm-size."
         )
@@ -120,7 +120,7 @@ def _addresses() -> str:
         raise ConfigError(f"loopback is unusable ({error}). Run 'ip link set lo up'.") from None
     address = network.own_address(shared_with_other_hosts=True)
     if Endpoint(address).is_loopback:
-        raise _Doubt(
+        raise _Note(
             "only loopback, which is enough for one host. For more, set ROLEMAKER_INTERFACE or "
             "ROLEMAKER_ADDRESS."
         )

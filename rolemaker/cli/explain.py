@@ -71,9 +71,13 @@ def _from_environment(
     evidence, plan = dict(info.evidence), info.plan
     counts = [evidence[fact] for fact in evidence if fact.endswith(("s", "count"))]
     if not (plan or info.role):
-        origin = LAYOUT if variable(LAYOUT) else "--layout" if layout else ""
         parsed = Layout.parse(variable(LAYOUT) or layout)
-        evidence["role"] = origin or "the default; the script may pass another layout"
+        if variable(LAYOUT):
+            evidence["role"] = LAYOUT
+        elif layout:
+            evidence["role"] = "--layout"
+        else:
+            evidence["role"] = "the default; the script may pass another layout"
         facts["layout"] = (parsed.text, evidence["role"])
         if info.size and not parsed.needs_places:
             plan = Plan(parsed.plan([Place()] * info.size).roles, info.endpoints)
@@ -81,7 +85,8 @@ def _from_environment(
     url, job_id = variable(RENDEZVOUS), None
     for name in filter(variable, reversed(JOB_ID)):
         job_id, evidence["job id"] = variable(name), name
-    evidence |= {"rendezvous": RENDEZVOUS} if url else {}
+    if url:
+        evidence["rendezvous"] = RENDEZVOUS
     values = {
         "size": info.size,
         "rank": "handed out when connecting" if info.rank is None else info.rank,

@@ -23,7 +23,10 @@ def _read(env: Mapping[str, str]) -> LaunchInfo | None:
     plan = Plan([Role.WORKER] * workers + [Role.SERVER] * servers)
     if role == "scheduler":
         return LaunchInfo(
-            *(1, 0, role, Plan([role])),
+            size=1,
+            rank=0,
+            role=role,
+            plan=Plan([role]),
             rendezvous=c10d_url(root),
             serves=plan.size,
             is_outsider=True,

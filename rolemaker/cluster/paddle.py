@@ -140,11 +140,11 @@ def as_collective(env: Mapping[str, str]) -> tuple[Mapping[str, str], str | None
         return kept, None
     if (own := found.endpoint("endpoint", "PADDLE_CURRENT_ENDPOINT")) in workers:
         return kept | {_ID: str(workers.index(own))}, None
-    doubt = f"{_ID} is not set, so this is worker 0 of {len(workers)}. Set it on every worker."
-    return kept | {_ID: "0"}, doubt
+    warning = f"{_ID} is not set, so this is worker 0 of {len(workers)}. Set it on every worker."
+    return kept | {_ID: "0"}, warning
 
 
-def doubt_about_servers(info: LaunchInfo, env: Mapping[str, str]) -> str | None:
+def warning_about_servers(info: LaunchInfo, env: Mapping[str, str]) -> str | None:
     """A warning where Paddle would refuse a parameter-server job's variables, but we go on."""
     found = Variables(env, "Paddle")
     if found.has(*_ROLE) and not found.has(*_LISTS[Role.SERVER]):

@@ -48,8 +48,8 @@ class NodeInfo(NamedTuple):
     @classmethod
     def parse(cls, data: bytes) -> "NodeInfo":
         kinds = (str, str, list, list, list | None, str, int, str)
-        offer = decode(data, **dict(zip(cls._fields, kinds, strict=True)))
-        return cls(*(offer[name] for name in cls._fields))
+        info = decode(data, **dict(zip(cls._fields, kinds, strict=True)))
+        return cls(*(info[name] for name in cls._fields))
 
 
 def terms_of(config: LaunchConfig) -> str:
@@ -61,31 +61,33 @@ def terms_of(config: LaunchConfig) -> str:
 class Placement:
     """All processes of one generation. Ranks follow the nodes' order."""
 
-    def __init__(self, config: LaunchConfig, offers: Sequence[NodeInfo], node: int) -> None:
-        if len({offer.terms for offer in offers}) > 1:
-            rows = table((f"node {at} ({o.host})", o.terms) for at, o in enumerate(offers))
+    def __init__(self, config: LaunchConfig, infos: Sequence[NodeInfo], node: int) -> None:
+        if len({info.terms for info in infos}) > 1:
+            rows = table((f"node {at} ({info.host})", info.terms) for at, info in enumerate(infos))
             raise ConfigError(f"The nodes disagree:\n{rows}\nGive all of them the same.")
-        self._config, self._offers, self._node = config, offers, node
-        nodes = [at for at, offer in enumerate(offers) for _ in offer.ports]
+        self._config, self._infos, self._node = config, infos, node
+        nodes = [at for at, info in enumerate(infos) for _ in info.ports]
         first = nodes.index(node)
-        self.local_ranks = range(first, first + len(offers[node].ports))
-        self.endpoints = [str(Endpoint(o.address, port)) for o in offers for port in o.ports]
+        self.local_ranks = range(first, first + len(infos[node].ports))
+        self.endpoints = [
+            str(Endpoint(info.address, port)) for info in infos for port in info.ports
+        ]
         self.size, self.nodes = len(nodes), nodes  # by rank
         self._labelled_alike = [
-            rank for rank, at in enumerate(nodes) if offers[at].label == offers[node].label
+            rank for rank, at in enumerate(nodes) if infos[at].label == infos[node].label
         ]
         self.plan: Plan | None = None
         if config.layout is not None:
             self.plan = Layout.parse(config.layout).plan(list(map(Place, nodes)))
-        elif offers[0].roles:
-            self.plan = Plan([role for offer in offers for role in offer.roles or ()])
-        self.roster = Roster([offers[at].host for at in nodes], self.plan)
+        elif infos[0].roles:
+            self.plan = Plan([role for info in infos for role in info.roles or ()])
+        self.roster = Roster([infos[at].host for at in nodes], self.plan)
         has_servers = self.plan is not None and Role.SERVER in self.plan.counts
         self.run_mode = config.run_mode or ("ps" if has_servers else "collective")
 
     def variables(self, rank: int, restart_count: int) -> dict[str, str]:
         """The variables that tell a child its place: rolemaker's, torchrun's and Paddle's."""
-        config, plan, first = self._config, self.plan, self._offers[0]
+        config, plan, first = self._config, self.plan, self._infos[0]
         local_rank = self.local_ranks.index(rank)
         values: dict[str, Any] = {
             "ROLEMAKER_RANK": rank,
@@ -97,8 +99,8 @@ class Placement:
             "LOCAL_RANK": local_rank,
             "LOCAL_WORLD_SIZE": len(self.local_ranks),
             "GROUP_RANK": self._node,
-            "GROUP_WORLD_SIZE": len(self._offers),
-            "ROLE_NAME": plan.roles[rank] if plan else self._offers[self._node].label,
+            "GROUP_WORLD_SIZE": len(self._infos),
+            "ROLE_NAME": plan.roles[rank] if plan else self._infos[self._node].label,
             "ROLE_RANK": plan.role_rank(rank) if plan else self._labelled_alike.index(rank),
             "ROLE_WORLD_SIZE": plan.counts[plan.roles[rank]] if plan else len(self._labelled_alike),
             "MASTER_ADDR": first.address,
@@ -120,7 +122,7 @@ class Placement:
         return {name: str(value) for name, value in values.items()}
 
     def _paddle_variables(self, rank: int, local_rank: int) -> dict[str, Any]:
-        first, plan, own = self._offers[0], self.plan, self.endpoints[rank]
+        first, plan, own = self._infos[0], self.plan, self.endpoints[rank]
         master = Endpoint(first.address, first.master_ports[1])
         ranks = {"PADDLE_TRAINER_ID": rank, "PADDLE_TRAINERS_NUM": self.size}
         if self.run_mode == "rpc":
@@ -135,7 +137,7 @@ class Placement:
                 "PADDLE_LOCAL_RANK": local_rank,
                 "PADDLE_RANK_IN_NODE": local_rank,
                 "PADDLE_LOCAL_SIZE": len(self.local_ranks),
-                "PADDLE_NNODES": len(self._offers),
+                "PADDLE_NNODES": len(self._infos),
             }
         word = paddle.training_role(plan.roles[rank])
         lists = {
@@ -154,10 +156,10 @@ class Placement:
             **own_id,
             "TRAINING_ROLE": word,
             "PADDLE_ROLE": word,
-            "POD_IP": self._offers[self._node].address,
+            "POD_IP": self._infos[self._node].address,
             "PADDLE_PORT": Endpoint.parse(own).port,
             "PADDLE_TRAINERS_NUM": len(plan.ranks(Role.WORKER)),
-            "PADDLE_NNODES": len(self._offers),
+            "PADDLE_NNODES": len(self._infos),
         }
 
 

@@ -138,10 +138,11 @@ class PaddleFields(RoleMaker):
         super().__init_subclass__(**keywords)
         cls._has_assign = cls.assign is not PaddleFields.assign
         cls._has_own_assign = not is_ours(cls.assign)
-        for name in () if cls._has_own_assign else ("_generate_role", "generate_role"):
-            if not is_ours(method := getattr(cls, name, PaddleFields.generate_role)):
-                cls._own_generate_role = name
-                setattr(cls, name, _stating(method, is_generate_role=True))
+        if not cls._has_own_assign:
+            for name in ("_generate_role", "generate_role"):
+                if not is_ours(method := getattr(cls, name, PaddleFields.generate_role)):
+                    cls._own_generate_role = name
+                    setattr(cls, name, _stating(method, is_generate_role=True))
         if cls._own_generate_role and not is_ours(cls.__init__):
             cls.__init__ = _stating(cls.__init__, is_generate_role=False)  # type: ignore[method-assign]
 

@@ -33,14 +33,16 @@ class PaddleCloudRoleMaker(EnvRoleMaker):
         self._is_collective = is_collective
 
     def _launcher_variables(self) -> Mapping[str, str]:
-        env, doubt = paddle.as_collective(os.environ) if self._is_collective else (os.environ, None)
-        _warn(doubt)
+        if not self._is_collective:
+            return os.environ
+        env, warning = paddle.as_collective(os.environ)
+        _warn(warning)
         return env
 
     def assign(self) -> tuple[Plan, int]:
         plan, rank = super().assign()
         if self._info.source == paddle.SOURCE.name and not self._is_collective:
-            _warn(paddle.doubt_about_servers(self._info, os.environ))
+            _warn(paddle.warning_about_servers(self._info, os.environ))
         if self._is_collective and "server" in plan.counts:
             raise ConfigError(
                 f"is_collective is True, but the job has {plan.summary()}. Pass False, or start "
@@ -112,9 +114,9 @@ class HeterRoleMaker(GeneralRoleMaker):
     """``GeneralRoleMaker`` under the name that Paddle uses for jobs with XPUs."""
 
 
-def _warn(doubt: str | None) -> None:
-    if doubt:
-        warnings.warn(doubt, stacklevel=2)
+def _warn(warning: str | None) -> None:
+    if warning:
+        warnings.warn(warning, stacklevel=2)
 
 
 def _meeting(http_ip_port: str, path: str, hdfs_name: str, hdfs_ugi: str) -> str | None:

@@ -18,20 +18,20 @@ def usable() -> Mapping[str, str]:
     """
     env = os.environ
     with contextlib.suppress(ConfigError):  # detection will raise it, if it matters
-        offer = mpirun.SOURCE.read(env)
-        if offer and not library.can_reach_launcher(env):
+        mpi_info = mpirun.SOURCE.read(env)
+        if mpi_info and not library.can_reach_launcher(env):
             rest = without_mpi_launcher()
             other = cluster.detect(rest)
-            if other and _can_stand_in(other, offer):
+            if other and _can_stand_in(other, mpi_info):
                 return rest
     return env
 
 
-def _can_stand_in(other: LaunchInfo, offer: LaunchInfo) -> bool:
+def _can_stand_in(other: LaunchInfo, mpi_info: LaunchInfo) -> bool:
     """Whether ``other`` describes this process well enough to replace the MPI launcher's."""
     if detection.source_of(other).is_set_by_scripts and other.size != 1:
         return True  # the launcher's task has started processes of its own
-    return offer.rank in (None, other.rank) and offer.size in (None, other.size)
+    return mpi_info.rank in (None, other.rank) and mpi_info.size in (None, other.size)
 
 
 def without_mpi_launcher() -> dict[str, str]:

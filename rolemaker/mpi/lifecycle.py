@@ -85,7 +85,7 @@ def start(join_timeout: float) -> "Intracomm":
 def watchdog(join_timeout: float) -> Iterator[None]:
     """End the process if MPI calls that cannot be interrupted outlast the time to join."""
 
-    def bark() -> None:
+    def give_up() -> None:
         print(
             f"rolemaker: not every process joined within {join_timeout:g} s, and MPI cannot tell "
             "which. Check that each one starts and reaches rolemaker.init(), or raise "
@@ -100,7 +100,7 @@ def watchdog(join_timeout: float) -> Iterator[None]:
             os._exit(1)
         os.kill(os.getpid(), signal.SIGKILL)  # Hydra ignores a mere exit before MPI has started
 
-    timer = threading.Timer(join_timeout, bark)
+    timer = threading.Timer(join_timeout, give_up)
     timer.daemon = True
     timer.start()
     try:

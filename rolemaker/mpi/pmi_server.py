@@ -102,7 +102,8 @@ class PmiServer(serving.Server):
                 head, _, value = line.decode().rstrip("\n").partition(" value=")
                 fields = dict(field.partition("=")[::2] for field in head.split())
                 self._count_as_starting(rank)
-                stored += len(line) * (fields.get("cmd") == "put")
+                if fields.get("cmd") == "put":
+                    stored += len(line)
                 if stored > _MOST_BYTES_PER_RANK:
                     raise Refused
                 if answer := await self._answer(rank, fields, value, writer):

@@ -86,8 +86,9 @@ class Watchers:
         The first coordinator reports them as dead. After a hand-over they may well be alive, so a
         later coordinator does not.
         """
-        for rank in sorted(self._awaited) if self._owner == 0 else ():
-            self._record(rank, "joined, but then died or could not reach the coordinator")
+        if self._owner == 0:
+            for rank in sorted(self._awaited):
+                self._record(rank, "joined, but then died or could not reach the coordinator")
         self._awaited.clear()
         self._changed.set()
 

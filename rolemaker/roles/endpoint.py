@@ -45,11 +45,8 @@ class Endpoint(NamedTuple):
         host = self.host.lower()
         if ":" in host:
             address, mark, zone = host.partition("%")
-            host = (
-                socket.inet_ntop(socket.AF_INET6, socket.inet_pton(socket.AF_INET6, address))
-                + mark
-                + zone
-            )
+            packed = socket.inet_pton(socket.AF_INET6, address)
+            host = socket.inet_ntop(socket.AF_INET6, packed) + mark + zone
         return Endpoint("127.0.0.1" if host == "localhost" else host, self.port)
 
     @property

@@ -144,7 +144,8 @@ def _hand_out(text: str, shares: list[_Share], places: Sequence[Place]) -> list[
     star = next((at for at, share in enumerate(shares) if share.number is None), len(shares))
     has_rest = star < len(shares)
     needed = sum((share.number or 0) * (len(hosts) if share.per_host else 1) for share in shares)
-    if needed >= size if has_rest else needed != size:
+    fits = needed < size if has_rest else needed == size
+    if not fits:
         raise ConfigError(
             f"The layout {text!r} needs {f'at least {needed + 1}' if has_rest else needed} "
             f"processes, but the job has {size}. Start that many, or change the counts "

@@ -21,7 +21,7 @@ from rolemaker.torch.tensors import (
     flat,
     lacks,
     op_of,
-    room,
+    receive_buffer,
     sparse_part,
 )
 from rolemaker.torch.work import Finish, Work
@@ -42,7 +42,7 @@ class ProcessGroup(dist.ProcessGroup):
         tensor = _only(tensors)
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, opts)
-        x, finish = room(tensor)
+        x, finish = receive_buffer(tensor)
         calls = self._group.all_reduce, self._group.iall_reduce
         return self._run(calls, opts, [tensor], finish, x, op_of(opts), out=x)
 
@@ -62,7 +62,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._run(calls, opts, tensors, finish, xs, op_of(opts), out=xs)
 
     def reduce(self, tensors: list[Any], opts: Any) -> Any:
-        x, finish = room(_only(tensors))
+        x, finish = receive_buffer(_only(tensors))
         calls = self._group.reduce, self._group.ireduce
         return self._run(calls, opts, tensors, finish, x, op_of(opts), opts.rootRank, out=x)
 
@@ -79,7 +79,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._run(calls, opts, outputs, finish, xs, op_of(opts), out=xs)
 
     def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Any:
-        out, finish = room(output)
+        out, finish = receive_buffer(output)
         calls = self._group.reduce_scatter, self._group.ireduce_scatter
         return self._run(calls, opts, [output], finish, flat(tensor), op_of(opts), out=out)
 
@@ -97,20 +97,20 @@ class ProcessGroup(dist.ProcessGroup):
 
     def broadcast(self, tensors: Any, opts: Any) -> Any:
         tensor, root = _only(tensors), getattr(opts, "rootRank", opts)
-        x, finish = room(tensor)
+        x, finish = receive_buffer(tensor)
         calls = self._group.broadcast, self._group.ibroadcast
         if root == self._group.rank:  # its tensor may be one that cannot be written
             finish = None
         return self._run(calls, opts, [tensor], finish, x, root, out=x)
 
     def allgather(self, outputs: list[list[Any]], inputs: list[Any], opts: Any = None) -> Any:
-        rooms = self._one_each("all_gather", _only(outputs))
-        finish = functools.partial(self._deliver, "all_gather", rooms)
+        targets = self._one_each("all_gather", _only(outputs))
+        finish = functools.partial(self._deliver, "all_gather", targets)
         calls = self._group.all_gather, self._group.iall_gather
-        return self._run(calls, opts, rooms, finish, flat(_only(inputs)))
+        return self._run(calls, opts, targets, finish, flat(_only(inputs)))
 
     def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Any:
-        out, finish = room(output)
+        out, finish = receive_buffer(output)
         calls = self._group.all_gather, self._group.iall_gather
         return self._run(calls, opts, [output], finish, flat(tensor), out=out)
 
@@ -122,13 +122,13 @@ class ProcessGroup(dist.ProcessGroup):
         return work.completed(outputs)
 
     def gather(self, outputs: list[list[Any]], inputs: list[Any], opts: Any) -> Any:
-        rooms = self._one_each("gather", outputs[0]) if outputs else []
-        finish = functools.partial(self._deliver, "gather", rooms) if rooms else None
+        targets = self._one_each("gather", outputs[0]) if outputs else []
+        finish = functools.partial(self._deliver, "gather", targets) if targets else None
         calls = self._group.gather, self._group.igather
-        return self._run(calls, opts, rooms, finish, flat(_only(inputs)), opts.rootRank)
+        return self._run(calls, opts, targets, finish, flat(_only(inputs)), opts.rootRank)
 
     def scatter(self, outputs: list[Any], inputs: list[list[Any]], opts: Any) -> Any:
-        out, finish = room(_only(outputs))
+        out, finish = receive_buffer(_only(outputs))
         pieces = list(map(flat, inputs[0])) if inputs else None
         calls = self._group.scatter, self._group.iscatter
         return self._run(calls, opts, outputs, finish, pieces, opts.rootRank, out=out)
@@ -143,12 +143,12 @@ class ProcessGroup(dist.ProcessGroup):
     def all_to_all_single(
         self, output: Any, tensor: Any, output_rows: list[int], rows: list[int], opts: Any = None
     ) -> Any:
-        rooms, pieces = self._cut(output, output_rows), self._cut(tensor, rows)
+        targets, pieces = self._cut(output, output_rows), self._cut(tensor, rows)
         calls = self._group.all_to_all, self._group.iall_to_all
         if output_rows or rows:
-            deliver = functools.partial(self._deliver, "all_to_all_single", rooms)
+            deliver = functools.partial(self._deliver, "all_to_all_single", targets)
             return self._run(calls, opts, [output], deliver, list(map(flat, pieces)))
-        out, finish = room(output)
+        out, finish = receive_buffer(output)
         return self._run(calls, opts, [output], finish, flat(tensor), out=out)
 
     # Messages
@@ -158,11 +158,11 @@ class ProcessGroup(dist.ProcessGroup):
         return Work(request, tensors, None, self._timeout)
 
     def recv(self, tensors: list[Any], source: int, tag: int = 0) -> Work:
-        out, finish = room(_only(tensors))
+        out, finish = receive_buffer(_only(tensors))
         return Work(self._group.irecv(source, tag, out=out), tensors, finish, self._timeout, source)
 
     def recv_anysource(self, tensors: list[Any], tag: int = 0) -> Work:
-        out, finish = room(_only(tensors))
+        out, finish = receive_buffer(_only(tensors))
         return Work(work.ReceiveFromAnyone(self._group, tag, out), tensors, finish, self._timeout)
 
     # What torch otherwise keeps in its C++ backends, of which this group has none
@@ -230,18 +230,18 @@ class ProcessGroup(dist.ProcessGroup):
         return work.completed(results)
 
     def _deliver(
-        self, call: str, rooms: Sequence[Any], values: Sequence[Any], first: int = 0
+        self, call: str, targets: Sequence[Any], values: Sequence[Any], first: int = 0
     ) -> None:
         """Copy each member's value into its output tensor. Sizes and dtypes are checked first,
         since ``copy_`` would silently convert or broadcast."""
-        for member, (tensor, value) in enumerate(zip(rooms, values, strict=True), first):
+        for member, (tensor, value) in enumerate(zip(targets, values, strict=True), first):
             if (tensor.numel(), tensor.dtype) != (value.numel(), value.dtype):
                 raise MismatchError(
                     f"{self._group.name}.{call}: {self._name_of(member)} sent {describe(value)}, "
                     f"but {self._name_of(self._group.rank)} has room for {describe(tensor)}. "
                     "Pass outputs of the sizes and dtype that are sent."
                 )
-        fill(rooms, values)
+        fill(targets, values)
 
     def _one_each(self, call: str, tensors: list[Any]) -> list[Any]:
         if len(tensors) != self._group.size:

@@ -45,7 +45,7 @@ def flat(tensor: Any) -> Any:
     return tensor.data.contiguous().view(-1)
 
 
-def room(tensor: Any) -> tuple[Any, Finish | None]:
+def receive_buffer(tensor: Any) -> tuple[Any, Finish | None]:
     """A flat buffer for a result that belongs in ``tensor``, and a function that copies it there.
 
     The function is None if ``tensor`` is contiguous, since the buffer is then a view of it.
