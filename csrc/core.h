@@ -69,6 +69,17 @@ static inline void prefetch_to_write(const void *line) {
 #define EACH(i, count) _Pragma("omp simd") for (size_t i = 0; i < (count); i++)
 #define LINE 64
 
+/* call_log.c */
+
+typedef struct CallLog CallLog;
+extern PyTypeObject CallLogType;
+
+/* A call has just ended. A negative `waited` charges it with this thread's waits within it. */
+void add_call(CallLog *self, size_t kind, double began, double bytes, double waited);
+
+/* This thread has waited for another process until now. */
+void note_wait(double since);
+
 /* kernels.c */
 
 /* How a kernel treats the caches for one array. As in tuning.py, which has the reasons. */

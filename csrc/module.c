@@ -29,6 +29,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         PyModule_AddIntConstant(module, "SYS_FUTEX", SYS_futex) < 0 || add_packets(module) < 0 ||
         PyModule_AddFunctions(module, row_functions) < 0 ||
         PyModule_AddFunctions(module, optimizer_functions) < 0 ||
+        PyModule_AddType(module, &CallLogType) < 0 ||
         PyModule_AddType(module, &ExecutorType) < 0 || PyModule_AddType(module, &WarmPathType) < 0)
         Py_CLEAR(module);
     Py_XDECREF(kernels);

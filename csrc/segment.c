@@ -72,7 +72,9 @@ int wait_for(Executor *self, int member, int64_t step, bool is_for_all) {
         if (has_reached(self, member, step))
             return 0;
     release_gil(self);
-    for (double began = now(); !has_reached(self, member, step);) {
+    double began = now();
+    self->waiting_since = self->waiting_since ? self->waiting_since : began;
+    while (!has_reached(self, member, step)) {
         double waited = now() - began;
         if (waited < self->spin ||
             (is_for_all && waited < SPIN_FOR_OTHER_CORES && are_all_elsewhere(self, step)))
@@ -100,7 +102,11 @@ int arrive(Executor *self, int64_t fingerprint, int64_t tag, int64_t length, cha
     Line *own = line_of(self, self->index, self->step + 1);
     own->fingerprint = fingerprint, own->tag = tag, own->length = length, own->x = x;
     publish_step(self);
-    if (wait_for_all(self) < 0)
+    self->waiting_since = 0;
+    int status = wait_for_all(self);
+    if (self->waiting_since)
+        note_wait(self->waiting_since);
+    if (status < 0)
         return -1;
     prefetch_to_write(line_of(self, self->index, self->step + 1)); /* while the caller works */
     ring_bell(self); /* only now, or each arrival would wake every sleeper */

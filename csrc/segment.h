@@ -33,6 +33,7 @@ struct Executor {
     int count, index, parity;
     Py_ssize_t slot_stride;
     double spin, patience; /* seconds: until it yields, and until Python takes the wait over */
+    double waiting_since;  /* in a check-in that has outlasted its first spins, else 0 */
     int64_t step, core;
     PyThreadState *released; /* while this thread does not hold the GIL */
     bool must_drive_mpi;

@@ -16,12 +16,14 @@ typedef struct {
     PyObject *parts; /* the constructor's arguments, which keep the objects below alive */
     PyObject *comm, *cold_call, *prepared, *view_tensor, *dlpack_apis, *allocations;
     PyObject *retry; /* the class Retry */
+    PyObject *kinds; /* by a call's name, its index in the log */
+    CallLog *log;
     Executor *executor;
     PyObject **entered, **finished, **revocation; /* slots of the GroupState */
     PyObject **refusal;                           /* of the Context */
     long long small_int, shared_from;
     int size;
-    bool is_busy;
+    bool is_busy, is_recording;
     PyObject *key;            /* of the ordinary call that is under way, if it has one */
     PyObject *name, *timeout; /* of the warm call that is under way */
 } WarmPath;
@@ -223,6 +225,32 @@ static PyObject *run(WarmPath *self, PyObject *scheduled, PyObject **arrays, PyO
     return result;
 }
 
+/* Of an array, or a list of arrays. */
+static double bytes_of(PyObject *value) {
+    double bytes = PyArray_CheckExact(value) ? PyArray_NBYTES((PyArrayObject *)value) : 0;
+    for (Py_ssize_t at = 0; PyList_CheckExact(value) && at < PyList_GET_SIZE(value); at++)
+        bytes += bytes_of(PyList_GET_ITEM(value, at));
+    return bytes;
+}
+
+/* Runs a call and records it, unless a Retry hands it to the ordinary call, which records it. */
+static PyObject *run_recorded(WarmPath *self, PyObject *scheduled, PyObject **arrays,
+                              PyObject *out) {
+    double began = now();
+    PyObject *result = run(self, scheduled, arrays, out);
+    PyObject *kind = self->is_recording ? PyDict_GetItem(self->kinds, self->name) : NULL;
+    if (!kind || (!result && PyErr_ExceptionMatches(self->retry)))
+        return result;
+    PyObject *payload = arrays[0] != Py_None ? arrays[0] : arrays[1];
+    payload = !result ? Py_None : payload != Py_None ? payload : result;
+    if (payload != result || result == Py_None || PyArray_CheckExact(result))
+        add_call(self->log, PyLong_AsSize_t(kind), began, bytes_of(payload), -1);
+    else if (truth(PyObject_CallMethod(self->comm, "record", "OdOO", kind, began, Py_None,
+                                       result)) < 0) /* it received a tensor, number or object */
+        Py_CLEAR(result);
+    return result;
+}
+
 /* A run has raised. If that was a Retry, the other members are making the call again. */
 static PyObject *resume(WarmPath *self, PyObject *const *arguments, Py_ssize_t count) {
     PyObject *type, *error, *traceback, *result = NULL;
@@ -256,7 +284,7 @@ static PyObject *call(WarmPath *self, PyObject *const *arguments, size_t flags,
             self->key ? Py_XNewRef(PyDict_GetItemWithError(self->prepared, self->key)) : NULL;
         if (scheduled && is_group_usable(self)) {
             self->name = arguments[NAME], self->timeout = arguments[TIMEOUT];
-            result = run(self, scheduled, arrays, OUT < count ? arguments[OUT] : Py_None);
+            result = run_recorded(self, scheduled, arrays, OUT < count ? arguments[OUT] : Py_None);
             self->name = self->timeout = NULL;
             if (!result)
                 result = resume(self, arguments, count);
@@ -282,11 +310,13 @@ static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywo
     if (!self)
         return NULL;
     self->vectorcall = (vectorcallfunc)call, self->parts = Py_NewRef(arguments);
-    if (!PyArg_ParseTuple(arguments, "OOO!OOO!iOO!LO!LO", &self->comm, &self->cold_call,
+    self->is_recording = true;
+    if (!PyArg_ParseTuple(arguments, "OOO!OOO!iOO!LO!LOO!O!", &self->comm, &self->cold_call,
                           &PyDict_Type, &self->prepared, &context, &group, &ExecutorType,
                           &self->executor, &self->size, &self->view_tensor, &PyDict_Type,
                           &self->dlpack_apis, &self->small_int, &PyList_Type, &self->allocations,
-                          &self->shared_from, &self->retry) ||
+                          &self->shared_from, &self->retry, &CallLogType, &self->log, &PyDict_Type,
+                          &self->kinds) ||
         !(self->entered = slot(group, "entered")) || !(self->finished = slot(group, "finished")) ||
         !(self->revocation = slot(group, "revocation")) ||
         !(self->refusal = slot(context, "refusal")))
@@ -312,6 +342,7 @@ PyTypeObject WarmPathType = {
             {"key", T_OBJECT, offsetof(WarmPath, key), READONLY},
             {"name", T_OBJECT, offsetof(WarmPath, name), READONLY},
             {"timeout", T_OBJECT, offsetof(WarmPath, timeout), READONLY},
+            {"is_recording", T_BOOL, offsetof(WarmPath, is_recording), 0},
             {NULL},
         },
 };

@@ -5,7 +5,7 @@ What launchers say about a process is not a setting, and is read in ``cluster``.
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import NamedTuple
 
@@ -22,8 +22,15 @@ ADDRESS = "ROLEMAKER_ADDRESS"
 BIND = "ROLEMAKER_BIND"
 INTERFACE = "ROLEMAKER_INTERFACE"
 ON_FAILURE = "ROLEMAKER_ON_FAILURE"
+STATS = "ROLEMAKER_STATS"
+TRACE = "ROLEMAKER_TRACE"
+TRACE_EVENTS = "ROLEMAKER_TRACE_EVENTS"
 COORDINATOR = "ROLEMAKER_COORDINATOR"  # from ``rolemaker launch`` to its children
 JOB_ID = ("ROLEMAKER_JOB_ID", "SYS_JOB_ID")
+
+# By default a trace keeps so many events of each process, and so many in all.
+_EVENTS_EACH, _EVENTS_IN_ALL = 100_000, 1_000_000
+_MOST_EVENTS = 10_000_000  # that a process may be told to keep, at 56 bytes each
 
 JOIN_TIMEOUT = 300.0
 RENDEZVOUS_TIMEOUT = 600.0  # for nodes, and handlers made by hand; as in torch
@@ -74,6 +81,38 @@ def seconds(value: object, name: str = "timeout") -> float:
     return number
 
 
+class Profile(NamedTuple):
+    """What is written as the job ends."""
+
+    stats: bool = False
+    trace: str | None = None  # an absolute path
+    trace_events: int = 0  # for each process; 0 for the default
+
+    @classmethod
+    def read(cls, trace: object) -> "Profile":
+        if not isinstance(trace, str | os.PathLike | None) or "\0" in str(trace):
+            raise ConfigError(f"trace is {trace!r}. Give the name of a file, such as 'trace.json'.")
+        path = os.fsdecode(trace) if trace else variable(TRACE)
+        stats = (variable(STATS) or "0").lower()
+        if stats not in ("0", "false", "no", "off", "1", "true", "yes", "on"):
+            raise ConfigError(f"{STATS} is {stats!r}. Use 1 or 0.")
+        events = count(TRACE_EVENTS) or 0
+        if variable(TRACE_EVENTS) and not 0 < events <= _MOST_EVENTS:
+            raise ConfigError(
+                f"{TRACE_EVENTS} is {variable(TRACE_EVENTS)!r}. Give 1 to {_MOST_EVENTS}."
+            )
+        path = path and os.path.abspath(os.path.expanduser(path))
+        return cls(stats in ("1", "true", "yes", "on"), path, events)
+
+    @classmethod
+    def of_job(cls, wishes: Sequence["Profile"]) -> "Profile":
+        """What any process asks for, since a launcher may pass variables to only some hosts."""
+        trace = next((each.trace for each in wishes if each.trace), None)
+        usual = min(_EVENTS_EACH, _EVENTS_IN_ALL // len(wishes))
+        events = max(each.trace_events for each in wishes) or usual
+        return cls(any(each.stats for each in wishes), trace, events if trace else 0)
+
+
 class Settings(NamedTuple):
     """What one role maker was configured with."""
 
@@ -85,6 +124,7 @@ class Settings(NamedTuple):
     rendezvous: str | None
     is_timeout_chosen: bool  # even if as infinite
     continues: bool  # past another process's failure
+    profile: Profile
 
     @classmethod
     def read(
@@ -95,6 +135,7 @@ class Settings(NamedTuple):
         warn_after: float | None = None,
         rendezvous: str | None = None,
         on_failure: str | None = None,
+        trace: str | os.PathLike[str] | None = None,
     ) -> "Settings":
         if transport in (None, "auto"):
             transport = (variable("ROLEMAKER_TRANSPORT") or "auto").lower()
@@ -114,6 +155,7 @@ class Settings(NamedTuple):
             rendezvous=rendezvous or variable(RENDEZVOUS),
             is_timeout_chosen=timeout is not None or bool(variable("ROLEMAKER_TIMEOUT")),
             continues=continues(on_failure),
+            profile=Profile.read(trace),
         )
 
 

@@ -15,11 +15,13 @@ from rolemaker.health.membership import Membership
 from rolemaker.health.shutdown import Shutdown
 from rolemaker.health.stalls import StallDetector
 from rolemaker.health.work import Work
+from rolemaker.profiling.recorder import Recorder
 from rolemaker.roles.roster import Roster
 from rolemaker.transport.messenger import Messenger
 from rolemaker.transport.wire import MemoryNetwork
 
 TICK = 0.05
+_RECORDER = Recorder()  # these ranks record no calls, so one serves all
 
 
 class Rank:
@@ -28,7 +30,9 @@ class Rank:
         self.messenger = Messenger(wire, {})
         self.membership = Membership(self.messenger)
         self.shutdown = Shutdown(self.messenger, self.membership, may_exit_early=False)
-        self.stalls = StallDetector(self.messenger, self.membership, Roster(()), warn_after)
+        self.stalls = StallDetector(
+            self.messenger, self.membership, Roster(()), _RECORDER, warn_after
+        )
         self.work = self.error = None
         self._everyone = everyone
 

@@ -36,11 +36,13 @@ def plural(noun: str, count: int = 2) -> str:
     return noun if count == 1 or noun.endswith("s") else noun + "s"
 
 
-def table(rows: Iterable[Iterable[str]], indent: str = "  ") -> str:
-    """Rows with their columns aligned."""
+def table(rows: Iterable[Iterable[str]], indent: str = "  ", right_from: int | None = None) -> str:
+    """Rows with their columns aligned: to the left, or from column ``right_from`` on, the right."""
     cells = [list(row) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)) for row in cells)
+    left = len(widths) if right_from is None else right_from
+    formats = [f"{'<' if at < left else '>'}{width}" for at, width in enumerate(widths)]
+    lines = ("  ".join(map(format, row, formats)) for row in cells)
     return "\n".join(indent + line.rstrip() for line in lines)
 
 

@@ -1,5 +1,6 @@
 """Runs schedules on a segment. csrc/executor.c does the same, and is used where it was built."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -129,7 +130,11 @@ class Executor:
         words, own = self._words, self._own + counter_for(self._step + 1)
         words[own + FINGERPRINT], words[own + TAG], words[own + LENGTH] = fingerprint, tag, length
         words[own] = self._step = self._step + 1
-        self._wait_for_all()
+        began = time.monotonic()
+        try:
+            self._wait_for_all()
+        finally:
+            self._segment.note_wait(began)
         self._segment.bell.ring()  # only now, or each arrival would wake every sleeper
         return self._shown(FINGERPRINT).count(fingerprint) == len(self._lines)
 

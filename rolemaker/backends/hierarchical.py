@@ -8,6 +8,7 @@ import functools
 import itertools
 import marshal
 import math
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -90,8 +91,12 @@ class HierarchicalBackend:
                 records = [by_host[place] for place in self._places]
             data = marshal.dumps(records, 2)
             self._records[: len(data)] = data
+        began = time.monotonic()
         self._synchronize()
-        return records if self._arrival else marshal.loads(self._records)
+        if self._arrival:
+            return records
+        self._segment.note_wait(began)  # the leader was waiting for the other hosts
+        return marshal.loads(self._records)  # type: ignore[no-any-return]
 
     def all_gather(self, move: Move) -> None:
         leaders = self._leaders

@@ -66,7 +66,7 @@ class Segment:
         self.count, self.index = count, _ = len(ranks), ranks.index(context.rank)
         self.cores, self.has_cores = context.cores, not context.is_oversubscribed
         self.patience = tuning.PATIENCE if self.has_cores else tuning.PATIENCE_WITHOUT_CORE
-        self.messenger = context.messenger
+        self.messenger, self.note_wait = context.messenger, context.note_wait
         self.bell = Doorbell(memory, 0)
         self.words = memoryview(memory).cast("q")
         start = _areas_start(count)

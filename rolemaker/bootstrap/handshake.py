@@ -15,7 +15,7 @@ from rolemaker.roles.plan import Plan
 from rolemaker.runtime.context import Context
 
 
-def _gather(context: Context, step: str, item: object) -> list[Any]:
+def gather(context: Context, step: str, item: object) -> list[Any]:
     """All-gather over a context that has no groups yet."""
     group = context.membership.group("start")
     group.name, group.members = "job", tuple(range(context.size))
@@ -39,7 +39,7 @@ def _fingerprint(plan: Plan) -> str:
 
 def _require_same(context: Context, meaning: str, shown: str, what: str, fix: str) -> None:
     """Raise on every process, showing who has what, unless ``meaning`` is the same on all."""
-    meanings, facts = zip(*_gather(context, what, (meaning, shown)), strict=True)
+    meanings, facts = zip(*gather(context, what, (meaning, shown)), strict=True)
     if len(set(meanings)) > 1:
         if len(set(facts)) == 1:
             facts = tuple(f"{shown} (variant {meanings.index(each)})" for each in meanings)
@@ -66,7 +66,7 @@ def plan_from_layout(context: Context, spec: LayoutSpec) -> Plan:
 
 def gather_roles(context: Context, role: str | None) -> list[str | None]:
     """For a launcher that tells each process only its own role."""
-    return _gather(context, "a role from each process", role)
+    return gather(context, "a role from each process", role)
 
 
 def plan_from_roles(context: Context, roles: Sequence[str | None]) -> Plan:
@@ -93,7 +93,7 @@ def settle(context: Context, plan: Plan, rank: int, own_endpoint: str | None) ->
         )
     with contextlib.ExitStack() as held:
         endpoint = plan.endpoints[rank] or own_endpoint or _free_endpoint(context, plan, held)
-        claims, endpoints = zip(*_gather(context, "the endpoints", (rank, endpoint)), strict=True)
+        claims, endpoints = zip(*gather(context, "the endpoints", (rank, endpoint)), strict=True)
     _check_claims(context, plan, claims)
     return Plan(plan.roles, endpoints)
 

@@ -31,20 +31,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count: dict[str, Any] = {"type": int, "metavar": "N"}
     parser.usage = "%(prog)s [options] SCRIPT [ARGUMENT ...]"
     group = parser.add_argument_group("processes on this node")
-    option(group, "servers", "so many servers", **count)
-    option(group, "workers", "so many workers", **count)
-    per_node = "so many; auto for one for each core, gpu for one for each GPU"
+    option(group, "servers", "the number of servers", **count)
+    option(group, "workers", "the number of workers", **count)
+    per_node = "the number of processes; 'auto' for one per core, 'gpu' for one per GPU"
     option(group, "nproc-per-node", per_node, "-n", type=process_count, metavar="N")
     option(group, "layout", "with -n: the whole job's roles; by default the script decides")
-    option(group, "role", "with -n: the role of all on this node")
+    option(group, "role", "with -n: one role for all processes on this node")
     option(group, "run-mode", "which of Paddle's variables to set", metavar="collective|ps|rpc")
     option(group, "module", "run SCRIPT as python -m does", "-m", **flag)
     option(group, "no-python", "run SCRIPT as a program", **flag)
     group = parser.add_argument_group("several nodes")
-    option(group, "nnodes", "how many (1)", metavar="MIN[:MAX]")
+    option(
+        group,
+        "nnodes",
+        "the number of nodes, or a range for an elastic job (default: 1)",
+        metavar="MIN[:MAX]",
+    )
     option(group, "node-rank", "this node's place; by default in order of arrival", **count)
     option(group, "master-addr", "the first node's address", metavar="HOST")
-    option(group, "master-port", "a free port there (29500)", type=int, metavar="PORT")
+    option(
+        group,
+        "master-port",
+        "a free port on the first node (default: 29500)",
+        type=int,
+        metavar="PORT",
+    )
     option(group, "rdzv-backend", "c10d, static, file, etcd or a plugin", metavar="NAME")
     option(group, "rdzv-endpoint", "where the nodes meet", metavar="ENDPOINT")
     option(group, "rdzv-id", "the job's id, the same on every node", metavar="ID")
@@ -54,11 +65,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("failures and output")
     choices = "abort the job (the default), or continue without the process"
     option(group, "on-failure", choices, metavar="abort|continue")
-    option(group, "max-restarts", "restart so often after a failure (0)", **count)
-    option(group, "grace", "between SIGTERM and SIGKILL (10)", type=float, metavar="SECONDS")
+    option(group, "max-restarts", "how many times to restart a failed job (default: 0)", **count)
+    grace = "the time between SIGTERM and SIGKILL (default: 10)"
+    option(group, "grace", grace, type=float, metavar="SECONDS")
     option(group, "log-dir", "also write workerlog.<rank> files here", metavar="FOLDER")
     option(group, "show", "print only these roles and ranks", type=split_list, metavar="worker,0")
-    option(group, "no-prefix", "leave lines as they are", action="store_false", dest="prefix")
+    stdin = "give this rank the terminal's input, as breakpoint() needs"
+    option(group, "stdin", stdin, type=int, metavar="RANK")
+    option(
+        group,
+        "no-prefix",
+        "do not put the role before each line",
+        action="store_false",
+        dest="prefix",
+    )
     option(group, "dry-run", "print the plan, and start nothing", **flag)
     group = parser.add_argument_group("further options of torchrun")
     for name, (reader, value, text) in torchrun.OPTIONS.items():

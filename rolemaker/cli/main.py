@@ -11,6 +11,8 @@ from rolemaker.errors import ConfigError, RoleMakerError
 
 _COMMANDS = {
     "launch": "start, watch and restart a job on one node or many",
+    "status": "show where each process of your running jobs is, and who waits for whom",
+    "trace": "show where a traced job's time went, and draw its timeline",
     "bench": "time collectives beside raw mpi4py, the copy limit and Gloo",
     "explain": "show the roles that a layout, or this environment, gives",
     "doctor": "check MPI, shared memory and addresses, and say how to fix them",

@@ -11,12 +11,14 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rolemaker.collectives.requests import Request, T
 from rolemaker.errors import ConfigError, RoleMakerError
 from rolemaker.health import frames, reports
 from rolemaker.health.work import Waiter, Work
+from rolemaker.profiling.record import Category, Kind
 from rolemaker.settings import seconds
 
 if TYPE_CHECKING:
@@ -66,6 +68,9 @@ class _Collective(Request[T]):
     def _watch(self, waiter: Waiter) -> None:
         self._runner.attend(self._call, waiter)
 
+    def _record_wait(self, began: float) -> None:
+        self._runner.record_wait(began)
+
 
 class Runner:
     """One group's queue of collectives, and the thread that works through it."""
@@ -77,6 +82,9 @@ class Runner:
         self._lock = threading.RLock()  # for the coming and going of the thread
         self._alarm = threading.Lock()
         self._thread: threading.Thread | None = None
+        self._kinds = comm.context.recorder.indexes(
+            partial(Kind, Category.BLOCKED, comm.group.name)
+        )
 
     def start(self, name: str, make: Callable[[], T], timeout: float | None) -> Request[T]:
         """Queue a call. Only a ``timeout`` that is given runs while nobody waits."""
@@ -131,10 +139,18 @@ class Runner:
                 )
             if self._context.refusal:  # as in a forked child, which has no such thread
                 self._comm.check_usable("wait")
-            with Waiter(limit, started) as waiter:
-                self.attend(call, waiter)
-                with call.running:
-                    pass
+            began = time.monotonic()
+            try:
+                with Waiter(limit, started) as waiter:
+                    self.attend(call, waiter)
+                    with call.running:
+                        pass
+            finally:
+                self.record_wait(began)
+
+    def record_wait(self, began: float) -> None:
+        self._context.note_wait(began)  # so that no span takes it for work
+        self._context.recorder.add(self._kinds["wait"], began, 0)
 
     def attend(self, call: _Call, waiter: Waiter) -> None:
         with self._lock:

@@ -29,6 +29,8 @@ from rolemaker.errors import ConfigError, MismatchError, PeerError, RoleMakerErr
 from rolemaker.health import frames, reports
 from rolemaker.health.work import GroupState, Work
 from rolemaker.mpi import lifecycle
+from rolemaker.profiling.record import Category, Kind
+from rolemaker.profiling.sizes import payload_bytes
 from rolemaker.runtime import finalize
 from rolemaker.runtime.context import Context
 from rolemaker.settings import seconds
@@ -83,6 +85,7 @@ class Communicator:
     backend: Backend
     shm: "ShmBackend | None" = None  # the backend, where all members share memory
     is_in_users_op = False
+    pickled_bytes = 0  # of the objects that the call under way has sent, or else received
 
     def __init__(self, context: Context, group: GroupState) -> None:
         self.context, self.group = context, group
@@ -100,6 +103,7 @@ class Communicator:
         self.call_now: Callable[..., Any] = self._cold_call  # or the warm path, which falls back
         self.call: Callable[..., Any] = self.call_now  # or the runner, while it has calls queued
         self.runner = Runner(self)
+        self.kinds = context.recorder.indexes(self._kind)  # by call, or by call and name=
 
     def take_turn(self, timeout: float | None) -> None:
         """Let the non-blocking calls that were made before this one finish."""
@@ -110,14 +114,43 @@ class Communicator:
         """``call_now``, as part of a user's call that has a ``name=`` or that began earlier."""
         try:
             self._user_call = name, started
+            if self._warm_path:  # a named call is two rounds, which its caller records as one
+                self._warm_path.is_recording = name is None
             return self.call_now(*arguments)
         finally:
             self._user_call = None, 0.0
+            if self._warm_path:
+                self._warm_path.is_recording = True
+
+    def _kind(self, key: str | tuple[str, str]) -> Kind:
+        call = key if isinstance(key, str) else key[0]
+        kind = Kind(Category.COLLECTIVE, self.group.name, call, self.group.members)
+        return kind if isinstance(key, str) else self.context.recorder.named(kind, key[1])
+
+    def record(self, kind: int, began: float, x: Any, result: Any) -> None:
+        """A call counts with the bytes of ``x``, or with those of its result if it sent nothing."""
+        nbytes, self.pickled_bytes = self.pickled_bytes, 0
+        payload = result if x is None else x
+        if not nbytes and payload is not None:
+            nbytes = payload.nbytes if type(payload) is np.ndarray else payload_bytes(payload)
+        self.context.recorder.add(kind, began, nbytes)
 
     def _cold_call(self, name: str, timeout: float | None, bind: Bind, *arguments: Any) -> Any:
-        """Make a collective call. If this member cannot, it still takes part, so that all raise."""
         if self._in_use.locked():
             self.refuse_as_busy(name)
+        kind, began, x, result = self.kinds[name], time.monotonic(), None, None
+        try:
+            result = self._bind_and_run(name, timeout, bind, arguments)
+            x = arguments[0] if arguments else None
+            return result
+        finally:
+            if self._user_call[0] is None:
+                self.record(kind, began, x, result)
+
+    def _bind_and_run(
+        self, name: str, timeout: float | None, bind: Bind, arguments: tuple[Any, ...]
+    ) -> Any:
+        """Make a collective call. If this member cannot, it still takes part, so that all raise."""
         with self._in_use:
             group, context, hint = self.group, self.context, None
             try:
@@ -288,6 +321,7 @@ class Communicator:
                 *(self, self._cold_call, self.prepared, self.context, self.group),
                 *(self.shm.executor, self.size, view_tensor, DLPACK_APIS, SMALL_INT),
                 *(self.shm.arrays.allocations, tuning.SHARED_FROM_BYTES, Retry),
+                *(self.context.recorder.log, self.kinds),
             )
             if not self.runner.is_current():
                 self.call = self.call_now
@@ -385,7 +419,10 @@ class Communicator:
             raise retry
         if own.fault is ConfigError and all(each == own for each in everyone):
             raise ConfigError(own.parts[0])
-        raise self.mismatch(differences(everyone), *problem_and_fix(everyone))
+        error = self.mismatch(differences(everyone), *problem_and_fix(everyone))
+        histories = self.gather_objects(_DISAGREE, self.context.recorder.history())
+        by_rank = dict(zip(self.group.members, histories, strict=True))
+        raise MismatchError(f"{error}{reports.last_calls(self.context.roster, by_rank)}")
 
     def mismatch(self, facts: Sequence[str], problem: str, fix: str) -> MismatchError:
         """The error for ``facts``, one for each member."""

@@ -1,6 +1,7 @@
 """irecv: receives that take their messages in the order in which they were posted."""
 
 import contextlib
+import time
 import weakref
 from collections import deque
 from collections.abc import Collection
@@ -160,6 +161,9 @@ class Receipt(Request[Any]):
     def _watch(self, waiter: Waiter) -> None:
         self._peers.watch(waiter, self, self._work, self._is_here, *self._awaited())
 
+    def _record_wait(self, began: float) -> None:
+        self._peers.record_wait_any(next(iter(self._inbox.senders)), began)
+
     def _finish(self, timeout: float | None, started: float) -> Any:
         if self._warning:
             self._warning.detach()
@@ -170,13 +174,14 @@ class Receipt(Request[Any]):
         return self._value
 
     def _receive(self, slot: _Slot, work: Work) -> None:
-        receiver = self._receiver
+        receiver, began, nbytes = self._receiver, time.monotonic(), 0
         if not self._is_here():
             self._peers.check_usable("recv")
         try:
             while not receiver.posted.claim(slot):
                 self._peers.wait(work, self._has_message, self._inbox.senders)
             receiver.fetch(slot.taken[0])
+            nbytes = receiver.nbytes(slot.taken[0])
             target = receiver.target(self._inbox.label, self._out)
             self._value = receiver.read(slot.taken, lambda: work, self._out, *target)
         except MismatchError as error:
@@ -188,6 +193,8 @@ class Receipt(Request[Any]):
         else:
             self._slot = None
             receiver.posted.forget(slot)
+        finally:
+            self._peers.record(self._peers.kinds["irecv", slot.key[1]], began, nbytes)
 
     def _withdraw(self) -> None:
         if self._slot:

@@ -13,6 +13,7 @@ from rolemaker.collectives.announcements import EACH, EVERYONE, UNIT_BITS, Annou
 from rolemaker.collectives.buffers import Spec, Unusable
 from rolemaker.collectives.communicator import Bound, Communicator
 from rolemaker.collectives.signatures import signature
+from rolemaker.profiling.sizes import payload_bytes
 
 _ONE_VALUE = ("broadcast", "scatter")  # the others give a list
 _LISTS = (list, tuple)
@@ -144,6 +145,13 @@ class Movement:
         """All that follows the check-in."""
         plan = self.plan_for(records)
         pieces = plan.read(self._exchange_cells(plan)) if plan.untabled else plan.pieces
+        if data and type(data[0]) is bytes:
+            self._comm.pickled_bytes = payload_bytes(data)
+        elif not data and pieces[0].spec[0] == buffers.OBJECT:
+            piece = pieces[0]
+            self._comm.pickled_bytes = buffers.nbytes(piece.spec) or len(
+                records[piece.source][piece.cut]
+            )
         if plan.may_not_fit:
             self._check_outs(pieces)
         if not plan.is_all_in_records:

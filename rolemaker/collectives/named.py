@@ -13,9 +13,16 @@ def call(comm: Communicator, name: str, call: str, timeout: float | None, *argum
     """As ``comm.call``. A round of its own leaves the prepared ops the same for every name."""
     started = time.monotonic()
     comm.take_turn(timeout)
-    comm.call_as(name, started, f"{call}(name=)", timeout, _bind, None, None, call, name)
-    comm.group.retries += 1
-    return comm.call_as(name, started, call, timeout, *arguments)
+    kind = comm.kinds[(call, name) if isinstance(name, str) else call]
+    began, x, result = time.monotonic(), None, None
+    try:
+        comm.call_as(name, started, f"{call}(name=)", timeout, _bind, None, None, call, name)
+        comm.group.retries += 1
+        result = comm.call_as(name, started, call, timeout, *arguments)
+        x = arguments[1] if len(arguments) > 1 else None
+        return result
+    finally:
+        comm.record(kind, began, x, result)
 
 
 def _bind(comm: Communicator, hint: None, x: None, out: None, call: str, name: str) -> Bound:

@@ -14,6 +14,8 @@ from rolemaker.health.membership import FAILURE_GRACE as FAILURE_GRACE
 from rolemaker.health.reports import warn as warn
 from rolemaker.health.work import Departure, Waiter
 from rolemaker.health.work import Work as Work
+from rolemaker.profiling.record import Category as Category
+from rolemaker.profiling.record import Kind as Kind
 from rolemaker.transport import backoff
 from rolemaker.transport.message import Address, Message, Outgoing
 
@@ -32,7 +34,19 @@ class PointToPoint:
         self.take_soon, self.message_polls = context.take_soon, context.message_polls
         self.is_oversubscribed, self.continues = context.is_oversubscribed, context.continues
         self.heard_from = context.membership.note_message_from
+        self.recorder, self.record = context.recorder, context.recorder.add
+        self.kinds = context.recorder.indexes(self._kind)  # by call, and its peer's rank in the job
         self._comm, self._context, self._group = comm, context, comm.group
+
+    def _kind(self, key: tuple[str, int | None]) -> Kind:
+        call, peer = key
+        if peer is None:
+            return Kind(Category.MESSAGE, self._group.name, call)
+        return Kind(Category.MESSAGE, self._group.name, call, (peer,), self.roster.roles([peer]))
+
+    def record_wait_any(self, peer: int, began: float) -> None:
+        self.recorder.note_wait(began)
+        self.record(self.kinds["wait_any", peer], began, 0)
 
     def address(self, *name: Hashable) -> Address:
         """The same on every member for the same name."""

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -50,15 +51,17 @@ class Receiver:
         timeout: float | None,
         out: Any,
         then: Callable[[Work], None] | None = None,
+        sent: tuple[float, int] | None = None,
     ) -> tuple[Any, int]:
         """The next value from ``source``, and its sender's rank in the group.
 
         Whatever is raised, also by ``then``, the message is left for the next call, unless it
-        cannot be unpickled.
+        cannot be unpickled. In a sendrecv, ``sent`` has the start and the bytes of the send.
         """
         comm, peers = self._comm, self._peers
-        is_from_one = type(source) is int
-        comm.check_usable("recv" if is_from_one else "recv_any", False)
+        is_from_one, (began, nbytes) = type(source) is int, sent or (time.monotonic(), 0)
+        call = "recv" if is_from_one else "recv_any"
+        comm.check_usable(call, False)
         if type(tag) is not int:
             check_tag(tag)
         inbox: Inbox = comm.prepared[self._inbox, source, tag]
@@ -82,15 +85,21 @@ class Receiver:
                 self._check_none_has_left(inbox, get_work)
             elif comm.size == 1:
                 self._check_not_hopeless(inbox.label, inbox.address)
+        peer = None
         try:
             peers.take_message(inbox.address, inbox.senders, taken, get_work)
-            sender = self._indexes[taken[0].source]
+            message = taken[0]
+            peer, sender = message.source, self._indexes[message.source]
+            nbytes += self.nbytes(message) if message.payload else len(message.eager)
             value = self.read(taken, get_work, out, target, out_spec, staged)
             if then:
                 then(get_work())
+            peers.record(peers.kinds["sendrecv" if sent else call, peer], began, nbytes)
             return value, sender
         except BaseException:
             interrupts.shielded(lambda: self._put_back(get_work(), inbox.address, taken, target))
+            peer = peers.members[source] if isinstance(source, int) else peer
+            peers.record(peers.kinds["sendrecv" if sent else call, peer], began, 0)
             raise
 
     def read(
@@ -145,8 +154,10 @@ class Receiver:
         address, senders, _ = self._usable_inbox("probe", source, tag)
         if (message := self._messenger.probe(address, senders)) is None:
             return None
-        nbytes = buffers.nbytes(self._spec(message)) if message.payload else len(message.eager)
-        return Probed(self._indexes[message.source], nbytes)
+        return Probed(self._indexes[message.source], self.nbytes(message))
+
+    def nbytes(self, message: Message) -> int:
+        return buffers.nbytes(self._spec(message)) if message.payload else len(message.eager)
 
     def checked_sources(self, sources: Iterable[int]) -> frozenset[int]:
         listed = list(sources) if isinstance(sources, Iterable) else []

@@ -32,6 +32,9 @@ class Request(abc.ABC, Generic[T]):
     def _watch(self, waiter: Waiter) -> None:
         """One of a wait's checks, for a thread that waits for other requests too."""
 
+    def _record_wait(self, began: float) -> None:
+        """A ``wait_any`` that began then has ended with this request."""
+
 
 def wait_all(requests: Iterable[Request[T]], timeout: float | None = None) -> list[T]:
     """The results, in order. ``timeout`` is for all together.
@@ -58,7 +61,9 @@ def wait_any(requests: Iterable[Request[T]], timeout: float | None = None) -> tu
             request._watch(waiter)
 
     with Waiter(None if timeout is None else seconds(timeout)) as waiter:
-        backoff.wait_until(is_any_over, check)
+        if not is_any_over():
+            backoff.wait_until(is_any_over, check)
+            listed[over[0]]._record_wait(waiter.started)
     return over[0], listed[over[0]]._finish(timeout, waiter.started)
 
 

@@ -15,13 +15,15 @@ from rolemaker.collectives.point_to_point import PointToPoint, Work, check_tag
 from rolemaker.collectives.requests import Request, Waiter
 from rolemaker.collectives.staging import MOVED_AS_THEY_ARE, stage
 from rolemaker.errors import MismatchError
+from rolemaker.profiling.sizes import payload_bytes
 from rolemaker.transport import backoff
 from rolemaker.transport.message import EAGER_BYTES, Address, Outgoing
 
 _MOST_BACKLOG = 1024  # packets that MPI has not taken, past which a sender waits for its peer
 _DEFERRED_BYTES = 1 << 20  # beside which one more round trip counts for little
 
-Receive = Callable[[Callable[[Work], None] | None], Any]  # takes a wait to make before it returns
+Receive = Callable[[Callable[[Work], None] | None, tuple[float, int]], Any]
+"""Takes a wait to make before it returns, and when the send began and how many bytes it has."""
 
 
 class SendRequest(Request[None]):
@@ -46,14 +48,21 @@ class SendRequest(Request[None]):
         is_moving = self._message is None or bool(self._message.is_taken)
         self._peers.watch(waiter, self, self._work, self._is_out, (self._dest,), is_moving)
 
+    def _record_wait(self, began: float) -> None:
+        self._peers.record_wait_any(self._dest, began)
+
     def _finish(self, timeout: float | None, started: float) -> None:
         if not self._is_out():
-            self._peers.check_usable("send")
+            peers, began = self._peers, time.monotonic()
+            peers.check_usable("send")
             work = self._work(timeout, started)
-            if self._message:
-                self._peers.await_sent(work, self._message)
-            else:
-                self._peers.wait(work, self._is_out, (self._dest,), is_moving_data=True)
+            try:
+                if self._message:
+                    peers.await_sent(work, self._message)
+                else:
+                    peers.wait(work, self._is_out, (self._dest,), is_moving_data=True)
+            finally:
+                peers.record(peers.kinds["isend.wait", self._dest], began, 0)
 
     def _is_out(self) -> bool:
         if self._message:
@@ -67,29 +76,34 @@ class _Route(NamedTuple):
     header: bytes
     has_payload: bool
     account: Account
+    kind: int  # under which a blocking send is recorded
 
 
 class Sender:
     def __init__(self, comm: Communicator, peers: PointToPoint, credits: Credits) -> None:
         self._comm, self._peers, self._credits = comm, peers, credits
         self._messenger, self._post = peers.messenger, peers.messenger.post
-        self._polls = comm.context.message_polls
+        self._polls, self._record = comm.context.message_polls, peers.record
         self._left_job, self._left_group = comm.context.membership.departures, comm.group.departures
 
     def send(self, x: Any, dest: int, tag: int | str, timeout: float | None) -> None:
         if timeout is not None:
             self._peers.time_limit(timeout)
+        began = time.monotonic()
         route, data = self._prepare(x, dest, tag)
-        if route.has_payload:
-            self._send_payload(route, data, timeout)
-        else:
-            eager = data if type(data) is bytes else data.tobytes()
-            is_out = self._post(route.peer, route.address, route.header, eager, self._polls)
-            route.account.note_sent(len(eager))
-            if not (is_out or self._peers.flushes_soon(route.peer)):
-                self._await_out(route.peer, timeout)
-        if not route.account.may_send():
-            self._await_credit(route, timeout)
+        try:
+            if route.has_payload:
+                self._send_payload(route, data, timeout)
+            else:
+                data = data if type(data) is bytes else data.tobytes()
+                is_out = self._post(route.peer, route.address, route.header, data, self._polls)
+                route.account.note_sent(len(data))
+                if not (is_out or self._peers.flushes_soon(route.peer)):
+                    self._await_out(route.peer, timeout)
+            if not route.account.may_send():
+                self._await_credit(route, timeout)
+        finally:
+            self._record(route.kind, began, len(data) if type(data) is bytes else data.nbytes)
 
     def _send_payload(self, route: _Route, data: Any, timeout: float | None) -> None:
         peers, is_borrowed = self._peers, type(data) is not bytes  # a pickle is ours already
@@ -120,8 +134,8 @@ class Sender:
         self._peers.wait(work, route.account.may_send, (route.peer,))
 
     def isend(self, x: Any, dest: int, tag: int | str) -> SendRequest:
+        began, message = time.monotonic(), None
         route, data = self._prepare(x, dest, tag)
-        message = None
         if route.has_payload:
             message = Outgoing(route.peer, route.address, route.header, [buffers.flat(data)])
             if type(data) is not bytes:
@@ -136,20 +150,23 @@ class Sender:
             route.account.note_sent(len(eager))
         if self._messenger.has_sends_pending():
             self._peers.wake_monitor()
+        self._record(self._peers.kinds["isend", route.peer], began, payload_bytes(data))
         return SendRequest(self._peers, route.peer, message)
 
     def send_while(self, receive: Receive, x: Any, dest: int, tag: int | str, out: Any) -> Any:
         """For sendrecv: start to send, and have ``receive`` see that through before it returns."""
+        began = time.monotonic()
         route, data = self._prepare(x, dest, tag)
         peers, peer = self._peers, route.peer
+        sent = began, len(data) if type(data) is bytes else data.nbytes
         if not route.has_payload:
             eager = data if type(data) is bytes else data.tobytes()
             is_out = self._post(peer, route.address, route.header, eager)
             route.account.note_sent(len(eager))
             try:
                 if route.account.may_send():
-                    return receive(None)
-                return receive(lambda work: peers.wait(work, route.account.may_send, (peer,)))
+                    return receive(None, sent)
+                return receive(lambda work: peers.wait(work, route.account.may_send, (peer,)), sent)
             finally:
                 if not (is_out or peers.flushes_soon(peer)):
                     peers.wake_monitor()
@@ -161,7 +178,7 @@ class Sender:
             message.copy_payload()
         try:
             self._messenger.start(message)
-            return receive(lambda work: peers.await_sent(work, message))
+            return receive(lambda work: peers.await_sent(work, message), sent)
         except BaseException:
             peers.give_back([message])
             raise
@@ -206,4 +223,5 @@ class Sender:
         header = pickle.dumps(buffers.portable(spec), pickle.HIGHEST_PROTOCOL)
         has_payload = buffers.nbytes(spec) > EAGER_BYTES and dest != comm.rank
         address = self._peers.address_of_tag(tag)
-        return _Route(peer, address, header, has_payload, self._credits[peer])
+        kind = self._peers.kinds["send", peer]
+        return _Route(peer, address, header, has_payload, self._credits[peer], kind)

@@ -41,6 +41,9 @@ class StagedRequest(Request[Any]):
     def _watch(self, waiter: Waiter) -> None:
         self._request._watch(waiter)
 
+    def _record_wait(self, began: float) -> None:
+        self._request._record_wait(began)
+
     def __del__(self) -> None:
         if self._owes_out and not sys.is_finalizing():
             reports.warn(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from rolemaker.transport.message import CONTROL
 from rolemaker.transport.messenger import Messenger
 
-MEMBERSHIP, SHUTDOWN, PROBES, STALLS, AGREEMENT, LOSSES, STOPS = range(7)
+MEMBERSHIP, SHUTDOWN, PROBES, STALLS, AGREEMENT, LOSSES, STOPS, PROFILES = range(8)
 
 
 class Topic:

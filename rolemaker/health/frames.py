@@ -2,6 +2,9 @@
 
 import itertools
 import os
+import threading
+import traceback
+from collections.abc import Mapping
 from types import FrameType, TracebackType
 
 OWN_THREAD_PREFIX = "rolemaker-"
@@ -45,6 +48,17 @@ def user_line(frame: FrameType | None) -> str:
             fallback = fallback or line
         frame = frame.f_back
     return fallback
+
+
+def format_stacks(tops: Mapping[int, FrameType]) -> str:
+    """Each thread's stack as in a traceback, ending at its last call into rolemaker."""
+    names, parts = {thread.ident: thread.name for thread in threading.enumerate()}, []
+    for ident, top in sorted(tops.items(), key=lambda item: names.get(item[0]) != "MainThread"):
+        entries = traceback.extract_stack(top)
+        while len(entries) > 1 and entries[-2].filename.startswith(_PACKAGE):
+            entries.pop()
+        parts += [f"{names.get(ident, 'a thread')}:\n", *entries.format()]
+    return "".join(parts).rstrip()
 
 
 def raising_line(error: BaseException) -> str:

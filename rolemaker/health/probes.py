@@ -13,7 +13,10 @@ from rolemaker.health import control, frames, threads
 from rolemaker.health.membership import Membership
 from rolemaker.health.status import Status, WaitStatus, bits_of
 from rolemaker.health.work import Work
+from rolemaker.profiling.recorder import Recorder
 from rolemaker.transport.messenger import Messenger
+
+WITH_STACKS = "with stacks"  # as the purpose of a probe
 
 
 class Probe:
@@ -35,9 +38,9 @@ class _Answer(NamedTuple):
 
 
 class Prober:
-    def __init__(self, messenger: Messenger, membership: Membership) -> None:
+    def __init__(self, messenger: Messenger, membership: Membership, recorder: Recorder) -> None:
         self.asked_at: dict[Hashable, float] = {}  # when another process last asked, by purpose
-        self._messenger, self._membership = messenger, membership
+        self._messenger, self._membership, self._recorder = messenger, membership, recorder
         self._topic = control.Topic(messenger, control.PROBES, self._handle)
         # Not a WeakValueDictionary: Python drops a Ctrl-C that lands in that one's callback.
         self._probes: dict[int, weakref.ref[Probe]] = {}
@@ -74,7 +77,7 @@ class Prober:
             case _Question(serial, purpose):
                 if source != self._membership.rank:
                     self.asked_at[purpose] = time.monotonic()
-                self._topic.tell([source], _Answer(serial, self._status()))
+                self._topic.tell([source], _Answer(serial, self._status(purpose == WITH_STACKS)))
             case _Answer(serial, status) if (held := self._probes.get(serial)) and (
                 probe := held()
             ):
@@ -88,7 +91,7 @@ class Prober:
             self._activity = (count, time.monotonic())
         return time.monotonic() - self._activity[1]
 
-    def _status(self) -> Status:
+    def _status(self, has_stacks: bool) -> Status:
         active = threads.active_threads()
         waits, main = self.waits(), threading.main_thread().ident or 0
         since: dict[int, float] = {}  # by thread, for those that wait
@@ -100,6 +103,7 @@ class Prober:
         sent, received = self._messenger.positions()
         groups = list(self._membership.groups.values())
         queued = frozenset(group.key for group in groups if group.queued)  # read before ``entered``
+        spans = [each.call for each in self._recorder.open_spans() if each.thread == main]
         return Status(
             waits=tuple(map(self.describe, waits)),
             is_all_waiting=bool(waits) and active.keys() <= since.keys(),
@@ -110,6 +114,9 @@ class Prober:
             line=frames.user_line(threads.user_threads().get(main)),
             is_main_waiting=bool(waits) and (main in since or main not in active),
             queued=queued,
+            history=self._recorder.history(),
+            span=spans[-1] if spans else "",
+            stacks=frames.format_stacks(threads.user_threads()) if has_stacks else "",
         )
 
     def describe(self, work: Work) -> WaitStatus:

@@ -1,9 +1,11 @@
 """The wording of every report about a wait."""
 
+import textwrap
 from collections.abc import Collection, Mapping
 
+from rolemaker._util.wording import MOST_LISTED
 from rolemaker.errors import PeerError, StallError
-from rolemaker.health.status import Snapshot, Status, WaitStatus, absentees
+from rolemaker.health.status import Snapshot, Status, WaitStatus, absentees, culprits
 from rolemaker.health.work import Departure, Work
 from rolemaker.roles.plan import Role
 from rolemaker.roles.roster import Roster
@@ -28,15 +30,19 @@ def timed_out(
         )
     return StallError(
         f"{head}, waiting for\n{_last_seen(roster, missing, snapshot)}\n"
-        f"Every member must make this call. {_MORE_TIME} This group cannot be used again.",
+        f"Every member must make this call. {_MORE_TIME} This group cannot be used again."
+        + _last_calls_of_absentees(roster, missing, snapshot, work.group.key),
         missing,
     )
 
 
-def message_timed_out(roster: Roster, work: Work, missing: Collection[int]) -> StallError:
+def message_timed_out(
+    roster: Roster, work: Work, missing: Collection[int], history: str
+) -> StallError:
     return StallError(
         f"{work.label} timed out after {work.timeout:g} s, waiting for {roster.name(*missing)}. "
-        f"{work.advice} {_MORE_TIME}",
+        f"{work.advice} {_MORE_TIME}"
+        + (f"\nThe last calls of this process: {history}" if history else ""),
         missing,
     )
 
@@ -103,6 +109,7 @@ def deadlock(roster: Roster, stuck: Collection[int], snapshot: Snapshot) -> str:
         f"deadlock: these processes wait for each other\n{_waits(roster, stuck, snapshot)}\n"
         "Enter groups in the same order on every process. For a receive, let the other side send "
         "first, and with the same tag."
+        + last_calls(roster, {rank: snapshot[rank].history for rank in stuck})
     )
 
 
@@ -113,7 +120,7 @@ def probable_deadlock(roster: Roster, stuck: Collection[int], snapshot: Snapshot
         f"{_waits(roster, stuck, snapshot)}\n"
         f"They go on waiting, since another thread of {roster.name(*unsure)} may still act. "
         "If none will, enter groups in the same order on every process, and give each receive a "
-        "send."
+        "send." + last_calls(roster, {rank: snapshot[rank].history for rank in stuck})
     )
 
 
@@ -144,6 +151,69 @@ def long_wait(
         f"{wait.label} at {wait.line} has waited {wait.waited:.0f} s for\n"
         f"{_last_seen(roster, missing, snapshot)}\n"
         "It goes on waiting. Set timeout= to give up, or ROLEMAKER_WARN_AFTER to hear this later."
+        + _last_calls_of_absentees(roster, missing, snapshot, wait.key)
+    )
+
+
+def last_calls(roster: Roster, histories: Mapping[int, str]) -> str:
+    """Lines to add to a report, which show where the processes went different ways."""
+    if not any(histories.values()):
+        return ""
+    rows = roster.table({rank: each or "none" for rank, each in histories.items()}, is_brief=True)
+    return f"\nTheir last calls, oldest first:\n{rows}"
+
+
+def _last_calls_of_absentees(
+    roster: Roster, missing: Collection[int], snapshot: Snapshot, key: str
+) -> str:
+    """With those of one process that waits on the group ``key``, to compare them with."""
+    lines = last_calls(roster, {r: snapshot[r].history or "none" for r in missing if r in snapshot})
+    waiting = (
+        status.history
+        for rank, status in sorted(snapshot.items())
+        if rank not in missing and any(wait.key == key for wait in status.waits)
+    )
+    if history := next(waiting, ""):
+        return f"{lines}\nThe last calls of one that waits: {history}"
+    return lines if any(snapshot[r].history for r in missing if r in snapshot) else ""
+
+
+def whereabouts(roster: Roster, snapshot: Snapshot, unheard: Mapping[int, str]) -> str:
+    """For ``rolemaker status``. ``unheard`` says what is known of those that gave no answer."""
+    longest: dict[object, float] = {}
+    for status in snapshot.values():
+        for wait in status.waits:
+            longest[wait.subject] = max(wait.waited, longest.get(wait.subject, 0.0))
+    awaited: dict[object, str] = {}
+
+    def describe_wait(rank: int, wait: WaitStatus) -> str:
+        if wait.subject not in awaited:
+            ranks = culprits(rank, wait, snapshot) or set(absentees(wait, snapshot)) - {rank}
+            awaited[wait.subject] = roster.roles(ranks) or "its data"
+        return (
+            f"in {wait.label} at {wait.line} for {awaited[wait.subject]} "
+            f"({longest[wait.subject]:.1f} s)"
+        )
+
+    def describe(rank: int, status: Status) -> str:
+        waits = "; ".join(describe_wait(rank, wait) for wait in status.waits)
+        place = "runs" + (f" at {status.line}" if status.line else "")
+        if status.waits:
+            place = (
+                f"waits {waits}" if status.is_main_waiting else f"{place}; a thread waits {waits}"
+            )
+        return place + (f", in span {status.span!r}" if status.span else "")
+
+    facts = {**unheard, **{rank: describe(rank, status) for rank, status in snapshot.items()}}
+    by_stacks: dict[str, list[int]] = {}
+    for rank, status in sorted(snapshot.items()):
+        if status.stacks:
+            by_stacks.setdefault(status.stacks, []).append(rank)
+    rarest = sorted(by_stacks.items(), key=lambda item: len(item[1]))[:MOST_LISTED]
+    return (
+        roster.table(facts)
+        + last_calls(roster, {rank: status.history for rank, status in snapshot.items()})
+        + "".join(f"\n{roster.name(*at)}\n{textwrap.indent(text, '  ')}" for text, at in rarest)
     )
 
 

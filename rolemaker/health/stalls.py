@@ -10,6 +10,7 @@ from rolemaker.health.membership import Membership
 from rolemaker.health.probes import Prober
 from rolemaker.health.status import culprits
 from rolemaker.health.work import Work
+from rolemaker.profiling.recorder import Recorder
 from rolemaker.roles.roster import Roster
 from rolemaker.transport.messenger import Messenger
 
@@ -26,11 +27,13 @@ class StallDetector:
         messenger: Messenger,
         membership: Membership,
         roster: Roster,
+        recorder: Recorder,
         warn_after: float,
         host_timeout: float = math.inf,
     ) -> None:
+        self._recorder = recorder
         self._fault_patience = host_timeout + FAULT_PATIENCE
-        self.prober = Prober(messenger, membership)
+        self.prober = Prober(messenger, membership, recorder)
         self.surveyor = survey.Surveyor(messenger, self.prober, roster, warn_after)
         self._messenger, self._membership, self._roster = messenger, membership, roster
 
@@ -70,7 +73,8 @@ class StallDetector:
             else:
                 senders = set(work.peers) - membership.left(group).keys() - {membership.rank}
                 membership.overdue.update(senders)
-                raise reports.message_timed_out(self._roster, work, senders or work.peers)
+                history = self._recorder.history()
+                raise reports.message_timed_out(self._roster, work, senders or work.peers, history)
 
     def _check_faults(self, work: Work, now: float) -> None:
         """A transfer that failed with no death behind it would leave its wait hanging."""

@@ -41,6 +41,9 @@ class Status(NamedTuple):
     line: str
     is_main_waiting: bool = False  # the main thread is in one of ``waits``, or is not active
     queued: frozenset[str] = frozenset()  # groups on which it has non-blocking collectives to make
+    history: str = ""  # its last calls
+    span: str = ""  # the innermost that its main thread is in
+    stacks: str = ""  # only if they were asked for
 
     def has_entered(self, key: str, number: int) -> bool:
         return self.entered.get(key, 0) >= number

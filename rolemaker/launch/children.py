@@ -4,6 +4,7 @@ import functools
 import os
 import queue
 import signal
+import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,7 @@ from rolemaker.launch.config import LaunchConfig
 from rolemaker.launch.console import Console
 from rolemaker.launch.logs import ChildLog
 from rolemaker.launch.process import ChildProcess, terminate_all
-from rolemaker.launch.routes import Router
+from rolemaker.launch.routes import Route, Router
 from rolemaker.mpi import exit_note, lifecycle
 
 MPIRUN = "mpirun"  # the name of the only child, where that starts the ranks
@@ -66,12 +67,29 @@ class Children:
         attempt: int = 0,
         pass_fds: Sequence[int] = (),
     ) -> None:
+        """``label`` is such as "worker 2", or "rank 5" if only the script knows the role."""
+        note = Path(self._folder, f"exit_note.{os.urandom(4).hex()}")
+        routes_for = functools.partial(
+            self._router.routes, rank, len(self.started), attempt=attempt
+        )
+        reads_terminal = self._config.stdin is not None and (
+            name == MPIRUN or rank == self._config.stdin
+        )
+
+        def reroute() -> dict[int, Route] | None:
+            return routes_for(role) if (role := exit_note.read_role(note)) else None
+
         try:
-            routes = self._router.routes(rank, len(self.started), label, attempt)
-            log = ChildLog(self._console, routes, f"{label}, attempt {attempt}")
+            log = ChildLog(
+                self._console,
+                routes_for(label),
+                f"{label}, attempt {attempt}",
+                reroute if label.startswith("rank ") else None,
+                self._router.depends_on_role(rank),
+                reads_terminal,
+            )
         except OSError as error:
             raise LaunchError(f"The output of {name} cannot be kept: {error}.") from None
-        note = Path(self._folder, f"exit_note.{os.urandom(4).hex()}")
         process = ChildProcess(
             command,
             {**self._env, exit_note.VARIABLE: str(note)},
@@ -81,6 +99,7 @@ class Children:
             stdout=log.write_ends[0],
             stderr=log.write_ends[1],
             pass_fds=pass_fds,
+            stdin=None if reads_terminal else subprocess.DEVNULL,
         )
         child = Child(name, rank, process, log, note)
         self._children.append(child)
@@ -162,7 +181,10 @@ def _failure_of(child: Child) -> Failure:
     how = f"exited with status {code}" if code > 0 else f"was killed by {signal_name(-code)}"
     is_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)  # a shell or mpirun gives 137
     ending = f"{how}.{_MEMORY_HINT if is_killed else ''}"
-    parts = [f"{child.name} {ending}"]
+    name, role = child.name, exit_note.read_role(child.note)
+    if role and name.startswith("rank "):  # "rank 5 (host a)" becomes "worker 2 (rank 5, host a)"
+        name = f"{role} ({name.replace(' (', ', ', 1)}"
+    parts = [f"{name} {ending}"]
     parts += [f"  | {line[:500]}" for line in lines]
     peer_error = exit_note.read(child.note).splitlines()[:_MOST_LINES_REPEATED]
     if not set(peer_error) <= set(lines):  # it was wrapped in another exception

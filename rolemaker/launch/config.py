@@ -64,9 +64,11 @@ class LaunchConfig:
     signals_to_handle: Sequence[str] = ()
     virtual_local_rank: bool = False
     on_failure: Literal["abort", "continue"] | None = None
+    stdin: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("nproc_per_node", "servers", "workers", "max_restarts", "master_port"):
+        counts = ("nproc_per_node", "servers", "workers", "max_restarts", "master_port", "stdin")
+        for name in counts:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < 0):
                 raise ConfigError(f"{flag_of(name)} is {value!r}. Give a whole number from 0 up.")
@@ -98,10 +100,6 @@ class LaunchConfig:
             self.run_mode != "ps" or any(given.values()),
             "--run-mode ps needs roles. Give --servers and --workers, or a --layout.",
         )
-        _require(
-            any(given.values()) or all(is_count(str(item)) for item in self.show or ()),
-            "--show names a role, but only the script knows the roles. Give ranks, or a --layout.",
-        )
         for item in self.show or ():
             if not is_count(str(item)):
                 role_name(item)
@@ -117,7 +115,10 @@ class LaunchConfig:
         continues_past_failure(self)
         Layout.parse(self.layout)
         local_roles(self)
-        rendezvous_of(self)
+        _require(
+            rendezvous_of(self).max_nodes > 1 or (self.stdin or 0) < local_size(self),
+            f"--stdin is {self.stdin}. Give a rank from 0 to {local_size(self) - 1}.",
+        )
         self._check_command()
 
     def _check_command(self) -> None:

@@ -14,15 +14,30 @@ from rolemaker.launch.routes import Route
 _CHUNK = 1 << 16
 _LONGEST_HELD = 1 << 20  # of a line that has not ended
 _HALF_LINE_DELAY = 0.5  # after which a prompt or a progress bar is shown as it is
+_PROMPT_DELAY = 0.02  # in its place, for the rank that reads the terminal
 _TAIL_BYTES = 8192
 
 
 class ChildLog:
     """One child's two pipes, each read by a thread, so that no child waits for another."""
 
-    def __init__(self, console: Console, routes: Mapping[int, Route], note: str) -> None:
-        """``note`` sets this child's output apart from what a file holds already."""
+    def __init__(
+        self,
+        console: Console,
+        routes: Mapping[int, Route],
+        note: str,
+        reroute: Callable[[], Mapping[int, Route] | None] | None = None,
+        holds_back: bool = False,
+        is_interactive: bool = False,
+    ) -> None:
+        """``note`` sets this child's output apart from what a file holds already.
+
+        If the script chooses the role, ``reroute`` gives the routes for it, or None until then.
+        Output that it ``holds_back`` waits for those, since they may not show it.
+        """
         self._console, self._routes = console, routes
+        self._reroute, self._holds_back = reroute, holds_back
+        self._half_line_delay = _PROMPT_DELAY if is_interactive else _HALF_LINE_DELAY
         self._tails, self._last = {1: b"", 2: b""}, 2
         self.paths = list(dict.fromkeys(path for each in routes.values() for path in each.files))
         self._files: dict[Path, int] = {}
@@ -81,12 +96,13 @@ class ChildLog:
 
     def _carry(self, source: int, descriptor: int) -> None:
         writer, held, held_since = object(), b"", 0.0
+        early = b""  # whole lines that wait for the role
         poll = select.poll()
         poll.register(source, select.POLLIN)
         is_open = True
         while is_open:
             chunk = b""
-            if poll.poll(1000 * (_HALF_LINE_DELAY if held else 4 * _HALF_LINE_DELAY)):
+            if poll.poll(1000 * (self._half_line_delay if held or early else 4 * _HALF_LINE_DELAY)):
                 chunk = os.read(source, _CHUNK)
                 is_open = bool(chunk)
             elif self._is_ending:  # a process that could not be ended still holds the pipe
@@ -98,12 +114,20 @@ class ChildLog:
             if line_end or not held:
                 held_since = time.monotonic()
             ready, held = (held + lines + line_end, rest) if line_end else (b"", held + rest)
-            is_overdue = time.monotonic() - held_since >= _HALF_LINE_DELAY
+            is_overdue = time.monotonic() - held_since >= self._half_line_delay
             if is_overdue or not is_open or len(held) > _LONGEST_HELD:
                 ready, held = ready + held, b""
+            ready, early = early + ready, b""
+            if ready and not self._knows_role() and is_open and len(ready) < _LONGEST_HELD:
+                ready, early = (b"", ready) if self._holds_back else (ready, b"")
             if ready:
                 self._show(descriptor, writer, ready)
         os.close(source)
+
+    def _knows_role(self) -> bool:
+        if (reroute := self._reroute) and (routes := reroute()):
+            self._routes, self._reroute = routes, None
+        return self._reroute is None
 
     def _show(self, descriptor: int, writer: object, data: bytes) -> None:
         prefix, _, wanted, copies = self._routes[descriptor]

@@ -74,6 +74,7 @@ def command(config: LaunchConfig) -> list[str] | None:
             f"('pip install mpich'), or run:\n  {shlex.join(line)}"
         )
     start = [mpirun, "-n", str(local_size(config)), "--bind-to", "none", *tolerance]
+    start += [] if config.stdin is None else ["--stdin", str(config.stdin)]
     return [*start, *(_AS_TORCHRUNS if _is_one_role(config) else ()), *command_line(config)]
 
 

@@ -27,7 +27,8 @@ class ProcessContext:
     ``command`` (Paddle's ``cmd``) is a program and its arguments, or just a program. Only with
     ``shell=True`` does a shell read it. ``out`` and ``err`` are Paddle's names for ``stdout`` and
     ``stderr``. With ``group=False`` the child stays in this process's group, and is ended alone.
-    A ``preexec_fn`` runs in the child in place of making a session.
+    A ``preexec_fn`` runs in the child in place of making a session. ``stdin=None`` gives it this
+    process's standard input; by default it has none.
 
     ``env`` is what it inherits (by default this process's), and ``variables`` are added. An
     endpoint list that reaches ``PADDLE_ENV_LIMIT_LEN`` characters moves to
@@ -52,6 +53,7 @@ class ProcessContext:
         stderr: Stream = None,
         pass_fds: Sequence[int] = (),
         grace: float = 10.0,
+        stdin: Stream = subprocess.DEVNULL,
     ) -> None:
         is_one_word = isinstance(command, str | bytes | os.PathLike)
         self.command = [os.fsdecode(command)] if is_one_word else list(command)  # type: ignore[arg-type]
@@ -60,6 +62,7 @@ class ProcessContext:
         self._variables = dict(variables or {})
         self._rank, self._backup_dir, self._is_group = rank, backup_dir, group
         self._options: dict[str, Any] = {
+            "stdin": stdin,
             "stdout": out if stdout is None else stdout,
             "stderr": err if stderr is None else stderr,
             "pass_fds": pass_fds,
@@ -84,7 +87,6 @@ class ProcessContext:
             self._proc = subprocess.Popen(
                 self.command,
                 env=descendants.with_mark(env, self._mark),
-                stdin=subprocess.DEVNULL,
                 **self._options,
             )
         except OSError as error:

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from rolemaker._util.text import is_count
 from rolemaker.launch.config import LaunchConfig, label_of, streams_of
 from rolemaker.launch.console import Console
 
@@ -31,12 +32,20 @@ class Router:
         folder = self._config.log_dir
         return Path(folder, f"workerlog.{rank}").absolute() if folder else None
 
+    def depends_on_role(self, rank: int) -> bool:
+        """Whether only its role can tell if this rank is shown."""
+        wanted = {str(item) for item in self._config.show or ()}
+        is_known = str(rank) in wanted or rank == self._config.stdin
+        return not (is_known or all(map(is_count, wanted)))
+
     def routes(self, rank: int, local_rank: int, label: str, attempt: int) -> dict[int, Route]:
-        """By descriptor."""
-        config = self._config
+        """By descriptor. ``label`` is such as "worker 2", or "rank 5" while no role is known."""
+        config, role = self._config, label.split(" ")[0]
         wanted = {str(item).lower() for item in config.show or ()}
-        is_shown = config.show is None or bool(wanted & {str(rank), label.split(" ")[0]})
+        is_shown = config.show is None or bool(wanted & {str(rank), role})
+        is_shown |= role == "rank" and self.depends_on_role(rank)  # it may never take a role
         is_shown &= local_rank in (config.local_ranks_filter or [local_rank])
+        is_shown |= rank == config.stdin
         teed = streams_of(config, "tee", local_rank)
         redirected = streams_of(config, "redirects", local_rank)
         routes = {}

@@ -1,5 +1,6 @@
 """Choosing the role maker from how the process was started."""
 
+import os
 from typing import Any
 
 from rolemaker.bootstrap import connect
@@ -20,6 +21,7 @@ def init(
     warn_after: float | None = None,
     rendezvous: str | None = None,
     on_failure: OnFailure | None = None,
+    trace: str | os.PathLike[str] | None = None,
 ) -> RoleMakerBase:
     """Join the job that this process was started in, and return its connected role maker.
 
@@ -34,6 +36,7 @@ def init(
         "warn_after": warn_after,
         "rendezvous": rendezvous,
         "on_failure": on_failure,
+        "trace": trace,
     }
     info = connect.launch_info()
     maker: RoleMakerBase

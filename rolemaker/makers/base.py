@@ -1,5 +1,6 @@
 """The public base of all role makers: ``RoleMaker``, with Paddle's forms laid over it."""
 
+import os
 from typing import Literal
 
 from rolemaker.makers.paddle_forms import PaddleForms
@@ -18,6 +19,7 @@ class RoleMakerBase(PaddleForms):
     not come. ``transport="mpi"`` turns shared memory off. Outside ``mpirun`` the processes meet at
     ``rendezvous``, a URL such as ``c10d://host:port``, else where their launcher or plan suggests.
     With ``on_failure="continue"`` a process that fails counts as having left, and the job goes on.
+    ``trace`` names a file that gets a timeline of every process's calls when the job ends.
     """
 
     def __init__(
@@ -29,7 +31,10 @@ class RoleMakerBase(PaddleForms):
         warn_after: float | None = None,
         rendezvous: str | None = None,
         on_failure: OnFailure | None = None,
+        trace: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__(
-            Settings.read(timeout, join_timeout, transport, warn_after, rendezvous, on_failure)
+            Settings.read(
+                timeout, join_timeout, transport, warn_after, rendezvous, on_failure, trace
+            )
         )

@@ -1,5 +1,7 @@
 """A role maker: its life, its place in the job, and its groups."""
 
+import contextlib
+import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -18,6 +20,8 @@ from rolemaker.collectives.group import (
 from rolemaker.collectives.ops import ReduceOp
 from rolemaker.errors import ConfigError, RoleMakerError
 from rolemaker.makers import alone, device
+from rolemaker.mpi import exit_note
+from rolemaker.profiling.recorder import CallStats
 from rolemaker.roles.endpoint import Endpoint
 from rolemaker.roles.layout import Layout
 from rolemaker.roles.plan import Plan, Role, role_name
@@ -26,6 +30,8 @@ from rolemaker.runtime.context import Context
 from rolemaker.settings import Settings, restart_count
 
 if TYPE_CHECKING:
+    import logging
+
     from rolemaker.collectives.overloads import RoleMakerCalls
 
 _Item = TypeVar("_Item")
@@ -75,10 +81,13 @@ class RoleMaker(ABC):
         """Take up a plan on which all processes agree. A collective."""
         context.roster.plan = plan
         self._assignment, self._is_connected = (plan, rank), True
+        exit_note.write_role(plan.roles[rank], plan.role_rank(rank))
         for group in (self.world, self.group(self.role), self.node):
             make_users_comm(group)
         device.correct_launchers_choice(plan, self.node.members, rank)
+        finalize.prepare_profile(context, functools.partial(handshake.gather, context, "a profile"))
         finalize.note_connected(context)
+        context.recorder.start()
 
     def abort(self, message: object, status: int = 1) -> NoReturn:
         """End every process of the job, whatever ``on_failure`` is. ``message`` says why."""
@@ -204,6 +213,32 @@ class RoleMaker(ABC):
         if self._assignment is None:
             return f"<{type(self).__name__}, not generated>"
         return f"<{type(self).__name__}: {self.role} {self.role_rank} of {self.plan.summary()}>"
+
+    # Seeing inside
+
+    def stats(self) -> dict[str, dict[str, CallStats]]:
+        """This process's calls so far, as in ``stats()["workers"]["all_reduce"]["waited"]``.
+
+        Each has a ``count``, ``bytes``, its ``time`` in seconds, and the part of that which it
+        ``waited`` for other processes. Spans are under "span", and the parameter server under "ps".
+        """
+        return self._context.recorder.stats() if self._context else {}
+
+    def span(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """``with job.span("load"):`` shows a phase of the program in statistics and the trace.
+
+        It does not communicate. Before the role maker has connected, it records nothing.
+        """
+        if not isinstance(name, str):
+            raise ConfigError(f"A span's name is {name!r:.80}. Give a string.")
+        return self._context.recorder.span(name) if self._context else contextlib.nullcontext()
+
+    @functools.cached_property  # which a subclass may still assign to
+    def log(self) -> "logging.Logger":
+        """A logger whose messages start with this process's role, such as ``worker 2:``."""
+        from rolemaker.makers.log import logger_for  # logging is slow to import
+
+        return logger_for(self.role, self.role_rank)
 
     # Groups
 

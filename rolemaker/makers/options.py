@@ -1,5 +1,6 @@
 """The keywords that role makers pass on to their bases. Only type checkers read this."""
 
+import os
 from typing import TypedDict
 
 from rolemaker.makers.base import OnFailure, Transport
@@ -12,6 +13,7 @@ class CommonOptions(TypedDict, total=False):
     transport: Transport
     warn_after: float | None
     on_failure: OnFailure | None
+    trace: str | os.PathLike[str] | None
 
 
 class BaseOptions(CommonOptions, total=False):

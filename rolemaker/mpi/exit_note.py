@@ -1,4 +1,4 @@
-"""A rank's word to its launcher on what its failure would mean.
+"""A rank's word to its launcher on its role, and on what its failure would mean.
 
 The notes are files on the rank's own node, so they are there by the time the launcher sees an exit.
 """
@@ -12,7 +12,8 @@ from pathlib import Path
 from rolemaker.settings import variable
 
 VARIABLE = "ROLEMAKER_EXIT_NOTE"  # the first file's path
-_ROLES, _CAUSE, _LEFT = ".roles", ".cause", ".left"  # added to that, for the others
+# Added to that path, for the other notes.
+_ROLES, _CAUSE, _LEFT, _ROLE = ".roles", ".cause", ".left", ".role"
 
 
 def write(text: str) -> None:
@@ -33,6 +34,16 @@ def write_roles(roles: Sequence[str]) -> None:
 def read_roles(path: Path) -> list[str]:
     roles: list[str] = json.loads(read(Path(f"{path}{_ROLES}")) or "[]")
     return roles
+
+
+def write_role(role: str, index: int) -> None:
+    """Say which role this rank has taken, since only the script may know."""
+    _replace(_ROLE, f"{role} {index}")
+
+
+def read_role(path: Path) -> str:
+    """``worker 2``, or nothing until the rank has connected."""
+    return read(Path(f"{path}{_ROLE}"))
 
 
 def write_cause(text: str) -> None:

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -29,9 +30,9 @@ if TYPE_CHECKING:
 class Pending(requests.Request[Any]):
     """The request of a client's call that starts with ``i``. It outlasts a timeout."""
 
-    def __init__(self, dispatcher: Dispatcher, request: Request) -> None:
+    def __init__(self, dispatcher: Dispatcher, request: Request, recorded: int) -> None:
         self._dispatcher, self._connection = dispatcher, dispatcher.connection
-        self._request = request
+        self._request, self._recorded = request, recorded  # the latter of its bytes
         self._results: list[Any] = []  # once it is known
 
     def test(self) -> bool:
@@ -47,8 +48,16 @@ class Pending(requests.Request[Any]):
     def _watch(self, waiter: requests.Waiter) -> None:
         self._connection.watch(waiter, self._request, self._work)
 
+    def _record_wait(self, began: float) -> None:
+        self._dispatcher.record(self._dispatcher.kinds["wait_any"], began, 0, math.inf)
+
     def _finish(self, timeout: float | None, started: float) -> Any:
-        self._connection.wait(self._request, self._work(timeout, started))
+        request, began = self._request, time.monotonic()
+        try:
+            self._connection.wait(request, self._work(timeout, started))
+        finally:
+            nbytes, self._recorded = request.nbytes - self._recorded, request.nbytes
+            self._dispatcher.record(self._dispatcher.kinds["wait"], began, nbytes)
         if not self._results:
             self._dispatcher.note_replies(self._request)
             self._results.append(self._request.result())
@@ -181,17 +190,24 @@ class Client:
         step: bool,
         pulls: Pulls | None,
     ) -> Any:
+        dispatcher, began = self._dispatcher, time.monotonic()
         request = self._request(call, timeout, pushes, step, pulls)
-        self._dispatcher.run(request, request.pulls)
-        self._dispatcher.check_steps(request.pushes, step, request.pulls)
-        return request.result()
+        try:
+            dispatcher.run(request, request.pulls)
+            dispatcher.check_steps(request.pushes, step, request.pulls)
+            return request.result()
+        finally:
+            dispatcher.record(dispatcher.kinds[call], began, request.nbytes)
 
     def _start(self, call: str, pushes: Pushes | None, step: bool, pulls: Pulls | None) -> Pending:
+        began = time.monotonic()
         request = self._request(call, None, pushes, step, pulls)
         self._dispatcher.start(request)
         self._connection.leave_to_monitor()
         self._dispatcher.check_steps(request.pushes, step, request.pulls)
-        return Pending(self._dispatcher, request)
+        nbytes = request.nbytes
+        self._dispatcher.record(self._dispatcher.kinds[call], began, nbytes)
+        return Pending(self._dispatcher, request, nbytes)
 
     def _request(
         self,
@@ -222,6 +238,10 @@ class Client:
         request.is_change = True
         return request
 
+    def _run_edit(self, request: Request) -> None:
+        with self._dispatcher.recorded(request.call, request):
+            self._dispatcher.run(request, needs_reply=True)
+
     # A table's rows
 
     def assign(
@@ -234,13 +254,13 @@ class Client:
         """
         request = self._edit("assign", timeout)
         request.assign(name, values, ids)
-        self._dispatcher.run(request, needs_reply=True)
+        self._run_edit(request)
 
     def remove(self, name: str, ids: Any, *, timeout: float | None = None) -> None:
         """Free these rows and their state, for reuse. An id that has no row is passed over."""
         request = self._edit("remove", timeout)
         request.remove(name, ids)
-        self._dispatcher.run(request, needs_reply=True)
+        self._run_edit(request)
 
     def evict(self, name: str, unused_for: int, *, timeout: float | None = None) -> int:
         """Free the rows that were used neither in this step, nor in the last ``unused_for`` steps.
@@ -249,7 +269,7 @@ class Client:
         """
         request = self._edit("evict", timeout)
         request.evict(name, unused_for)
-        self._dispatcher.run(request, needs_reply=True)
+        self._run_edit(request)
         return sum(request.answers())
 
     def items(self, name: str, *, timeout: float | None = None) -> Iterator[tuple[Array, Array]]:
@@ -297,7 +317,8 @@ class Client:
         which ``ps.load`` gives back.
         """
         work = self._dispatcher.work("save", timeout)
-        saving.save(self._dispatcher, work, as_folder(path), Extra(extra))
+        with self._dispatcher.recorded("save"):
+            saving.save(self._dispatcher, work, as_folder(path), Extra(extra))
 
     def close(self, timeout: float | None = None) -> None:
         """Tell the servers that this client is done, and wait until they have all its pushes."""

@@ -60,7 +60,7 @@ def connect(
     else:
         begun = start(tables, options, (0, 1), lambda item: [item])
         connection = Local(Engine(begun, options._replace(quorum=None), [job.rank]), session)
-    dispatcher = Dispatcher(connection, bool(readonly))
+    dispatcher = Dispatcher(connection, bool(readonly), session)
     try:
         with contextlib.ExitStack() as until_mapped:
             hello = {"readonly": bool(readonly), "arena": connection.offer_arena(until_mapped)}

@@ -101,6 +101,7 @@ class Remote:
                 self._lent[server][number] = request.in_arena
             stats.requests[server] += 1
             stats.bytes_sent[server] += nbytes
+            request.nbytes += nbytes
         steps = self.steps + request.ends_step
         try:
             self._unanswered[number], request.id, self.steps = request, number, steps
@@ -142,6 +143,7 @@ class Remote:
             reply = Reply(message, step)
             if request.is_prepared and message.payload is None:
                 self.stats.bytes_received[server] += len(message.eager)
+                request.nbytes += len(message.eager)
             else:
                 self._read_body(request, server, reply)
             request.replies[server] = reply
@@ -159,6 +161,7 @@ class Remote:
             if number <= request.id and number not in in_use:
                 lent.pop(number, None)
         self.stats.bytes_received[server] += layout[2]
+        request.nbytes += layout[2]
         if not request.is_wanted:
             return
         if message.payload:
@@ -174,6 +177,7 @@ class Remote:
         try:
             if not (request.sends or (request.in_arena and peers.is_oversubscribed)):
                 self._poll(request)
+                peers.recorder.note_wait(began)
             for server in () if request.is_answered() else request.servers:
                 if server not in replies:
                     work, ranks = work or self._work(request), (self._ranks[server],)

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rolemaker._util import interrupts
@@ -13,12 +14,14 @@ from rolemaker.ps.connection import Remote
 from rolemaker.ps.engine import Op, furthest
 from rolemaker.ps.local import Local
 from rolemaker.ps.request import Request
+from rolemaker.ps.session import Session
 
 _MOST_BLIND_PULLS = 20  # more than a step that accumulates gradients is likely to make
 
 
 class Dispatcher:
-    def __init__(self, connection: Remote | Local, is_readonly: bool) -> None:
+    def __init__(self, connection: Remote | Local, is_readonly: bool, session: Session) -> None:
+        self.record, self.kinds = session.peers.record, session.client_kinds
         self.connection, self.is_readonly = connection, is_readonly
         self.servers = range(connection.count)
         self.is_closed = self.is_synchronous = self.has_quorum = False
@@ -43,6 +46,15 @@ class Dispatcher:
     def work(self, call: str, timeout: float | None) -> Work:
         self.check_usable(call)
         return self.connection.new_work(call, timeout)
+
+    @contextlib.contextmanager
+    def recorded(self, call: str, request: Request | None = None) -> Iterator[None]:
+        """For the calls that are not made at every step."""
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self.record(self.kinds[call], began, request.nbytes if request else 0)
 
     # Requests with arrays
 
@@ -124,7 +136,7 @@ class Dispatcher:
     def ask(self, call: str, timeout: float | None, *ops: Op, to: int | None = None) -> Request:
         """All servers, or the one that it goes ``to``."""
         servers = None if to is None else [to]
-        with self.issuing.lock, self.issuing.entry(f"ps.{call}"):
+        with self.issuing.lock, self.issuing.entry(f"ps.{call}"), self.recorded(call):
             return self.ask_in_turn(self.work(call, timeout), *ops, servers=servers)
 
     def ask_in_turn(self, work: Work, *ops: Op, servers: Sequence[int] | None = None) -> Request:
@@ -173,7 +185,8 @@ class Dispatcher:
         with self.issuing.lock, self.issuing.entry("ps.close"):
             if not self.is_closed:
                 try:
-                    self.ask_in_turn(self.work("close", timeout), ("close", None))
+                    with self.recorded("close"):
+                        self.ask_in_turn(self.work("close", timeout), ("close", None))
                 finally:
                     self._end()
                 self.connection.unsubscribe()

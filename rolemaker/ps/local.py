@@ -36,8 +36,10 @@ class Local:
         if request.pulls and result:
             engine.shards.settle()
             reply.arrays = [array.copy() for array in result]
-        self.stats.bytes_sent[0] += sum(array.nbytes for array in arrays)
-        self.stats.bytes_received[0] += sum(array.nbytes for array in reply.arrays)
+        sent, received = (sum(array.nbytes for array in each) for each in (arrays, reply.arrays))
+        self.stats.bytes_sent[0] += sent
+        self.stats.bytes_received[0] += received
+        request.nbytes = sent + received
         self.stats.requests[0] += 1
 
     def test(self, request: Request) -> bool:

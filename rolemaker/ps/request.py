@@ -35,6 +35,7 @@ class Request:
     is_borrowed = False  # the caller waits while any such arrays are read
     has_lent_out = False  # a reply may be received straight into the caller's array
     is_wanted = True
+    nbytes = 0  # of the arrays that it has sent and received so far
     sends: tuple[Outgoing, ...] = ()  # the messages that have a payload
     incoming: tuple[Incoming, ...] = ()  # the replies' payloads
     arrays: Sequence[list[Array | Spec]] = ()  # by server

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from rolemaker.collectives.point_to_point import FAILURE_GRACE, warn
+from rolemaker.collectives.point_to_point import FAILURE_GRACE, Category, Kind, warn
 from rolemaker.errors import ConfigError, PeerError, StallError
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.makers.maker import GroupSpec
@@ -95,6 +95,9 @@ class _Server:
         # Whether the latest request was large. The next is then too far off to poll for.
         self._was_large = False
         self._may_warn = session.peers.rank == session.servers[0]  # once, and on one server
+        self._record, recorder = session.peers.record, session.peers.recorder
+        self._idle = recorder.index(Kind(Category.MESSAGE, "ps", "wait"))
+        self._kinds = recorder.indexes(self._kind_of_ops)
         self._pulled_at: dict[int, float] = {}
         self._quorum_engine = quorum = engine if isinstance(engine, QuorumEngine) else None
         # A follower hears its leader too, until that says that it has done.
@@ -122,9 +125,15 @@ class _Server:
     def _turn(self, timeout: float) -> None:
         peers, engine, senders = self._peers, self._engine, self._senders
         may_poll = not (self._arriving or (self._was_large and peers.is_oversubscribed))
-        if not (may_poll and peers.take_soon(self._session.requests, senders, self._taken)):
+        began = time.monotonic()
+        has_come = may_poll and peers.take_soon(self._session.requests, senders, self._taken)
+        if may_poll:
+            self._record(self._idle, began, 0, math.inf)  # all of it was waiting
+        if not has_come:
             engine.shards.settle()
+            began = time.monotonic()
             self._wait(timeout)
+            self._record(self._idle, began, 0)
             self._take_all()
         self._accept_taken()
         if engine.has_changed or self._arriving or self._leader is not None:
@@ -284,17 +293,22 @@ class _Server:
             request.blocked_at = 0.0
         if request.message.payload and not self._has_payload(client, request):
             return False
+        began, sent = time.monotonic(), engine.stats.bytes_sent
         done, result = engine.perform(client, ops, request.arrays)
         while (
             self._quorum_engine and self._quorum_engine.is_leader and self._quorum_engine.decisions
         ):
             self._tell_followers(tuple(self._quorum_engine.decisions.popleft()))
+        if done == len(ops) and client not in self._left:
+            self._inbox.reply(request, result)
+        if done:
+            received = request.body.layout[2] if ops is request.body.ops else 0
+            kind = self._kinds[client, ops[0][0], ops[done - 1][0], done]
+            self._record(kind, began, received + engine.stats.bytes_sent - sent)
         if done < len(ops):
-            request.ops = ops[done:]
+            request.ops = ops[done:] if done else ops
             self._block(client, request)
             return False
-        if client not in self._left:
-            self._inbox.reply(request, result)
         if request.body.last_kind == "pull":
             self._pulled_at[client] = time.monotonic()
         elif client not in engine.open:
@@ -303,6 +317,13 @@ class _Server:
             if not self._senders and self._quorum_engine and self._quorum_engine.is_leader:
                 self._tell_followers(None)
         return True
+
+    def _kind_of_ops(self, key: tuple[int, str, str, int]) -> Kind:
+        """For the ops of one request that were performed together, such as "push+step+pull"."""
+        client, first, last, count = key
+        middle = "step" if (first, last) == ("push", "pull") else "..."
+        call = "+".join([first, *[middle] * (count > 2), *[last] * (count > 1)])
+        return Kind(Category.WORK, "ps", call, peer_name=self._peers.roster.roles([client]))
 
     def _has_payload(self, client: int, request: Received) -> bool:
         if not request.is_fetched:

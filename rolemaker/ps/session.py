@@ -6,7 +6,7 @@ import weakref
 from typing import Any
 
 from rolemaker.collectives.group import point_to_point
-from rolemaker.collectives.point_to_point import PointToPoint
+from rolemaker.collectives.point_to_point import Category, Kind, PointToPoint
 from rolemaker.errors import ConfigError
 from rolemaker.makers.base import RoleMakerBase
 from rolemaker.makers.maker import GroupSpec, chosen_group
@@ -26,6 +26,13 @@ class Session:
         peers.check_usable(call)
         self.servers = [rank for rank in peers.members if job.plan.roles[rank] == Role.SERVER]
         self.clients = [rank for rank in peers.members if job.plan.roles[rank] != Role.SERVER]
+        # A client waits for the servers, and through them for the slowest of its own role.
+        awaited = [
+            rank for rank in peers.members if job.plan.roles[rank] in (job.role, Role.SERVER)
+        ]
+        self.client_kinds = peers.recorder.indexes(
+            lambda call: Kind(Category.MESSAGE, "ps", call, tuple(awaited))
+        )
         self.until_disconnected = contextlib.ExitStack()
 
     def gather_among_servers(self, item: object, timeout: float) -> list[Any]:

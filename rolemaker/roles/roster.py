@@ -37,15 +37,22 @@ class Roster:
             f"{plural(role, len(indexes))} {folded(indexes)}" for role, indexes in by_role.items()
         )
 
-    def table(self, facts: Mapping[int, str]) -> str:
-        """One row for each distinct fact, with the ranks it holds for; the rarest first."""
+    def table(self, facts: Mapping[int, str], is_brief: bool = False) -> str:
+        """One row for each distinct fact, with the ranks it holds for; the rarest first.
+
+        A brief table leaves out world ranks and hosts.
+        """
+
+        def name(ranks: Sequence[int]) -> str:
+            return self.roles(ranks) if is_brief else self.name(*ranks)
+
         by_fact: dict[str, list[int]] = {}
         for rank in sorted(facts):
             by_fact.setdefault(facts[rank], []).append(rank)
         ordered = sorted(by_fact.items(), key=lambda item: len(item[1]))
-        rows = [(self.name(*ranks), fact) for fact, ranks in ordered[:MOST_LISTED]]
+        rows = [(name(ranks), fact) for fact, ranks in ordered[:MOST_LISTED]]
         if others := [rank for _, ranks in ordered[MOST_LISTED:] for rank in ranks]:
-            rows.append((self.name(*others), "(not shown)"))
+            rows.append((name(others), "(not shown)"))
         return table(rows)
 
 

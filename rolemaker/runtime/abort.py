@@ -38,6 +38,7 @@ def on_uncaught(
         tell_launcher(error)
         if context:
             _await_turn(context, error)
+            write_profile(context)
             say(f"rolemaker: {context.roster.name(context.rank)} failed, so the job ends:")
         if isinstance(error, RoleMakerError):
             frames.cut_at_library(error.__traceback__)
@@ -53,6 +54,7 @@ def on_exit(status: int, error: SystemExit, context: Context | None, end: End) -
     try:
         flush()
         tell_launcher(error)
+        write_profile(context)
         if context and not variable(COORDINATOR):  # rolemaker launch names the rank itself
             _await_turn(context, error)
             say(f"rolemaker: {context.roster.name(context.rank)} {reason}, so the job ends.")
@@ -60,6 +62,13 @@ def on_exit(status: int, error: SystemExit, context: Context | None, end: End) -
             say(str(error.code))  # Python would print this only after we return
     finally:
         end(status, reason)
+
+
+def write_profile(context: Context | None) -> None:
+    """Before the reason for the abort is shown, so that the reason comes last."""
+    if context and context.collector:
+        with contextlib.suppress(BaseException):  # nothing may keep the job from ending
+            context.collector.write()
 
 
 def tell_launcher(error: BaseException | None) -> None:
@@ -98,6 +107,8 @@ def _await_turn(context: Context, error: BaseException) -> None:
         )
     if is_late or is_second:
         listen_for(context, SILENT_TIME)
+        if context.collector and context.collector.await_other_writer():
+            listen_for(context, SILENT_TIME)
 
 
 def _users_exception(error: BaseException | None) -> BaseException | None:

@@ -11,7 +11,7 @@ from rolemaker.errors import ConfigError
 from rolemaker.health import reports
 from rolemaker.mpi import lifecycle, ulfm
 from rolemaker.roles.layout import Place
-from rolemaker.settings import Settings
+from rolemaker.settings import Profile, Settings
 from rolemaker.transport import backoff, shared_memory
 from rolemaker.transport.doorbell import Doorbell
 from rolemaker.transport.wire import MemoryNetwork, MpiWire, Wire
@@ -32,6 +32,8 @@ class Facts(NamedTuple):
     allows_shared_memory: bool
     continues: bool = False
     pid: int = 0
+    profile: Profile = Profile()
+    token: str = ""  # random. The first process's tells this job from others on a host.
 
 
 class Connection:
@@ -87,6 +89,8 @@ class Connection:
                 memory is not None,
                 settings.continues,
                 os.getpid(),
+                settings.profile,
+                os.urandom(8).hex(),
             )
             self.facts = own.allgather(facts)
         lifecycle.unlink_mpich_files()

@@ -19,9 +19,11 @@ from rolemaker.health.shutdown import Shutdown
 from rolemaker.health.stalls import StallDetector
 from rolemaker.health.work import Work
 from rolemaker.mpi import exit_note
+from rolemaker.profiling.recorder import Recorder
 from rolemaker.roles.roster import Roster
 from rolemaker.runtime.connection import Connection
-from rolemaker.settings import Settings, seconds
+from rolemaker.runtime.status_server import StatusServer
+from rolemaker.settings import Profile, Settings, seconds
 from rolemaker.transport import backoff
 from rolemaker.transport.doorbell import Doorbell
 from rolemaker.transport.message import Address, Message
@@ -30,6 +32,8 @@ from rolemaker.transport.packets import ONCE
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+
+    from rolemaker.runtime.collector import Collector
 
 TICK = 0.1  # how soon a process that computes or sleeps answers its peers
 BUSY_TICK = 0.005  # while it has sends or receives pending, and no wait drives them
@@ -73,6 +77,11 @@ class Context:
         local = [fact for fact in facts if fact.place.host == self.places[self.rank].host]
         self.cores = cpus.count([fact.allowance for fact in local])
         self.is_oversubscribed = len(local) > self.cores  # so spinning would hold up a peer
+        wishes = [fact.profile for fact in facts] if self.size > 1 else [settings.profile]
+        self.profile = Profile.of_job(wishes)
+        self.recorder = recorder = Recorder(self.profile.trace_events)
+        self.note_wait = recorder.note_wait
+        self.collector: Collector | None = None  # once connected, if a profile is to be written
         self.messenger = messenger = Messenger(connection.wire, connection.bells)
         self.continues = settings.continues and self.size > 1
         self.membership = membership = Membership(
@@ -80,7 +89,7 @@ class Context:
         )
         self.shutdown = Shutdown(messenger, membership, connection.may_exit_early)
         self.stalls = StallDetector(
-            messenger, membership, self.roster, settings.warn_after, settings.host_timeout
+            messenger, membership, self.roster, recorder, settings.warn_after, settings.host_timeout
         )
         self.agreement = Agreement(messenger, membership)
         self.bulk_tags = itertools.count()  # see ``backends/pairwise.py``
@@ -92,10 +101,13 @@ class Context:
         self._is_freed, self._monitor_woken_at = False, 0.0
         self._alarm = threading.Lock()  # the monitor sleeps on it; an Event is not interrupt-safe
         self._monitor: threading.Thread | None = None
+        self._status_server: StatusServer | None = None
         if self.size > 1 and connection.allows_threads:
             name = frames.OWN_THREAD_PREFIX + "monitor"
             self._monitor = threading.Thread(target=self._answer_peers, name=name, daemon=True)
             self._monitor.start()
+            with contextlib.suppress(OSError):  # a sandbox may forbid the socket
+                self._status_server = StatusServer(self)
 
     def new_comm(self, members: Sequence[int], tag: int) -> "Intracomm | None":
         """It spins with no deadline, so all members must have just arrived."""
@@ -136,6 +148,7 @@ class Context:
             work.line = work.line or frames.user_line(sys._getframe()) or "?"
             self.stalls.check(work)
 
+        began = time.monotonic()
         try:
             work.is_ready, work.peers, work.is_moving_data = is_ready, peers, is_moving_data
             work.is_waiting, work.bell = True, bell
@@ -153,6 +166,8 @@ class Context:
         finally:
             work.is_waiting, work.is_ready = False, bool  # frees their arrays
             work.arrived = work.bell = None
+            if not (is_moving_data or bell):  # in a segment, only the executor can tell
+                self.note_wait(began)
 
     def take_message(
         self,
@@ -162,13 +177,15 @@ class Context:
         get_work: Callable[[], Work],
     ) -> None:
         """Wait for a message from any of ``sources``, and move it to ``taken``."""
-        messenger = self.messenger
+        messenger, began = self.messenger, time.monotonic()
         if len(sources) == 1 and not messenger.expected:  # a poll would overtake a posted receive
             (source,) = sources
             poll, polls = messenger.poll, self.message_polls
             if poll(address, source, taken, polls):
                 return
-            if _succeeds_soon(poll, address, source, taken, polls):
+            has_come_soon = _succeeds_soon(poll, address, source, taken, polls)
+            self.note_wait(began)
+            if has_come_soon:
                 return
         work, has_come = get_work(), functools.partial(messenger.peek, address, sources)
         while not messenger.take(address, sources, taken):
@@ -329,7 +346,16 @@ class Context:
         self.messenger.progress()
         return self.shutdown.is_complete()
 
+    def disown(self) -> None:
+        """In a forked child."""
+        self.refusal = "this is a forked child of a rank. Make the call in the parent"
+        self.recorder.log.close()
+        if self._status_server:
+            self._status_server.disown()
+
     def free(self) -> None:
+        if self._status_server:
+            self._status_server.stop()
         _kept_for_mpi.extend(self.messenger.detach())
         with self.messenger.lock:
             self._is_freed = True

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from rolemaker.errors import ConfigError
 from rolemaker.health import exit_status, reports
@@ -59,7 +59,7 @@ def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
             if exited := old.shutdown.exited | (old.messenger.dead if old.continues else set()):
                 raise reports.ended_before_joining(old.roster, exited)
 
-    for old in [context for context in _contexts if context.refusal]:
+    for old in [context for context in _contexts if context.refusal and not context.collector]:
         old.shutdown.begin(is_exiting=False)
         if old.is_drained():
             old.free()
@@ -82,6 +82,18 @@ def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
         context.leave("could not connect")
         raise
     return context
+
+
+def prepare_profile(context: Context, gather: Callable[[Any], list[Any]]) -> None:
+    """If a table or a trace is wanted at the end. A collective, for which ``gather`` serves."""
+    if context.profile.stats or context.profile.trace:
+        from rolemaker.runtime.collector import Collector  # most jobs need none of its imports
+
+        collector = context.collector = Collector(context, gather)
+        if context not in _contexts:  # a process that runs alone, with no MPI to end
+            pid = os.getpid()
+            os.register_at_fork(after_in_child=context.recorder.log.close)
+            last_at_exit.register(lambda: collector.write() if os.getpid() == pid else None)
 
 
 def note_connected(context: Context) -> None:
@@ -195,7 +207,7 @@ def _disown() -> None:
     global _death_watch, _ulfm_watch, _outlives, _is_expendable
     _death_watch, _ulfm_watch, _outlives, _is_expendable = None, None, False, False
     for context in _contexts:
-        context.refusal = "this is a forked child of a rank. Make the call in the parent"
+        context.disown()
     _contexts.clear()
     lifecycle.disown()
 
@@ -227,6 +239,9 @@ def _leave_all(is_status_hidden: bool = False) -> None:
 
     def is_over() -> bool:
         if _ulfm_watch and _ulfm_watch.context in _contexts and _ulfm_watch.are_others_at_work():
+            return False
+        collectors = [context.collector for context in _contexts if context.collector]
+        if not all([each.advance_at_exit() for each in collectors]):  # noqa: C419 (advance each)
             return False
         for context in _contexts:
             context.shutdown.begin(is_exiting=True)
@@ -304,6 +319,8 @@ def _end(status: int, reason: str) -> NoReturn:
 
 
 def _abort(status: int, reason: str, overrules: bool) -> NoReturn:
+    for context in _contexts:
+        abort.write_profile(context)
     if _ulfm_watch and _ulfm_watch.context in _contexts:
         _ulfm_watch.end_job(status)
     abort.abort(status, reason, _death_watch, overrules)
@@ -312,6 +329,7 @@ def _abort(status: int, reason: str, overrules: bool) -> NoReturn:
 def abort_job(context: Context | None, message: str, status: int) -> NoReturn:
     try:
         abort.flush()
+        abort.write_profile(context)
         who = context.roster.name(context.rank) if context else "this process"
         abort.say(f"rolemaker: {who} {ABORTED}: {message}")
     finally:

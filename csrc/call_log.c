@@ -1,0 +1,110 @@
+/* Records calls. profiling/call_log.py does the same in Python, and says what the memory holds. */
+
+#include "core.h"
+
+typedef struct {
+    double count, bytes, time, waited;
+} Total;
+
+typedef struct {
+    double began, ended, waited, bytes, kind, ordinal, thread;
+} Event;
+
+struct CallLog {
+    PyObject_HEAD
+    PyObject *arrays; /* the constructor's arguments, which own the memory below */
+    double *recorded;
+    Total *totals;
+    Event *events;
+    size_t kinds, capacity, next;
+    bool is_closed;
+};
+
+static _Thread_local struct {
+    double total, recorded; /* seconds: all, and those that some call has been charged with */
+    double until;           /* when the latest ended */
+} waits;
+
+void note_wait(double since) {
+    double until = now();
+    waits.total += until - (since > waits.until ? since : waits.until);
+    waits.until = until;
+}
+
+void add_call(CallLog *self, size_t kind, double began, double bytes, double waited) {
+    if (self->is_closed || kind >= self->kinds)
+        return;
+    double ended = now(), time = ended - began;
+    if (waited < 0) {
+        waited = waits.until > began ? waits.total - waits.recorded : 0;
+        waits.recorded = waits.total;
+    }
+    waited = waited < time ? waited : time;
+    Total *total = &self->totals[kind];
+    total->count += 1, total->bytes += bytes, total->time += time, total->waited += waited;
+    self->events[self->next] =
+        (Event){began, ended, waited, bytes, kind, total->count, PyThread_get_thread_ident()};
+    self->next = self->next + 1 < self->capacity ? self->next + 1 : 0;
+    *self->recorded += 1;
+}
+
+static PyObject *add(CallLog *self, PyObject *const *arguments, Py_ssize_t count) {
+    if (count < 3 || count > 4)
+        return PyErr_Format(PyExc_TypeError, "add takes 3 or 4 arguments");
+    size_t kind = PyLong_AsSize_t(arguments[0]);
+    double began = PyFloat_AsDouble(arguments[1]), bytes = PyLong_AsDouble(arguments[2]);
+    double waited = count == 4 ? PyFloat_AsDouble(arguments[3]) : -1;
+    if (PyErr_Occurred())
+        return NULL;
+    add_call(self, kind, began, bytes, waited);
+    Py_RETURN_NONE;
+}
+
+static PyObject *note_wait_since(CallLog *self, PyObject *since) {
+    double seconds = PyFloat_AsDouble(since);
+    if (PyErr_Occurred())
+        return NULL;
+    note_wait(seconds);
+    Py_RETURN_NONE;
+}
+
+static PyObject *waited(CallLog *self, PyObject *unused) { return PyFloat_FromDouble(waits.total); }
+
+static PyObject *close_log(CallLog *self, PyObject *unused) {
+    self->is_closed = true;
+    Py_RETURN_NONE;
+}
+
+static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    PyArrayObject *recorded, *totals, *events;
+    CallLog *self;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!", &PyArray_Type, &recorded, &PyArray_Type, &totals,
+                          &PyArray_Type, &events) ||
+        !(self = (CallLog *)type->tp_alloc(type, 0)))
+        return NULL;
+    self->arrays = Py_NewRef(arguments), self->recorded = DATA(recorded);
+    self->totals = DATA(totals), self->kinds = PyArray_NBYTES(totals) / sizeof(Total);
+    self->events = DATA(events), self->capacity = PyArray_NBYTES(events) / sizeof(Event);
+    return (PyObject *)self;
+}
+
+static void destroy(CallLog *self) {
+    Py_DECREF(self->arrays);
+    Py_TYPE(self)->tp_free(self);
+}
+
+PyTypeObject CallLogType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "rolemaker._core.CallLog",
+    .tp_basicsize = sizeof(CallLog),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = create,
+    .tp_dealloc = (destructor)destroy,
+    .tp_methods =
+        (PyMethodDef[]){
+            FAST(add),
+            {"note_wait", (PyCFunction)note_wait_since, METH_O},
+            {"waited", (PyCFunction)waited, METH_NOARGS},
+            {"close", (PyCFunction)close_log, METH_NOARGS},
+            {NULL},
+        },
+};

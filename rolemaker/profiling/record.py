@@ -1,0 +1,66 @@
+"""What one process has recorded, as it is handed to the process that writes the profile."""
+
+import enum
+from typing import NamedTuple
+
+from rolemaker.profiling.call_log import Array
+
+
+class Category(enum.IntEnum):
+    COLLECTIVE = enum.auto()
+    MESSAGE = enum.auto()  # a send or receive, a client's call, or a server's wait for requests
+    WORK = enum.auto()  # a span, or a server's handling of a request
+    BLOCKED = enum.auto()  # a wait for a non-blocking collective, which has an event of its own
+
+
+SPANS = "span"  # in place of a group's name
+
+
+class Kind(NamedTuple):
+    """Calls that are counted together."""
+
+    category: Category
+    group: str
+    call: str
+    peers: tuple[int, ...] = ()  # the world ranks that could keep such a call waiting
+    peer_name: str = ""  # of a message's other end, or of the client that a server answers
+
+    @property
+    def label(self) -> str:
+        return f"span {self.call!r}" if self.group == SPANS else f"{self.group}.{self.call}"
+
+    @property
+    def is_only_a_wait(self) -> bool:
+        """For a request, or on a server for the next request."""
+        return self.category != Category.WORK and self.call.endswith(("wait", "wait_any"))
+
+
+class Unfinished(NamedTuple):
+    """A call or span that was under way when the record was taken."""
+
+    group: str
+    call: str
+    began: float
+    thread: int
+
+
+class Record(NamedTuple):
+    began: float  # when the process connected
+    taken: float
+    main_thread: int
+    kinds: list[Kind]
+    totals: Array  # one for each kind
+    events: Array
+    dropped: int  # events that the ring has overwritten
+    unfinished: list[Unfinished]
+
+    @property
+    def elapsed(self) -> float:
+        """Until the end of its last call, since later work keeps nobody waiting."""
+        return float(self.events["ended"].max()) - self.began if len(self.events) else 0.0
+
+    @property
+    def own_time(self) -> float:
+        """The part of ``elapsed`` that it spent outside communication."""
+        communicates = [each.category <= Category.MESSAGE for each in self.kinds]
+        return max(0.0, self.elapsed - float(self.totals["time"].sum(where=communicates or False)))

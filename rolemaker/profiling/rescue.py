@@ -1,0 +1,93 @@
+"""A small process on each host that writes the trace if the job is killed before it can.
+
+It reads the recorders' files in memory, which outlive their processes while it holds them open.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from rolemaker.profiling import chrome_trace, recorder
+from rolemaker.profiling.clocks import Clock
+from rolemaker.roles.plan import Plan
+from rolemaker.roles.roster import Roster
+
+# A process holds the lock on its file until it dies. Until all have, this imports next to nothing.
+_PROGRAM = """
+import fcntl, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+plan = sys.stdin.read()
+for file in sys.argv[1].split():
+    fcntl.flock(int(file), fcntl.LOCK_SH)
+sys.path[:] = sys.argv[2:]
+from rolemaker.profiling.rescue import write_trace
+write_trace(plan)
+"""
+
+
+class Source(NamedTuple):
+    """Where a process on the same host finds a recorder's file, and what it needs to read it."""
+
+    path: str
+    capacity: int
+    began: float
+    main_thread: int
+
+
+def offer(own: recorder.Recorder) -> Source:
+    assert own.file
+    fcntl.flock(own.file, fcntl.LOCK_EX)
+    path = f"/proc/{os.getpid()}/fd/{own.file.fileno()}"
+    return Source(path, own.capacity, own.began, threading.main_thread().ident or 0)
+
+
+class Rescuer:
+    def __init__(self, path: Path, sources: Mapping[int, Source], job: chrome_trace.Job) -> None:
+        """``sources`` are those of this host's ranks."""
+        assert job.roster.plan
+        if 0 not in sources:
+            host = job.roster.hosts[min(sources)]
+            path = path.with_name(f"{path.stem}.{host}{path.suffix}")
+        with contextlib.ExitStack() as opened:
+            files = {}
+            for rank, source in sources.items():
+                with contextlib.suppress(OSError):  # a process in another container is left out
+                    files[rank] = opened.enter_context(open(source.path, "rb")).fileno()
+            search_path = [__file__.rsplit("/", 3)[0], *filter(None, sys.path)]
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, " ".join(map(str, files.values())), *search_path],
+                stdin=subprocess.PIPE,  # its output stays the job's, so launchers wait for it
+                pass_fds=list(files.values()),
+                start_new_session=True,  # a launcher kills the rank's whole process group
+            )
+        readable = [(rank, file, *sources[rank][1:]) for rank, file in files.items()]
+        about = job.roster.hosts, job.roster.plan.roles, job.hosts, job.clocks
+        assert self._process.stdin
+        with self._process.stdin as pipe:
+            pipe.write(json.dumps([str(path), time.time(), readable, *about]).encode())
+
+    def dismiss(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+def write_trace(plan: str) -> None:
+    name, started, readable, host_names, roles, hosts, clocks = json.loads(plan)
+    path, records = Path(name), {}
+    if path.exists() and path.stat().st_mtime > started:  # the job has written all of it
+        return
+    for rank, descriptor, *details in readable:
+        with open(descriptor, "rb") as file:
+            records[rank] = recorder.read_file(file.read(), *details)
+    job = chrome_trace.Job(Roster(host_names, Plan(roles)), hosts, [Clock(*c) for c in clocks])
+    chrome_trace.write(path, records, job)
+    with contextlib.suppress(OSError):  # the launcher may have gone
+        os.write(2, os.fsencode(f"rolemaker: the job was killed. This host's trace is in {path}\n"))

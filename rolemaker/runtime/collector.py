@@ -1,0 +1,192 @@
+"""Gathering every process's record as the job ends, and writing the table and the trace.
+
+At an orderly end the first worker does it, once the others have left. They stay until it is done.
+At a failure, the process that is about to abort the job does it.
+"""
+
+import math
+import socket
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rolemaker.errors import ConfigError
+from rolemaker.health import control
+from rolemaker.health.membership import PeerState
+from rolemaker.profiling import chrome_trace, clocks, rescue
+from rolemaker.profiling.record import Record, Unfinished
+from rolemaker.profiling.summary import summary
+from rolemaker.roles.plan import Role
+from rolemaker.transport import backoff
+
+if TYPE_CHECKING:
+    from rolemaker.runtime.context import Context
+
+_REQUEST, _DONE = "request", "done"
+_PATIENCE = 1.5  # seconds with no record arriving, after which the silent are left out
+_SERVER_GRACE = 3.0  # some platforms stop the servers only once the workers have exited
+_TIME_TO_WRITE = 60.0  # that a failing process gives another
+
+_paths_used: list[str] = []  # by this process's role makers
+
+
+class Collector:
+    def __init__(self, context: "Context", gather: Callable[[Any], list[Any]]) -> None:
+        """A collective. ``gather`` is an all-gather over the job."""
+        assert context.roster.plan
+        self.is_done = False
+        self._context, self._messenger = context, context.messenger
+        self._topic = control.Topic(context.messenger, control.PROFILES, self._handle)
+        self._records: dict[int, Record] = {}
+        self._writers: set[int] = set()  # those that have asked for records
+        self._heard_at, self._workers_left_at = 0.0, math.inf
+        self._servers = set(context.roster.plan.ranks(Role.SERVER))
+        self._path: Path | None = None
+        self._rescuer: rescue.Rescuer | None = None
+        if context.profile.trace:
+            self._prepare_trace(context.profile.trace, gather)
+
+    def _prepare_trace(self, path: str, gather: Callable[[Any], list[Any]]) -> None:
+        context, first_ranks = self._context, dict[object, int]()
+        hosts = [first_ranks.setdefault(at.host, rank) for rank, at in enumerate(context.places)]
+        times = []
+        for _ in range(clocks.ROUNDS if len(set(hosts)) > 1 else 0):
+            entered = time.monotonic()
+            gather(None)
+            times.append((entered, time.monotonic()))
+        own = _claim(path, context.world_ranks) if context.rank == 0 else None
+        claims, sources, by_rank = zip(
+            *gather((own, rescue.offer(context.recorder), times)), strict=True
+        )
+        if isinstance(claims[0], ConfigError):
+            raise claims[0]
+        rounds = [dict(enumerate(each)) for each in zip(*by_rank, strict=True)]
+        self._path = claims[0]
+        self._job = chrome_trace.Job(context.roster, hosts, clocks.measure(rounds, hosts))
+        local = {
+            rank: each for rank, each in enumerate(sources) if hosts[rank] == hosts[context.rank]
+        }
+        if context.rank == min(local):
+            self._rescuer = rescue.Rescuer(claims[0], local, self._job)
+
+    def _handle(self, source: int, news: object) -> None:
+        if news == _REQUEST:
+            self._writers.add(source)
+            self._topic.tell([source], self._held())
+        elif news == _DONE:
+            self._finish()
+        elif isinstance(news, dict):
+            self._records |= news
+            self._heard_at = time.monotonic()
+
+    def _held(self) -> dict[int, Record]:
+        """This process's record, and those that were left with it."""
+        waits = [
+            Unfinished(*work.label.split(".", 1), work.started, thread)  # type: ignore[call-arg, arg-type]
+            for work, thread in self._context.stalls.prober.waits().items()
+        ]
+        return self._records | {self._context.rank: self._context.recorder.record(waits)}
+
+    def _finish(self) -> None:
+        self.is_done = True
+        if self._rescuer:
+            self._rescuer.dismiss()
+
+    def _gone(self) -> set[int]:
+        membership = self._context.membership
+        return membership.ranks_in(PeerState.DEAD) | membership.ranks_in(PeerState.FINALIZED)
+
+    def _first(self, ranks: set[int]) -> int:
+        return min(ranks - self._servers or ranks)
+
+    def advance_at_exit(self) -> bool:
+        """Write, if that falls to this process and the time has come. True once anyone has."""
+        context, everyone = self._context, set(range(self._context.size))
+        self._messenger.progress()
+        if not self.is_done and self._first(everyone - self._gone()) == context.rank:
+            with self._messenger.lock:
+                context.membership.follow(context.membership.group("profile"), everyone)
+                running = context.membership.others_at_work()
+            if running <= self._servers and context.connection.may_exit_early:
+                self._workers_left_at = min(self._workers_left_at, time.monotonic())
+            if not running or time.monotonic() > self._workers_left_at + _SERVER_GRACE:
+                self.write()
+        return self.is_done
+
+    def hand_over(self) -> None:
+        """This process has failed, and the job goes on without it."""
+        others = set(range(self._context.size)) - self._gone() - {self._context.rank}
+        if others and not self.is_done:
+            self._topic.tell([self._first(others)], self._held())
+        else:
+            self.write()
+
+    def await_other_writer(self) -> bool:
+        """If another process is collecting, let it finish. False if none is."""
+        until = time.monotonic() + _TIME_TO_WRITE
+
+        def is_writing() -> bool:
+            return not self.is_done and bool(self._writers - self._gone())
+
+        if was_writing := is_writing():
+            self._wait(lambda: not is_writing() or time.monotonic() > until)
+        return was_writing
+
+    def write(self) -> None:
+        """Now, unless another process does."""
+        context = self._context
+        self.await_other_writer()
+        if self.is_done:
+            return
+        others = set(range(context.size)) - self._gone() - {context.rank}
+        self._heard_at = time.monotonic()
+        self._topic.tell(others, _REQUEST)
+        self._wait(
+            lambda: (
+                others - self._gone() <= self._records.keys()
+                or time.monotonic() > max(self._heard_at, self._messenger.awake_until) + _PATIENCE
+            )
+        )
+        if min(self._writers, default=context.rank) < context.rank:  # both asked at once
+            self.await_other_writer()
+        if not self.is_done:
+            self._publish(dict(sorted(self._held().items())))
+            self._topic.tell(others - self._gone(), _DONE)
+            self._finish()
+
+    def _wait(self, is_over: Callable[[], bool]) -> None:
+        backoff.wait_until(is_over, messenger=self._messenger)
+
+    def _publish(self, records: dict[int, Record]) -> None:
+        lines = [summary(records, self._context.roster)] if self._context.profile.stats else []
+        if self._path:
+            try:
+                chrome_trace.write(self._path, records, self._job)
+                lines.append(f"the trace is in {self._path}, on host {socket.gethostname()}")
+            except OSError as error:
+                lines.append(f"the trace could not be written to {self._path}: {error.strerror}")
+        sys.stderr.write("".join(f"rolemaker: {line}\n" for line in lines))
+        sys.stderr.flush()
+
+
+def _claim(name: str, world_ranks: Sequence[int]) -> Path | ConfigError:
+    """The trace's path, numbered if another role maker of this job may have the same."""
+    path, earlier, first = Path(name), _paths_used.count(name), min(world_ranks)
+    _paths_used.append(name)
+    marks = (f".rank{first}" if first else "") + (f".{earlier + 1}" if earlier else "")
+    path = path.parent / f"{path.stem}{marks}{path.suffix}"
+    try:
+        if path.exists() and not path.is_file():
+            raise IsADirectoryError(0, "it is not a plain file")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(path.name + ".part")
+        draft.touch()
+        draft.unlink()
+    except OSError as error:
+        return ConfigError(
+            f"The trace cannot be written to {path}: {error.strerror}. Give trace= (or "
+            "ROLEMAKER_TRACE) the name of a file in a folder that you may write to."
+        )
+    return path
