@@ -17,13 +17,39 @@ struct CallLog {
     Total *totals;
     Event *events;
     size_t kinds, capacity, next;
-    bool is_closed;
+    bool is_trace, is_closed;
 };
 
 static _Thread_local struct {
     double total, recorded; /* seconds: all, and those that some call has been charged with */
     double until;           /* when the latest ended */
 } waits;
+
+/* Reading the clock twice would add a fifth to a barrier, and the processor's counter takes less
+ * than half as long. So the time is carried forward from a reading of the clock, for a millisecond
+ * or so. It may then step back by some nanoseconds, which totals can bear and a trace cannot. */
+double log_time(CallLog *self) {
+#if defined(__x86_64__)
+    enum { CARRIED = 1 << 21, UNDISTURBED = 1 << 11 }; /* ticks */
+    static struct {
+        uint64_t ticks;
+        double time, per_tick;
+    } last; /* guarded by the GIL */
+    if (self->is_trace)
+        return now();
+    uint64_t ticks = __builtin_ia32_rdtsc(), passed = ticks - last.ticks;
+    if (passed < CARRIED)
+        return last.per_tick ? last.time + passed * last.per_tick : now();
+    double time = now(), per_tick = (time - last.time) / passed;
+    if (__builtin_ia32_rdtsc() - ticks < UNDISTURBED) {
+        bool is_credible = last.ticks && 1e-10 < per_tick && per_tick < 1e-8;
+        last.ticks = ticks, last.time = time, last.per_tick = is_credible ? per_tick : 0;
+    }
+    return time;
+#else
+    return now();
+#endif
+}
 
 void note_wait(double since) {
     double until = now();
@@ -34,7 +60,7 @@ void note_wait(double since) {
 void add_call(CallLog *self, size_t kind, double began, double bytes, double waited) {
     if (self->is_closed || kind >= self->kinds)
         return;
-    double ended = now(), time = ended - began;
+    double ended = log_time(self), time = ended > began ? ended - began : 0;
     if (waited < 0) {
         waited = waits.until > began ? waits.total - waits.recorded : 0;
         waits.recorded = waits.total;
@@ -78,11 +104,12 @@ static PyObject *close_log(CallLog *self, PyObject *unused) {
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     PyArrayObject *recorded, *totals, *events;
     CallLog *self;
-    if (!PyArg_ParseTuple(arguments, "O!O!O!", &PyArray_Type, &recorded, &PyArray_Type, &totals,
-                          &PyArray_Type, &events) ||
+    int is_trace;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!p", &PyArray_Type, &recorded, &PyArray_Type, &totals,
+                          &PyArray_Type, &events, &is_trace) ||
         !(self = (CallLog *)type->tp_alloc(type, 0)))
         return NULL;
-    self->arrays = Py_NewRef(arguments), self->recorded = DATA(recorded);
+    self->arrays = Py_NewRef(arguments), self->recorded = DATA(recorded), self->is_trace = is_trace;
     self->totals = DATA(totals), self->kinds = PyArray_NBYTES(totals) / sizeof(Total);
     self->events = DATA(events), self->capacity = PyArray_NBYTES(events) / sizeof(Event);
     return (PyObject *)self;

@@ -236,18 +236,17 @@ static double bytes_of(PyObject *value) {
 /* Runs a call and records it, unless a Retry hands it to the ordinary call, which records it. */
 static PyObject *run_recorded(WarmPath *self, PyObject *scheduled, PyObject **arrays,
                               PyObject *out) {
-    double began = now();
+    PyObject *kind = self->is_recording ? PyDict_GetItemWithError(self->kinds, self->name) : NULL;
+    double began = log_time(self->log);
     PyObject *result = run(self, scheduled, arrays, out);
-    PyObject *kind = self->is_recording ? PyDict_GetItem(self->kinds, self->name) : NULL;
     if (!kind || (!result && PyErr_ExceptionMatches(self->retry)))
         return result;
     PyObject *payload = arrays[0] != Py_None ? arrays[0] : arrays[1];
     payload = !result ? Py_None : payload != Py_None ? payload : result;
     if (payload != result || result == Py_None || PyArray_CheckExact(result))
         add_call(self->log, PyLong_AsSize_t(kind), began, bytes_of(payload), -1);
-    else if (truth(PyObject_CallMethod(self->comm, "record", "OdOO", kind, began, Py_None,
-                                       result)) < 0) /* it received a tensor, number or object */
-        Py_CLEAR(result);
+    else if (truth(PyObject_CallMethod(self->comm, "record", "OdO", kind, began, result)) < 0)
+        Py_CLEAR(result); /* only Python can count a tensor, number or object that was received */
     return result;
 }
 

@@ -85,7 +85,6 @@ class Communicator:
     backend: Backend
     shm: "ShmBackend | None" = None  # the backend, where all members share memory
     is_in_users_op = False
-    pickled_bytes = 0  # of the objects that the call under way has sent, or else received
 
     def __init__(self, context: Context, group: GroupState) -> None:
         self.context, self.group = context, group
@@ -103,6 +102,8 @@ class Communicator:
         self.call_now: Callable[..., Any] = self._cold_call  # or the warm path, which falls back
         self.call: Callable[..., Any] = self.call_now  # or the runner, while it has calls queued
         self.runner = Runner(self)
+        self.pickled_bytes = 0  # of the objects that the call under way has sent, or else received
+        self._add_to_log = context.recorder.add
         self.kinds = context.recorder.indexes(self._kind)  # by call, or by call and name=
 
     def take_turn(self, timeout: float | None) -> None:
@@ -127,30 +128,16 @@ class Communicator:
         kind = Kind(Category.COLLECTIVE, self.group.name, call, self.group.members)
         return kind if isinstance(key, str) else self.context.recorder.named(kind, key[1])
 
-    def record(self, kind: int, began: float, x: Any, result: Any) -> None:
-        """A call counts with the bytes of ``x``, or with those of its result if it sent nothing."""
-        nbytes, self.pickled_bytes = self.pickled_bytes, 0
-        payload = result if x is None else x
-        if not nbytes and payload is not None:
-            nbytes = payload.nbytes if type(payload) is np.ndarray else payload_bytes(payload)
-        self.context.recorder.add(kind, began, nbytes)
+    def record(self, kind: int, began: float, payload: Any) -> None:
+        """The ``payload`` is this member's ``x``, or its result if it sent nothing."""
+        self._add_to_log(kind, began, self.pickled_bytes or payload_bytes(payload))
+        self.pickled_bytes = 0
 
     def _cold_call(self, name: str, timeout: float | None, bind: Bind, *arguments: Any) -> Any:
+        """Make a collective call. If this member cannot, it still takes part, so that all raise."""
         if self._in_use.locked():
             self.refuse_as_busy(name)
-        kind, began, x, result = self.kinds[name], time.monotonic(), None, None
-        try:
-            result = self._bind_and_run(name, timeout, bind, arguments)
-            x = arguments[0] if arguments else None
-            return result
-        finally:
-            if self._user_call[0] is None:
-                self.record(kind, began, x, result)
-
-    def _bind_and_run(
-        self, name: str, timeout: float | None, bind: Bind, arguments: tuple[Any, ...]
-    ) -> Any:
-        """Make a collective call. If this member cannot, it still takes part, so that all raise."""
+        kind, began, self.pickled_bytes = self.kinds[name], time.monotonic(), 0
         with self._in_use:
             group, context, hint = self.group, self.context, None
             try:
@@ -178,9 +165,18 @@ class Communicator:
                     run, operands = self._reject, (error,)
                 try:
                     result = self._run(run, operands)
-                    return staged.finish(result) if staged else result
+                    result = staged.finish(result) if staged else result
+                    break
                 except Retry as retry:
                     hint = retry.args[0]
+                except BaseException:
+                    if self._user_call[0] is None:
+                        self.record(kind, began, None)
+                    raise
+            if self._user_call[0] is None:
+                x = arguments[0] if arguments else None
+                self.record(kind, began, result if x is None else x)
+            return result
 
     def _run(self, run: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
         """Number a call and run it. If it stops halfway, no member can use the group again."""

@@ -10,10 +10,9 @@ from rolemaker._util import interrupts
 from rolemaker.backends.base import Array, Move, Read, as_bytes, share_bounds
 from rolemaker.collectives import announcements, buffers, scheduled_moves
 from rolemaker.collectives.announcements import EACH, EVERYONE, UNIT_BITS, Announcement, Piece, Plan
-from rolemaker.collectives.buffers import Spec, Unusable
+from rolemaker.collectives.buffers import OBJECT, Spec, Unusable
 from rolemaker.collectives.communicator import Bound, Communicator
 from rolemaker.collectives.signatures import signature
-from rolemaker.profiling.sizes import payload_bytes
 
 _ONE_VALUE = ("broadcast", "scatter")  # the others give a list
 _LISTS = (list, tuple)
@@ -119,6 +118,7 @@ class Movement:
         self.announced = Announcement(
             comm.rank, dest, specs, self._wanted, place, comm.backend.record_bytes
         )
+        self._sends_only_objects = {spec[0] for spec in specs} == {OBJECT}
         self.is_seen = False
         self._plan: Plan | None = None  # of the last call; the next usually has the same
         stops = list(itertools.accumulate(self.announced.lengths))
@@ -145,13 +145,13 @@ class Movement:
         """All that follows the check-in."""
         plan = self.plan_for(records)
         pieces = plan.read(self._exchange_cells(plan)) if plan.untabled else plan.pieces
-        if data and type(data[0]) is bytes:
-            self._comm.pickled_bytes = payload_bytes(data)
-        elif not data and pieces[0].spec[0] == buffers.OBJECT:
-            piece = pieces[0]
-            self._comm.pickled_bytes = buffers.nbytes(piece.spec) or len(
-                records[piece.source][piece.cut]
+        if self._sends_only_objects:
+            self._comm.pickled_bytes = sum(map(len, data))
+        elif not data and (first := pieces[0]).spec[0] == OBJECT:
+            nbytes = (
+                len(records[first.source][first.cut]) if first.is_in_record else first.spec[2][0]
             )
+            self._comm.pickled_bytes = nbytes
         if plan.may_not_fit:
             self._check_outs(pieces)
         if not plan.is_all_in_records:

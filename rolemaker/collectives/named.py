@@ -14,15 +14,15 @@ def call(comm: Communicator, name: str, call: str, timeout: float | None, *argum
     started = time.monotonic()
     comm.take_turn(timeout)
     kind = comm.kinds[(call, name) if isinstance(name, str) else call]
-    began, x, result = time.monotonic(), None, None
+    began, payload = time.monotonic(), None
     try:
         comm.call_as(name, started, f"{call}(name=)", timeout, _bind, None, None, call, name)
         comm.group.retries += 1
         result = comm.call_as(name, started, call, timeout, *arguments)
-        x = arguments[1] if len(arguments) > 1 else None
+        payload = arguments[1] if len(arguments) > 1 and arguments[1] is not None else result
         return result
     finally:
-        comm.record(kind, began, x, result)
+        comm.record(kind, began, payload)
 
 
 def _bind(comm: Communicator, hint: None, x: None, out: None, call: str, name: str) -> Bound:

@@ -91,6 +91,6 @@ class CallLog:
         self._is_closed = True
 
 
-def open_log(memory: Memory) -> CallLog:
-    log: CallLog = (compiled.core.CallLog if compiled.core else CallLog)(*memory)
+def open_log(memory: Memory, is_trace: bool) -> CallLog:
+    log: CallLog = compiled.core.CallLog(*memory, is_trace) if compiled.core else CallLog(*memory)
     return log

@@ -46,7 +46,7 @@ class Recorder:
             self.file.truncate(self.file.seek(size))
         buffer = mmap.mmap(self.file.fileno(), size) if self.file else np.zeros(size, np.uint8)
         self._memory = Memory.on(buffer, MOST_KINDS, self.capacity)
-        self.log = log = open_log(self._memory)
+        self.log = log = open_log(self._memory, bool(trace_events))
         self.add, self.note_wait = log.add, log.note_wait
         self._indexes: dict[Kind, int] = {}
         self._lock = threading.RLock()
