@@ -89,7 +89,7 @@ def main():
     parser.add_argument("--placements", nargs="+", default=["shm", "tcp"])
     options = parser.parse_args()
     cases = [(each, time.sleep, 4) for each in (all_reduce, overlapped, stencil, parameter_server)]
-    cases += [(all_reduce, spin, 2), (all_reduce, spin, 4)]
+    cases += [(all_reduce, spin, 2), (all_reduce, spin, 4), (stencil, spin, 4)]
     for placement, (pattern, compute, workers) in itertools.product(options.placements, cases):
         right = {"uneven": 0, "even": 0}
         with options_for(placement) as keywords:

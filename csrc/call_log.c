@@ -3,6 +3,10 @@
 #include "core.h"
 
 typedef struct {
+    double recorded, own_cpu;
+} Header;
+
+typedef struct {
     double count, bytes, time, waited;
 } Total;
 
@@ -13,11 +17,11 @@ typedef struct {
 struct CallLog {
     PyObject_HEAD
     PyObject *arrays; /* the constructor's arguments, which own the memory below */
-    double *recorded;
+    Header *header;
     Total *totals;
     Event *events;
     size_t kinds, capacity, next;
-    bool is_trace, is_closed;
+    bool is_trace, reads_cpu, is_closed;
 };
 
 static _Thread_local struct {
@@ -25,10 +29,26 @@ static _Thread_local struct {
     double until;           /* when the latest ended */
 } waits;
 
+#define CPU_INTERVAL 200e-6 /* as in call_log.py */
+
+static _Thread_local struct {
+    double read_at, used;
+    bool is_in_call;
+} cpu;
+
+/* The processor time that this thread has used since it last asked. */
+static double cpu_used(double moment) {
+    struct timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    double before = cpu.used;
+    cpu.read_at = moment, cpu.used = time.tv_sec + time.tv_nsec * 1e-9;
+    return before ? cpu.used - before : 0;
+}
+
 /* Reading the clock twice would add a fifth to a barrier, and the processor's counter takes less
  * than half as long. So the time is carried forward from a reading of the clock, for a millisecond
  * or so. It may then step back by some nanoseconds, which totals can bear and a trace cannot. */
-double log_time(CallLog *self) {
+static double log_time(CallLog *self) {
 #if defined(__x86_64__)
     enum { CARRIED = 1 << 21, UNDISTURBED = 1 << 11 }; /* ticks */
     static struct {
@@ -51,6 +71,16 @@ double log_time(CallLog *self) {
 #endif
 }
 
+double begin_call(CallLog *self) {
+    double began = log_time(self);
+    if (self->reads_cpu) {
+        cpu.is_in_call = true;
+        if (began > cpu.read_at + CPU_INTERVAL)
+            self->header->own_cpu += cpu_used(began);
+    }
+    return began;
+}
+
 void note_wait(double since) {
     double until = now();
     waits.total += until - (since > waits.until ? since : waits.until);
@@ -61,6 +91,11 @@ void add_call(CallLog *self, size_t kind, double began, double bytes, double wai
     if (self->is_closed || kind >= self->kinds)
         return;
     double ended = log_time(self), time = ended > began ? ended - began : 0;
+    if (self->reads_cpu && cpu.is_in_call) {
+        cpu.is_in_call = false;
+        if (ended > cpu.read_at + CPU_INTERVAL)
+            cpu_used(ended);
+    }
     if (waited < 0) {
         waited = waits.until > began ? waits.total - waits.recorded : 0;
         waits.recorded = waits.total;
@@ -71,7 +106,7 @@ void add_call(CallLog *self, size_t kind, double began, double bytes, double wai
     self->events[self->next] =
         (Event){began, ended, waited, bytes, kind, total->count, PyThread_get_thread_ident()};
     self->next = self->next + 1 < self->capacity ? self->next + 1 : 0;
-    *self->recorded += 1;
+    self->header->recorded += 1;
 }
 
 static PyObject *add(CallLog *self, PyObject *const *arguments, Py_ssize_t count) {
@@ -86,6 +121,10 @@ static PyObject *add(CallLog *self, PyObject *const *arguments, Py_ssize_t count
     Py_RETURN_NONE;
 }
 
+static PyObject *begin(CallLog *self, PyObject *unused) {
+    return PyFloat_FromDouble(begin_call(self));
+}
+
 static PyObject *note_wait_since(CallLog *self, PyObject *since) {
     double seconds = PyFloat_AsDouble(since);
     if (PyErr_Occurred())
@@ -97,19 +136,20 @@ static PyObject *note_wait_since(CallLog *self, PyObject *since) {
 static PyObject *waited(CallLog *self, PyObject *unused) { return PyFloat_FromDouble(waits.total); }
 
 static PyObject *close_log(CallLog *self, PyObject *unused) {
-    self->is_closed = true;
+    self->is_closed = true, self->reads_cpu = false;
     Py_RETURN_NONE;
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    PyArrayObject *recorded, *totals, *events;
+    PyArrayObject *header, *totals, *events;
     CallLog *self;
-    int is_trace;
-    if (!PyArg_ParseTuple(arguments, "O!O!O!p", &PyArray_Type, &recorded, &PyArray_Type, &totals,
-                          &PyArray_Type, &events, &is_trace) ||
+    int reads_cpu, is_trace;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!pp", &PyArray_Type, &header, &PyArray_Type, &totals,
+                          &PyArray_Type, &events, &reads_cpu, &is_trace) ||
         !(self = (CallLog *)type->tp_alloc(type, 0)))
         return NULL;
-    self->arrays = Py_NewRef(arguments), self->recorded = DATA(recorded), self->is_trace = is_trace;
+    self->arrays = Py_NewRef(arguments), self->header = DATA(header);
+    self->reads_cpu = reads_cpu, self->is_trace = is_trace;
     self->totals = DATA(totals), self->kinds = PyArray_NBYTES(totals) / sizeof(Total);
     self->events = DATA(events), self->capacity = PyArray_NBYTES(events) / sizeof(Event);
     return (PyObject *)self;
@@ -128,6 +168,7 @@ PyTypeObject CallLogType = {
     .tp_dealloc = (destructor)destroy,
     .tp_methods =
         (PyMethodDef[]){
+            {"begin", (PyCFunction)begin, METH_NOARGS},
             FAST(add),
             {"note_wait", (PyCFunction)note_wait_since, METH_O},
             {"waited", (PyCFunction)waited, METH_NOARGS},

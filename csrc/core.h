@@ -74,8 +74,8 @@ static inline void prefetch_to_write(const void *line) {
 typedef struct CallLog CallLog;
 extern PyTypeObject CallLogType;
 
-/* As now(), but sooner done where the log keeps no trace. */
-double log_time(CallLog *self);
+/* A call begins. Returns the time, for add_call. */
+double begin_call(CallLog *self);
 
 /* A call has just ended. A negative `waited` charges it with this thread's waits within it. */
 void add_call(CallLog *self, size_t kind, double began, double bytes, double waited);

@@ -237,7 +237,7 @@ static double bytes_of(PyObject *value) {
 static PyObject *run_recorded(WarmPath *self, PyObject *scheduled, PyObject **arrays,
                               PyObject *out) {
     PyObject *kind = self->is_recording ? PyDict_GetItemWithError(self->kinds, self->name) : NULL;
-    double began = log_time(self->log);
+    double began = begin_call(self->log);
     PyObject *result = run(self, scheduled, arrays, out);
     if (!kind || (!result && PyErr_ExceptionMatches(self->retry)))
         return result;

@@ -88,6 +88,10 @@ class Profile(NamedTuple):
     trace: str | None = None  # an absolute path
     trace_events: int = 0  # for each process; 0 for the default
 
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self.stats or self.trace)
+
     @classmethod
     def read(cls, trace: object) -> "Profile":
         if not isinstance(trace, str | os.PathLike | None) or "\0" in str(trace):

@@ -11,7 +11,6 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rolemaker.collectives.requests import Request, T
@@ -83,7 +82,7 @@ class Runner:
         self._alarm = threading.Lock()
         self._thread: threading.Thread | None = None
         self._kinds = comm.context.recorder.indexes(
-            partial(Kind, Category.BLOCKED, comm.group.name)
+            lambda call: Kind(Category.MESSAGE, comm.group.name, call, comm.group.members)
         )
 
     def start(self, name: str, make: Callable[[], T], timeout: float | None) -> Request[T]:
@@ -139,7 +138,7 @@ class Runner:
                 )
             if self._context.refusal:  # as in a forked child, which has no such thread
                 self._comm.check_usable("wait")
-            began = time.monotonic()
+            began = self._context.recorder.begin()
             try:
                 with Waiter(limit, started) as waiter:
                     self.attend(call, waiter)
@@ -149,7 +148,7 @@ class Runner:
                 self.record_wait(began)
 
     def record_wait(self, began: float) -> None:
-        self._context.note_wait(began)  # so that no span takes it for work
+        self._context.note_wait(began)
         self._context.recorder.add(self._kinds["wait"], began, 0)
 
     def attend(self, call: _Call, waiter: Waiter) -> None:

@@ -103,7 +103,8 @@ class Communicator:
         self.call: Callable[..., Any] = self.call_now  # or the runner, while it has calls queued
         self.runner = Runner(self)
         self.pickled_bytes = 0  # of the objects that the call under way has sent, or else received
-        self._add_to_log = context.recorder.add
+        self._begin_call, self._add_to_log = context.recorder.begin, context.recorder.add
+        self._is_recording = True
         self.kinds = context.recorder.indexes(self._kind)  # by call, or by call and name=
 
     def take_turn(self, timeout: float | None) -> None:
@@ -115,18 +116,35 @@ class Communicator:
         """``call_now``, as part of a user's call that has a ``name=`` or that began earlier."""
         try:
             self._user_call = name, started
-            if self._warm_path:  # a named call is two rounds, which its caller records as one
-                self._warm_path.is_recording = name is None
             return self.call_now(*arguments)
         finally:
             self._user_call = None, 0.0
-            if self._warm_path:
-                self._warm_path.is_recording = True
 
-    def _kind(self, key: str | tuple[str, str]) -> Kind:
-        call = key if isinstance(key, str) else key[0]
-        kind = Kind(Category.COLLECTIVE, self.group.name, call, self.group.members)
-        return kind if isinstance(key, str) else self.context.recorder.named(kind, key[1])
+    def _kind(self, key: str | tuple[str, str | None]) -> Kind:
+        call, name = (key, None) if isinstance(key, str) else key
+        category = Category.BACKGROUND if call.startswith("i") else Category.COLLECTIVE
+        kind = Kind(category, self.group.name, call, self.group.members)
+        return kind if name is None else self.context.recorder.named(kind, name)
+
+    def record_as_one(
+        self, call: str, name: object, make: Callable[[], Any], arguments: Sequence[Any]
+    ) -> Any:
+        """Record the rounds that ``make`` runs as one call, which has a name or is non-blocking."""
+        kind = self.kinds[call, name if isinstance(name, str) else None]
+        began, payload, was_recording = self._begin_call(), None, self._is_recording
+        try:
+            self._set_recording(False)
+            result = make()
+            payload = arguments[0] if arguments and arguments[0] is not None else result
+            return result
+        finally:
+            interrupts.shielded(lambda: self._set_recording(was_recording))
+            self.record(kind, began, payload)
+
+    def _set_recording(self, is_on: bool) -> None:
+        self._is_recording = is_on
+        if self._warm_path:
+            self._warm_path.is_recording = is_on
 
     def record(self, kind: int, began: float, payload: Any) -> None:
         """The ``payload`` is this member's ``x``, or its result if it sent nothing."""
@@ -137,7 +155,7 @@ class Communicator:
         """Make a collective call. If this member cannot, it still takes part, so that all raise."""
         if self._in_use.locked():
             self.refuse_as_busy(name)
-        kind, began, self.pickled_bytes = self.kinds[name], time.monotonic(), 0
+        kind, began, self.pickled_bytes = self.kinds[name], self._begin_call(), 0
         with self._in_use:
             group, context, hint = self.group, self.context, None
             try:
@@ -170,10 +188,10 @@ class Communicator:
                 except Retry as retry:
                     hint = retry.args[0]
                 except BaseException:
-                    if self._user_call[0] is None:
+                    if self._is_recording:
                         self.record(kind, began, None)
                     raise
-            if self._user_call[0] is None:
+            if self._is_recording:
                 x = arguments[0] if arguments else None
                 self.record(kind, began, result if x is None else x)
             return result
@@ -319,6 +337,7 @@ class Communicator:
                 *(self.shm.arrays.allocations, tuning.SHARED_FROM_BYTES, Retry),
                 *(self.context.recorder.log, self.kinds),
             )
+            self._set_recording(self._is_recording)
             if not self.runner.is_current():
                 self.call = self.call_now
 

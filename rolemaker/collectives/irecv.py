@@ -1,7 +1,6 @@
 """irecv: receives that take their messages in the order in which they were posted."""
 
 import contextlib
-import time
 import weakref
 from collections import deque
 from collections.abc import Collection
@@ -174,7 +173,7 @@ class Receipt(Request[Any]):
         return self._value
 
     def _receive(self, slot: _Slot, work: Work) -> None:
-        receiver, began, nbytes = self._receiver, time.monotonic(), 0
+        receiver, began, nbytes = self._receiver, self._peers.begin(), 0
         if not self._is_here():
             self._peers.check_usable("recv")
         try:

@@ -1,6 +1,7 @@
 """``name=`` on a collective: a round in which the members compare names, before the call."""
 
 import time
+from functools import partial
 from typing import Any
 
 from rolemaker.collectives import barrier
@@ -13,16 +14,16 @@ def call(comm: Communicator, name: str, call: str, timeout: float | None, *argum
     """As ``comm.call``. A round of its own leaves the prepared ops the same for every name."""
     started = time.monotonic()
     comm.take_turn(timeout)
-    kind = comm.kinds[(call, name) if isinstance(name, str) else call]
-    began, payload = time.monotonic(), None
-    try:
-        comm.call_as(name, started, f"{call}(name=)", timeout, _bind, None, None, call, name)
-        comm.group.retries += 1
-        result = comm.call_as(name, started, call, timeout, *arguments)
-        payload = arguments[1] if len(arguments) > 1 and arguments[1] is not None else result
-        return result
-    finally:
-        comm.record(kind, began, payload)
+    make = partial(rounds, comm, name, started, call, timeout, *arguments)
+    return comm.record_as_one(call, name, make, arguments[1:])
+
+
+def rounds(
+    comm: Communicator, name: str, started: float, call: str, timeout: float | None, *arguments: Any
+) -> Any:
+    comm.call_as(name, started, f"{call}(name=)", timeout, _bind, None, None, call, name)
+    comm.group.retries += 1
+    return comm.call_as(name, started, call, timeout, *arguments)
 
 
 def _bind(comm: Communicator, hint: None, x: None, out: None, call: str, name: str) -> Bound:

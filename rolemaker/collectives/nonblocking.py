@@ -1,6 +1,7 @@
 """A group's non-blocking collectives. ``background`` runs them."""
 
 import abc
+import time
 from functools import partial
 from typing import Any
 
@@ -177,5 +178,9 @@ class NonblockingCalls(abc.ABC):
     def _sent_by(self, root: int, x: Any) -> Any: ...
 
 
-def _make(comm: Communicator, name: str | None, *arguments: Any) -> Any:
-    return comm.call_now(*arguments) if name is None else named.call(comm, name, *arguments)
+def _make(comm: Communicator, name: str | None, call: str, *arguments: Any) -> Any:
+    """``arguments`` are the timeout, the ``bind`` function, and then the caller's."""
+    make = partial(comm.call_now, call, *arguments)
+    if name is not None:
+        make = partial(named.rounds, comm, name, time.monotonic(), call, *arguments)
+    return comm.record_as_one("i" + call, name, make, arguments[2:])

@@ -34,7 +34,8 @@ class PointToPoint:
         self.take_soon, self.message_polls = context.take_soon, context.message_polls
         self.is_oversubscribed, self.continues = context.is_oversubscribed, context.continues
         self.heard_from = context.membership.note_message_from
-        self.recorder, self.record = context.recorder, context.recorder.add
+        self.recorder = context.recorder
+        self.begin, self.record = context.recorder.begin, context.recorder.add
         self.kinds = context.recorder.indexes(self._kind)  # by call, and its peer's rank in the job
         self._comm, self._context, self._group = comm, context, comm.group
 

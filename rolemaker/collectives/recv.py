@@ -2,7 +2,6 @@
 
 import functools
 import pickle
-import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -59,7 +58,7 @@ class Receiver:
         cannot be unpickled. In a sendrecv, ``sent`` has the start and the bytes of the send.
         """
         comm, peers = self._comm, self._peers
-        is_from_one, (began, nbytes) = type(source) is int, sent or (time.monotonic(), 0)
+        is_from_one, (began, nbytes) = type(source) is int, sent or (peers.begin(), 0)
         call = "recv" if is_from_one else "recv_any"
         comm.check_usable(call, False)
         if type(tag) is not int:

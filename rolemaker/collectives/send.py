@@ -53,7 +53,7 @@ class SendRequest(Request[None]):
 
     def _finish(self, timeout: float | None, started: float) -> None:
         if not self._is_out():
-            peers, began = self._peers, time.monotonic()
+            peers, began = self._peers, self._peers.begin()
             peers.check_usable("send")
             work = self._work(timeout, started)
             try:
@@ -83,13 +83,14 @@ class Sender:
     def __init__(self, comm: Communicator, peers: PointToPoint, credits: Credits) -> None:
         self._comm, self._peers, self._credits = comm, peers, credits
         self._messenger, self._post = peers.messenger, peers.messenger.post
-        self._polls, self._record = comm.context.message_polls, peers.record
+        self._polls = comm.context.message_polls
+        self._begin, self._record = peers.begin, peers.record
         self._left_job, self._left_group = comm.context.membership.departures, comm.group.departures
 
     def send(self, x: Any, dest: int, tag: int | str, timeout: float | None) -> None:
         if timeout is not None:
             self._peers.time_limit(timeout)
-        began = time.monotonic()
+        began = self._begin()
         route, data = self._prepare(x, dest, tag)
         try:
             if route.has_payload:
@@ -134,7 +135,7 @@ class Sender:
         self._peers.wait(work, route.account.may_send, (route.peer,))
 
     def isend(self, x: Any, dest: int, tag: int | str) -> SendRequest:
-        began, message = time.monotonic(), None
+        began, message = self._begin(), None
         route, data = self._prepare(x, dest, tag)
         if route.has_payload:
             message = Outgoing(route.peer, route.address, route.header, [buffers.flat(data)])
@@ -155,7 +156,7 @@ class Sender:
 
     def send_while(self, receive: Receive, x: Any, dest: int, tag: int | str, out: Any) -> Any:
         """For sendrecv: start to send, and have ``receive`` see that through before it returns."""
-        began = time.monotonic()
+        began = self._begin()
         route, data = self._prepare(x, dest, tag)
         peers, peer = self._peers, route.peer
         sent = began, len(data) if type(data) is bytes else data.nbytes

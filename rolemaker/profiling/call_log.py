@@ -1,6 +1,6 @@
 """The memory that calls are recorded in. csrc/call_log.c does the same where it was built.
 
-It holds a count of the calls so far, a total for each kind of call, and a ring of the latest
+It holds a header, a total for each kind of call, and a ring of the latest
 events. All times are those of ``time.monotonic``.
 """
 
@@ -14,36 +14,44 @@ from rolemaker._util import compiled
 
 Array = np.ndarray[Any, Any]
 
+# How many calls have been recorded, and the processor time that was used between them.
+HEADER = np.dtype([("recorded", float), ("own_cpu", float)])
 TOTAL = np.dtype([(name, float) for name in ("count", "bytes", "time", "waited")])
 # An event's ordinal is its number among the calls of its kind, from 1.
 EVENT = np.dtype(
     [(name, float) for name in ("began", "ended", "waited", "bytes", "kind", "ordinal", "thread")]
 )
 
+_CPU_INTERVAL = 200e-6  # asking for the processor time is a system call, so do so no more often
+
 
 class Memory(NamedTuple):
-    recorded: Array
+    header: Array
     totals: Array
     events: Array
 
     @staticmethod
     def size(kinds: int, events: int) -> int:
-        return 8 + kinds * TOTAL.itemsize + events * EVENT.itemsize
+        return HEADER.itemsize + kinds * TOTAL.itemsize + events * EVENT.itemsize
 
     @classmethod
     def on(cls, buffer: Any, kinds: int, events: int) -> "Memory":
         return cls(
-            np.frombuffer(buffer, float, 1),
-            np.frombuffer(buffer, TOTAL, kinds, 8),
+            np.frombuffer(buffer, HEADER, 1),
+            np.frombuffer(buffer, TOTAL, kinds, HEADER.itemsize),
             np.frombuffer(buffer, EVENT, events, cls.size(kinds, 0)),
         )
 
+    @property
+    def recorded(self) -> int:
+        return int(self.header["recorded"][0])
+
     def latest(self, most: int) -> Array:
         """A copy of the last events, in the order in which they ended."""
-        stop, capacity = int(self.recorded[0]), len(self.events)
+        stop, capacity = self.recorded, len(self.events)
         events = self.events[np.arange(max(0, stop - min(most, capacity)), stop) % capacity]
         # Another thread may have overwritten the oldest meanwhile.
-        overwritten = int(self.recorded[0]) - stop - (capacity - len(events))
+        overwritten = self.recorded - stop - (capacity - len(events))
         return events[max(0, overwritten) :]
 
 
@@ -52,17 +60,41 @@ class _Waits(threading.local):
     until = 0.0  # when the latest ended
 
 
+class _Cpu(threading.local):
+    read_at = used = 0.0
+    is_in_call = False
+
+    def used_since_asked(self, moment: float) -> float:
+        before, self.read_at, self.used = self.used, moment, time.thread_time()
+        return self.used - before if before else 0.0
+
+
 class CallLog:
-    def __init__(self, recorded: Array, totals: Array, events: Array) -> None:
-        self._recorded, self._totals = recorded.data, totals.view(float).data
-        self._events = events
+    def __init__(self, header: Array, totals: Array, events: Array, reads_cpu: bool) -> None:
+        # Plain memory views are several times as quick to update as arrays.
+        self._header: Any = header.view(float).data
+        self._totals: Any = totals.view(float).data
+        self._events, self._cpu = events, _Cpu() if reads_cpu else None
         self._waits, self._lock, self._is_closed = _Waits(), threading.RLock(), False
+
+    def begin(self) -> float:
+        """A call begins, so the processor time until now was the program's. Returns the time."""
+        began, cpu = time.monotonic(), self._cpu
+        if cpu:
+            cpu.is_in_call = True
+            if began > cpu.read_at + _CPU_INTERVAL:
+                self._header[1] += cpu.used_since_asked(began)
+        return began
 
     def add(self, kind: int, began: float, nbytes: int, waited: float = -1.0, /) -> None:
         """A call has just ended. By default it is charged with this thread's waits within it."""
         if self._is_closed:
             return
-        ended, waits = time.monotonic(), self._waits
+        ended, waits, cpu = time.monotonic(), self._waits, self._cpu
+        if cpu and cpu.is_in_call:
+            cpu.is_in_call = False
+            if ended > cpu.read_at + _CPU_INTERVAL:
+                cpu.used_since_asked(ended)
         if waited < 0:
             waited = waits.total - waits.recorded if waits.until > began else 0.0
             waits.recorded = waits.total
@@ -70,11 +102,11 @@ class CallLog:
         with self._lock:
             totals[at] += 1
             totals[at + 1] += nbytes
-            totals[at + 2] += ended - began  # type: ignore[call-overload]
-            totals[at + 3] += waited  # type: ignore[call-overload]
+            totals[at + 2] += ended - began
+            totals[at + 3] += waited
             event = began, ended, waited, nbytes, kind, totals[at], threading.get_ident()
-            self._events[int(self._recorded[0]) % len(self._events)] = event
-            self._recorded[0] += 1
+            self._events[int(self._header[0]) % len(self._events)] = event
+            self._header[0] += 1
 
     def note_wait(self, since: float, /) -> None:
         """This thread has waited for another process until now. Nested waits count once."""
@@ -88,9 +120,11 @@ class CallLog:
 
     def close(self) -> None:
         """Record nothing more."""
-        self._is_closed = True
+        self._is_closed, self._cpu = True, None
 
 
-def open_log(memory: Memory, is_trace: bool) -> CallLog:
-    log: CallLog = compiled.core.CallLog(*memory, is_trace) if compiled.core else CallLog(*memory)
+def open_log(memory: Memory, reads_cpu: bool, is_trace: bool) -> CallLog:
+    if not compiled.core:
+        return CallLog(*memory, reads_cpu)
+    log: CallLog = compiled.core.CallLog(*memory, reads_cpu, is_trace)
     return log

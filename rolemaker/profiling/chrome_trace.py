@@ -5,7 +5,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from rolemaker.settings import TRACE_EVENTS
 
 _LAST_ROUNDS = 16  # of each kind of collective, from which the drift is judged
 _NOBODY = -1
+_COLLECTIVES = Category.COLLECTIVE, Category.BACKGROUND
 
 
 class Job(NamedTuple):
@@ -98,6 +99,12 @@ def _notes(records: Mapping[int, Record], job: Job) -> Iterator[str]:
         yield f"At the start, the hosts' clocks are aligned to within {error * 1e6:.0f} µs."
 
 
+def _fixed_args(kind: Kind) -> str:
+    if kind.category == Category.BACKGROUND:
+        return '"background":true,'
+    return f'"peer":{json.dumps(kind.peer_name)},' if kind.peer_name else ""
+
+
 class _Track:
     """One process's lines of the file. Viewers reserve the id 0, so a pid is the rank plus 1."""
 
@@ -113,7 +120,7 @@ class _Track:
         """Formatted by hand, which is four times as fast as ``json.dumps`` for each event."""
         events, tids = self._record.events, self._tids
         heads = [self._head(kind.group, kind.call) for kind in self._record.kinds]
-        details = [each.peer_name and f'"peer":"{each.peer_name}",' for each in self._record.kinds]
+        details = list(map(_fixed_args, self._record.kinds))
         tails = [f',"waited_for":{name}' for name in names] + [""]  # the last is for _NOBODY
         order = np.lexsort((-ended, began))  # a span comes before the calls within it
         columns = (
@@ -161,15 +168,22 @@ def _matches(records: Mapping[int, Record]) -> Iterator[_Matched]:
         order = np.argsort(record.events["kind"], kind="stable")
         indexes, starts = np.unique(record.events["kind"][order], return_index=True)
         for index, positions in zip(indexes, np.split(order, starts[1:]), strict=False):
-            if (kind := record.kinds[int(index)]).category == Category.COLLECTIVE:
+            if (kind := record.kinds[int(index)]).category in _COLLECTIVES:
                 by_kind.setdefault(kind, {})[rank] = positions
     for kind, by_rank in by_kind.items():
-        if len(by_rank) == len(kind.peers) > 1:
+        if len(by_rank) == len(kind.peers) > 1 and not _is_mixed(kind, by_rank, records):
             firsts = {r: int(records[r].events["ordinal"][at[0]]) for r, at in by_rank.items()}
             first = max(firsts.values())
             count = max(0, min(firsts[r] + len(at) for r, at in by_rank.items()) - first)
             common = [at[first - firsts[r] :][:count] for r, at in by_rank.items()]
             yield _Matched(list(by_rank), common)
+
+
+def _is_mixed(kind: Kind, ranks: Iterable[int], records: Mapping[int, Record]) -> bool:
+    """Whether the counts differ by more than a call under way, as when one member makes a blocking
+    call where the others make a non-blocking one."""
+    counts = [records[r].totals["count"][records[r].kinds.index(kind)] for r in ranks]
+    return bool(max(counts) - min(counts) > 1)
 
 
 def _last_rounds(

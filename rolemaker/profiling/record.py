@@ -8,11 +8,12 @@ from rolemaker.profiling.call_log import Array
 
 class Category(enum.IntEnum):
     COLLECTIVE = enum.auto()
-    MESSAGE = enum.auto()  # a send or receive, a client's call, or a server's wait for requests
+    MESSAGE = enum.auto()  # a send or receive, a client's call, or a wait for a request
     WORK = enum.auto()  # a span, or a server's handling of a request
-    BLOCKED = enum.auto()  # a wait for a non-blocking collective, which has an event of its own
+    BACKGROUND = enum.auto()  # a non-blocking collective, while its caller goes on
 
 
+_HOLDS_UP_CALLER = Category.COLLECTIVE, Category.MESSAGE
 SPANS = "span"  # in place of a group's name
 
 
@@ -53,6 +54,8 @@ class Record(NamedTuple):
     events: Array
     dropped: int  # events that the ring has overwritten
     unfinished: list[Unfinished]
+    own_cpu: float = 0.0  # processor time outside calls
+    queued: float = 0.0  # for which its main thread could have run, but had no core
 
     @property
     def elapsed(self) -> float:
@@ -61,6 +64,6 @@ class Record(NamedTuple):
 
     @property
     def own_time(self) -> float:
-        """The part of ``elapsed`` that it spent outside communication."""
-        communicates = [each.category <= Category.MESSAGE for each in self.kinds]
+        """The part of ``elapsed`` that it spent outside calls that held it up."""
+        communicates = [each.category in _HOLDS_UP_CALLER for each in self.kinds]
         return max(0.0, self.elapsed - float(self.totals["time"].sum(where=communicates or False)))

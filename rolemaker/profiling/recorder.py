@@ -9,6 +9,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
@@ -34,10 +35,13 @@ class CallStats(TypedDict):
 
 
 class Recorder:
-    """A call is recorded by ``add(index, began, nbytes)``, with the index of its kind."""
+    """A call is recorded by ``began = begin()``, and then ``add(index, began, nbytes)``.
 
-    def __init__(self, trace_events: int = 0) -> None:
-        self.began = time.monotonic()
+    The index is that of its kind. A span or other work of the process's own calls no ``begin``.
+    """
+
+    def __init__(self, trace_events: int = 0, reads_cpu: bool = False) -> None:
+        self.began, self._reads_cpu, self._queued = time.monotonic(), reads_cpu, 0.0
         self.capacity = max(trace_events, HISTORY)
         size = Memory.size(MOST_KINDS, self.capacity)
         # A trace lies in a file in memory, followed by its kinds, so that it outlives a kill.
@@ -46,8 +50,8 @@ class Recorder:
             self.file.truncate(self.file.seek(size))
         buffer = mmap.mmap(self.file.fileno(), size) if self.file else np.zeros(size, np.uint8)
         self._memory = Memory.on(buffer, MOST_KINDS, self.capacity)
-        self.log = log = open_log(self._memory, bool(trace_events))
-        self.add, self.note_wait = log.add, log.note_wait
+        self.log = log = open_log(self._memory, reads_cpu, bool(trace_events))
+        self.begin, self.add, self.note_wait = log.begin, log.add, log.note_wait
         self._indexes: dict[Kind, int] = {}
         self._lock = threading.RLock()
         self._spans = self.indexes(lambda name: self.named(Kind(Category.WORK, SPANS, ""), name))
@@ -55,7 +59,9 @@ class Recorder:
 
     def start(self) -> None:
         """The process has connected. Its run counts from now."""
-        self.began = time.monotonic()
+        self.began = self.begin()
+        self._memory.header["own_cpu"] = 0
+        self._queued = _seconds_queued() if self._reads_cpu else 0.0
 
     def index(self, kind: Kind) -> int:
         with self._lock:
@@ -131,8 +137,10 @@ class Recorder:
             kinds=kinds,
             totals=self._memory.totals[: len(kinds)].copy(),
             events=events,
-            dropped=max(0, int(self._memory.recorded[0]) - self.capacity),
+            dropped=max(0, self._memory.recorded - self.capacity),
             unfinished=unfinished,
+            own_cpu=float(self._memory.header["own_cpu"][0]),
+            queued=_seconds_queued() - self._queued,
         )
 
 
@@ -149,6 +157,13 @@ class Indexes(dict[Hashable, int]):
         return index
 
 
+def _seconds_queued() -> float:
+    try:
+        return int(Path("/proc/self/schedstat").read_text().split()[1]) / 1e9
+    except OSError:  # some sandboxes have no such file
+        return 0.0
+
+
 def read_file(data: bytes, capacity: int, began: float, main_thread: int) -> Record:
     """The record in the ``Recorder.file`` of a process that has died."""
     memory, by_index = Memory.on(data, MOST_KINDS, capacity), {}
@@ -157,7 +172,6 @@ def read_file(data: bytes, capacity: int, began: float, main_thread: int) -> Rec
         by_index[index] = Kind(Category(category), group, call, tuple(peers), peer_name)
     # The process may have died while it was overwriting the oldest event.
     kinds, events = list(by_index.values()), memory.latest(capacity - 1)
-    dropped = int(memory.recorded[0]) - len(events)
-    return Record(
-        began, began, main_thread, kinds, memory.totals[: len(kinds)], events, dropped, []
-    )
+    dropped = memory.recorded - len(events)
+    totals, own_cpu = memory.totals[: len(kinds)], float(memory.header["own_cpu"][0])
+    return Record(began, began, main_thread, kinds, totals, events, dropped, [], own_cpu)

@@ -12,36 +12,46 @@ from typing import NamedTuple
 from rolemaker.profiling.record import Category, Record
 from rolemaker.roles.plan import Role
 
-# A delay below any of these is within the noise of an even job.
+# An excess below any of these is within the noise of an even job.
 LEAST_SHARE_OF_WORK = 0.1  # of the peers' own time
-LEAST_SHARE_OF_RUN = 0.05
+LEAST_SHARE_OF_RUN = 0.03
+LEAST_SHARE_OF_QUEUEING = 0.33  # of the peers' waits for a core, which fall unevenly
 LEAST_SECONDS = 0.02
 
 
 class Straggler(NamedTuple):
     rank: int
-    delay: float
+    delay: float  # for which it kept others waiting
     own_time: float
     usual_time: float  # the median of its peers
+    is_cpu_time: bool  # which those two are, if the clock showed too little
     cause: str  # the span that explains most of the difference, if one does
 
 
 def find(records: Mapping[int, Record], roles: Sequence[str]) -> list[Straggler]:
     """The worst first."""
-    own_times = {rank: record.own_time for rank, record in records.items()}
-    elapsed = max(each.elapsed for each in records.values())
-    found = []
-    for rank, own_time in own_times.items():
-        peers = _peers(rank, list(records), roles)
-        usual = statistics.median(own_times[peer] for peer in peers) if peers else own_time
-        least = max(LEAST_SECONDS, LEAST_SHARE_OF_RUN * elapsed, LEAST_SHARE_OF_WORK * usual)
-        if own_time - usual < least:
-            continue
-        waits = (_waited(records[other], rank) - _waited(records[rank], other) for other in records)
-        if (delay := min(own_time - usual, max(waits))) >= least:
-            cause = _cause(records[rank], [records[peer] for peer in peers], own_time - usual)
-            found.append(Straggler(rank, delay, own_time, usual, cause))
-    return sorted(found, key=lambda each: -each.delay)
+    least = max(LEAST_SECONDS, LEAST_SHARE_OF_RUN * max(each.elapsed for each in records.values()))
+    by_clock = {rank: record.own_time for rank, record in records.items()}
+    # Processes that share a core slow each other down, which hides half of a difference or more.
+    by_cpu = {rank: record.own_cpu for rank, record in records.items() if record.own_cpu}
+    found: dict[int, Straggler] = {}
+    for times in (by_cpu, by_clock):
+        for rank, own in times.items():
+            peers = _peers(rank, list(times), roles)
+            usual = statistics.median(times[peer] for peer in peers) if peers else own
+            noise = max(least, LEAST_SHARE_OF_WORK * usual)
+            if times is by_clock and peers:
+                queued = statistics.median(_queued(records[peer], len(records)) for peer in peers)
+                noise = max(noise, LEAST_SHARE_OF_QUEUEING * queued)
+            if own - usual < noise:
+                continue
+            record = records[rank]
+            waited = max(_waited(its, rank) - _waited(record, at) for at, its in records.items())
+            if waited >= (own - usual) / 4:
+                cause = _cause(record, [records[peer] for peer in peers], own - usual)
+                delay = min(own - usual, waited)
+                found[rank] = Straggler(rank, delay, own, usual, times is by_cpu, cause)
+    return sorted(found.values(), key=lambda each: -each.delay)
 
 
 def _peers(rank: int, ranks: Sequence[int], roles: Sequence[str]) -> list[int]:
@@ -53,10 +63,16 @@ def _peers(rank: int, ranks: Sequence[int], roles: Sequence[str]) -> list[int]:
     return [other for other in others if roles[other] != Role.SERVER]
 
 
+def _queued(record: Record, count: int) -> float:
+    """At most so much of its own time went on waiting for a core that ``count`` processes share."""
+    return min(record.queued, count * record.own_cpu)
+
+
 def _waited(record: Record, rank: int) -> float:
     """The seconds for which a process waited in calls that ``rank`` could have held up."""
     waits = zip(record.kinds, record.totals["waited"].tolist(), strict=True)
-    return float(sum(seconds for kind, seconds in waits if rank in kind.peers))
+    felt = ((kind, seconds) for kind, seconds in waits if kind.category != Category.BACKGROUND)
+    return float(sum(seconds for kind, seconds in felt if rank in kind.peers))
 
 
 def _cause(record: Record, peers: Sequence[Record], excess: float) -> str:

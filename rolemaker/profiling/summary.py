@@ -29,7 +29,8 @@ def summary(records: Mapping[int, Record], roster: Roster) -> str:
         lines.append(
             f"straggler: {roster.name(each.rank)} kept others waiting for {seconds(each.delay)}, "
             f"{each.delay / elapsed:.0%} of the run.\n"
-            f"  It worked for {seconds(each.own_time)}, its peers for {seconds(each.usual_time)}."
+            f"  It {'computed' if each.is_cpu_time else 'worked'} for {seconds(each.own_time)}, "
+            f"its peers for {seconds(each.usual_time)}."
             + (f" Most of the difference is in {each.cause}." if each.cause else "")
         )
     if missing := set(range(len(roles))) - records.keys():
@@ -54,8 +55,8 @@ def _rows(members: Sequence[Record]) -> Iterator[tuple[str, str, str, str, str, 
             f"{count:,.1f}".removesuffix(".0"),
             _size(nbytes) if nbytes else "",
             seconds(time),
-            seconds(waited) if category != Category.BLOCKED else "",
-            seconds(time - waited) if category <= Category.MESSAGE else "",
+            seconds(waited),
+            seconds(time - waited) if category != Category.WORK else "",
         )
     if rest := made[_MOST_ROWS:]:
         yield f"({len(rest)} more)", "", "", seconds(sum(sums[key][_TIME] for key in rest)), "", ""

@@ -102,8 +102,8 @@ def _bars(
         if event["cat"] == SPANS:
             label = _span_label(event) if _span_label(event) in colours else _OTHER_SPANS
             parts = {label: (start, stop)}
-        elif event["name"] == "wait" and event["cat"] != "ps":
-            continue  # for a non-blocking collective, which has an event of its own
+        elif event["args"].get("background"):
+            continue  # only a wait for it holds the process up
         else:
             middle = min(stop, start + event["args"].get("waited_us", event["dur"]) / 1e6)
             parts = {_WAITING: (start, middle), _MOVING: (middle, stop)}

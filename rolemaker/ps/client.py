@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -52,7 +51,7 @@ class Pending(requests.Request[Any]):
         self._dispatcher.record(self._dispatcher.kinds["wait_any"], began, 0, math.inf)
 
     def _finish(self, timeout: float | None, started: float) -> Any:
-        request, began = self._request, time.monotonic()
+        request, began = self._request, self._dispatcher.begin()
         try:
             self._connection.wait(request, self._work(timeout, started))
         finally:
@@ -190,7 +189,7 @@ class Client:
         step: bool,
         pulls: Pulls | None,
     ) -> Any:
-        dispatcher, began = self._dispatcher, time.monotonic()
+        dispatcher, began = self._dispatcher, self._dispatcher.begin()
         request = self._request(call, timeout, pushes, step, pulls)
         try:
             dispatcher.run(request, request.pulls)
@@ -200,7 +199,7 @@ class Client:
             dispatcher.record(dispatcher.kinds[call], began, request.nbytes)
 
     def _start(self, call: str, pushes: Pushes | None, step: bool, pulls: Pulls | None) -> Pending:
-        began = time.monotonic()
+        began = self._dispatcher.begin()
         request = self._request(call, None, pushes, step, pulls)
         self._dispatcher.start(request)
         self._connection.leave_to_monitor()

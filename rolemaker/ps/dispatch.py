@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,7 +20,8 @@ _MOST_BLIND_PULLS = 20  # more than a step that accumulates gradients is likely 
 
 class Dispatcher:
     def __init__(self, connection: Remote | Local, is_readonly: bool, session: Session) -> None:
-        self.record, self.kinds = session.peers.record, session.client_kinds
+        self.begin, self.record = session.peers.begin, session.peers.record
+        self.kinds = session.client_kinds
         self.connection, self.is_readonly = connection, is_readonly
         self.servers = range(connection.count)
         self.is_closed = self.is_synchronous = self.has_quorum = False
@@ -50,7 +50,7 @@ class Dispatcher:
     @contextlib.contextmanager
     def recorded(self, call: str, request: Request | None = None) -> Iterator[None]:
         """For the calls that are not made at every step."""
-        began = time.monotonic()
+        began = self.begin()
         try:
             yield
         finally:

@@ -125,13 +125,14 @@ class _Server:
     def _turn(self, timeout: float) -> None:
         peers, engine, senders = self._peers, self._engine, self._senders
         may_poll = not (self._arriving or (self._was_large and peers.is_oversubscribed))
-        began = time.monotonic()
-        has_come = may_poll and peers.take_soon(self._session.requests, senders, self._taken)
+        has_come = False
         if may_poll:
+            began = peers.begin()
+            has_come = peers.take_soon(self._session.requests, senders, self._taken)
             self._record(self._idle, began, 0, math.inf)  # all of it was waiting
         if not has_come:
             engine.shards.settle()
-            began = time.monotonic()
+            began = peers.begin()
             self._wait(timeout)
             self._record(self._idle, began, 0)
             self._take_all()

@@ -79,7 +79,7 @@ class Context:
         self.is_oversubscribed = len(local) > self.cores  # so spinning would hold up a peer
         wishes = [fact.profile for fact in facts] if self.size > 1 else [settings.profile]
         self.profile = Profile.of_job(wishes)
-        self.recorder = recorder = Recorder(self.profile.trace_events)
+        self.recorder = recorder = Recorder(self.profile.trace_events, self.profile.is_wanted)
         self.note_wait = recorder.note_wait
         self.collector: Collector | None = None  # once connected, if a profile is to be written
         self.messenger = messenger = Messenger(connection.wire, connection.bells)

@@ -86,7 +86,7 @@ def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
 
 def prepare_profile(context: Context, gather: Callable[[Any], list[Any]]) -> None:
     """If a table or a trace is wanted at the end. A collective, for which ``gather`` serves."""
-    if context.profile.stats or context.profile.trace:
+    if context.profile.is_wanted:
         from rolemaker.runtime.collector import Collector  # most jobs need none of its imports
 
         collector = context.collector = Collector(context, gather)

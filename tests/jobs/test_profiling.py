@@ -78,7 +78,7 @@ def test_statistics_count_every_call_and_separate_waiting(path, extension):
     early, late = run(every_kind_of_call, 2, env=path | {"ROLEMAKER_NO_EXTENSION": extension})
     each_time = {
         **dict.fromkeys(("all_reduce", "all_reduce(name='gradient')", "broadcast"), 1000),
-        **dict.fromkeys(("all_gather", "send", "recv"), 1000),
+        **dict.fromkeys(("iall_gather", "send", "recv"), 1000),
         **dict.fromkeys(("isend", "irecv"), 1 << 17),
         "barrier": 0,
         "all_reduce_many": 1100,

@@ -38,6 +38,19 @@ def test_who_is_a_straggler(roles, waits, named):
     assert [each.rank for each in stragglers.find(records, names)] == named
 
 
+def test_on_shared_cores_processor_time_decides():
+    def named(waits, own_cpus):
+        records = {
+            rank: record(10, {ALL: wait})._replace(own_cpu=own_cpu, queued=7)
+            for rank, (wait, own_cpu) in enumerate(zip(waits, own_cpus, strict=True))
+        }
+        return [each.rank for each in stragglers.find(records, ["worker"] * 4)]
+
+    assert named([3, 3, 2.7, 3], [2.5, 2.5, 3, 2.5]) == [2]
+    assert named([3, 1.5, 3, 3], [2.5] * 4) == []  # the scheduler's doing
+    assert named([3, 1.5, 3, 3], [0.01] * 4) == [1]  # they were asleep, not queued
+
+
 @pytest.mark.parametrize("drift", [0, 50e-6, -50e-6])
 def test_an_offset_and_a_drift_are_removed(drift):
     random = np.random.default_rng(0)
