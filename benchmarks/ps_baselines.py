@@ -53,7 +53,7 @@ def dense(job, gradient, weights, measure):
     def round_trip():
         requests = [comm.Isend(change, server, PUSH) for server, change, _ in shares]
         MPI.Request.Waitall(
-            requests + [comm.Irecv(room, server, ROWS) for server, _, room in shares]
+            requests + [comm.Irecv(recvbuf, server, ROWS) for server, _, recvbuf in shares]
         )
 
     return _work(job, round_trip, measure)

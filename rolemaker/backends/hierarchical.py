@@ -135,8 +135,8 @@ class HierarchicalBackend:
             summing = rule._replace(op="sum") if rule.op == "mean" else rule
             return schedule(Reducer(self._segment, summing, length, None, *spans).accumulate())
 
-        def kernel(fingerprint: int, x: Array, room: Array, divisor: float) -> bool:
-            target = reducing.piecewise_target(x, room)
+        def kernel(fingerprint: int, x: Array, recvbuf: Array, divisor: float) -> bool:
+            target = reducing.piecewise_target(x, recvbuf)
             if not self.barrier(fingerprint):
                 return False
             source, result = reducing.plain(x).ravel(), target.ravel()
@@ -160,8 +160,8 @@ class HierarchicalBackend:
                     last = window, block, incomplete
                 if last:
                     finish(*last)
-            if target is not room:
-                room[...] = target
+            if target is not recvbuf:
+                recvbuf[...] = target
             return True
 
         return kernel
@@ -203,5 +203,5 @@ class HierarchicalBackend:
         elif leaders.count > 2:
             own = shares.pop(leaders.index)
             is_needed_here = window.host == leaders.index
-            sends, rooms = ({}, shares) if is_needed_here else ({window.host: own}, {})
-            leaders.run([leaders.all_to_all(sends, rooms)])
+            sends, recvbufs = ({}, shares) if is_needed_here else ({window.host: own}, {})
+            leaders.run([leaders.all_to_all(sends, recvbufs)])

@@ -55,8 +55,8 @@ class MpiBackend:
             self._gather_in_place(move)
         else:
 
-            def broadcasts(rooms: Sequence[Bytes]) -> list[Step]:
-                buffers = dict(zip((read.source for read in move.reads), rooms, strict=True))
+            def broadcasts(recvbufs: Sequence[Bytes]) -> list[Step]:
+                buffers = dict(zip((read.source for read in move.reads), recvbufs, strict=True))
                 buffers.update((mpi.index, data) for _, data in move.sends)
                 return [
                     mpi.broadcast(buffers[sender][at : at + tuning.MPI_MOVE_BYTES], sender)
@@ -67,22 +67,25 @@ class MpiBackend:
             self._transfer(move, [read.into for read in move.reads], broadcasts)
 
     def _gather_in_place(self, move: Move) -> None:
-        def steps(rooms: Sequence[Bytes]) -> list[Step]:
+        def steps(recvbufs: Sequence[Bytes]) -> list[Step]:
             start = sum(move.lengths[: self._mpi.index])
             for _, data in move.sends:
-                rooms[0][start : start + data.size] = data  # free if it lies there already
-            return [self._mpi.all_gather(rooms[0], move.lengths)]
+                recvbufs[0][start : start + data.size] = data  # free if it lies there already
+            return [self._mpi.all_gather(recvbufs[0], move.lengths)]
 
         assert move.whole is not None
         self._transfer(move, [move.whole], steps)
 
     def all_to_all(self, move: Move) -> None:
-        def steps(rooms: Sequence[Bytes]) -> list[Step]:
-            receives = list(zip((read.source for read in move.reads), rooms, strict=True))
+        def steps(recvbufs: Sequence[Bytes]) -> list[Step]:
+            receives = list(zip((read.source for read in move.reads), recvbufs, strict=True))
             return [
                 self._mpi.all_to_all(
                     {dest: data[at : at + tuning.MPI_MOVE_BYTES] for dest, data in move.sends},
-                    {source: room[at : at + tuning.MPI_MOVE_BYTES] for source, room in receives},
+                    {
+                        source: recvbuf[at : at + tuning.MPI_MOVE_BYTES]
+                        for source, recvbuf in receives
+                    },
                 )
                 for at in range(0, move.longest, tuning.MPI_MOVE_BYTES)
             ]
@@ -90,7 +93,7 @@ class MpiBackend:
         self._transfer(move, [read.into for read in move.reads], steps)
 
     def _transfer(
-        self, move: Move, rooms: Sequence[Bytes], plan: Callable[[Sequence[Bytes]], list[Step]]
+        self, move: Move, recvbufs: Sequence[Bytes], plan: Callable[[Sequence[Bytes]], list[Step]]
     ) -> None:
         """Run the steps that ``plan`` gives for filling the receive buffers.
 
@@ -106,14 +109,14 @@ class MpiBackend:
             if not vote.is_done:
                 return work.group.revocation is not None  # then some member never voted
             if not (steps or has_deadline[0]):
-                steps[:] = plan(rooms)
+                steps[:] = plan(recvbufs)
             return mpi.advance(steps) is None
 
         try:
             mpi.run([vote])
             if not has_deadline[0]:
                 work.committed_until = time.monotonic() + loan_patience(nbytes)
-                steps[:] = plan(rooms)
+                steps[:] = plan(recvbufs)
                 mpi.run(steps)
                 work.committed_until = 0.0
                 return
@@ -122,11 +125,11 @@ class MpiBackend:
             if steps or (has_promised and not isinstance(error, RoleMakerError)):
                 self._member.context.see_through(work, is_promise_kept, nbytes)
             raise
-        private = [np.empty_like(room) for room in rooms] if move.is_lent else rooms
+        private = [np.empty_like(recvbuf) for recvbuf in recvbufs] if move.is_lent else recvbufs
         mpi.run(plan(private))
         self._confirm()
-        for room, data in zip(rooms, private, strict=True):
-            room[:] = data
+        for recvbuf, data in zip(recvbufs, private, strict=True):
+            recvbuf[:] = data
 
     def _confirm(self) -> None:
         """Check that no member gave up: it may have changed its array while MPI was sending."""
@@ -149,16 +152,16 @@ class MpiBackend:
         start, stop = bounds[index]
         lengths = [(high - low) * rule.result.itemsize for low, high in bounds]
 
-        def kernel(fingerprint: int, x: Array, room: Array, divisor: float) -> bool:
-            is_direct = room.dtype == rule.result
+        def kernel(fingerprint: int, x: Array, recvbuf: Array, divisor: float) -> bool:
+            is_direct = recvbuf.dtype == rule.result
             target = (
-                reducing.piecewise_target(x, room)
+                reducing.piecewise_target(x, recvbuf)
                 if is_direct
-                else np.empty(room.shape, rule.result)
+                else np.empty(recvbuf.shape, rule.result)
             )
             if not self.barrier(fingerprint):
                 return False
-            result, is_lent = target.ravel(), target is room
+            result, is_lent = target.ravel(), target is recvbuf
             own = result[start:stop] if result.size == size else result
             if root is not None and root != index:
                 own = np.empty(stop - start, rule.result)
@@ -177,8 +180,8 @@ class MpiBackend:
                 self.all_to_all(Move(lengths, max(lengths), [(root, as_bytes(own))], []))
             else:
                 self._confirm()
-            if target is not room:
-                room[...] = target
+            if target is not recvbuf:
+                recvbuf[...] = target
             return True
 
         return kernel

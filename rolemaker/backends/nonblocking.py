@@ -81,11 +81,11 @@ class Nonblocking:
         call = partial(self._comm.Iallgatherv, self._mpi.IN_PLACE, [whole, list(lengths)])
         return Step([call], [whole])
 
-    def all_to_all(self, sends: Mapping[int, Bytes], rooms: Mapping[int, Bytes]) -> Step:
+    def all_to_all(self, sends: Mapping[int, Bytes], recvbufs: Mapping[int, Bytes]) -> Step:
         """Both mappings are by member. The buffers may lie anywhere, so none is packed first."""
         made: list[Datatype] = []
-        arguments = self._describe(sends, 0, made), self._describe(rooms, 1, made)
-        return Step([partial(self._comm.Ialltoallw, *arguments)], [sends, rooms], made)
+        arguments = self._describe(sends, 0, made), self._describe(recvbufs, 1, made)
+        return Step([partial(self._comm.Ialltoallw, *arguments)], [sends, recvbufs], made)
 
     def _describe(
         self, buffers: Mapping[int, Bytes], side: int, made: "list[Datatype]"

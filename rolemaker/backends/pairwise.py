@@ -38,8 +38,8 @@ class Pairwise(Nonblocking):
     def free(self) -> None:
         """Nothing to free: the communicator belongs to the context."""
 
-    def all_to_all(self, sends: Mapping[int, Bytes], rooms: Mapping[int, Bytes]) -> Step:
-        return Step(self._calls(sends, rooms, next(self._turns)), [sends, rooms])
+    def all_to_all(self, sends: Mapping[int, Bytes], recvbufs: Mapping[int, Bytes]) -> Step:
+        return Step(self._calls(sends, recvbufs, next(self._turns)), [sends, recvbufs])
 
     def _all_gather(self, whole: Bytes, lengths: Sequence[int]) -> Step:
         ends = list(itertools.accumulate(lengths))
@@ -63,14 +63,14 @@ class Pairwise(Nonblocking):
         return step
 
     def _calls(
-        self, sends: Mapping[int, Bytes], rooms: Mapping[int, Bytes], turn: int
+        self, sends: Mapping[int, Bytes], recvbufs: Mapping[int, Bytes], turn: int
     ) -> list[Call]:
         """Empty buffers, and those for this member itself, are left out."""
         comm, places, calls = self._comm, self._places, list[Call]()
         for at in reversed(self._others):
-            if at in rooms and rooms[at].size:
+            if at in recvbufs and recvbufs[at].size:
                 tag = places[self.index][1] + turn
-                calls.append(partial(comm.Irecv, rooms[at], places[at][0], tag))
+                calls.append(partial(comm.Irecv, recvbufs[at], places[at][0], tag))
         for at in self._others:
             if at in sends and sends[at].size:
                 calls.append(partial(comm.Isend, sends[at], places[at][0], places[at][1] + turn))
@@ -93,9 +93,9 @@ class PairwiseBackend(MpiBackend):
         mpi, senders = self._mpi, [at for at, length in enumerate(move.lengths) if length]
         sends = {dest: data for _, data in move.sends for dest in range(mpi.count)}
 
-        def broadcast(pieces: _Buffers, rooms: _Buffers) -> Step:
+        def broadcast(pieces: _Buffers, recvbufs: _Buffers) -> Step:
             (root,) = senders
-            return mpi.broadcast((pieces if root == mpi.index else rooms)[root], root)
+            return mpi.broadcast((pieces if root == mpi.index else recvbufs)[root], root)
 
         self._stage(move, sends, broadcast if len(senders) == 1 else mpi.all_to_all)
 
@@ -107,20 +107,22 @@ class PairwiseBackend(MpiBackend):
     ) -> None:
         def start(turn: int) -> tuple[Step, _Buffers, _Buffers]:
             cut = slice(turn * self._window, (turn + 1) * self._window)
-            rooms = staged = {read.source: read.into[cut] for read in move.reads}
+            recvbufs = staged = {read.source: read.into[cut] for read in move.reads}
             if move.is_lent:
                 windows = self._staging[turn % 2]
-                staged = {source: windows[source, : room.size] for source, room in rooms.items()}
+                staged = {
+                    source: windows[source, : recvbuf.size] for source, recvbuf in recvbufs.items()
+                }
             step = describe({dest: data[cut] for dest, data in sends.items()}, staged)
-            return self._mpi.start(step), rooms, staged
+            return self._mpi.start(step), recvbufs, staged
 
         turns = -(-move.longest // self._window)
         pending = list(map(start, range(min(2, turns))))
         for turn in range(turns):
-            step, rooms, staged = pending.pop(0)
+            step, recvbufs, staged = pending.pop(0)
             self._mpi.wait(step)
-            for source, room in rooms.items():
-                room[:] = staged[source]
+            for source, recvbuf in recvbufs.items():
+                recvbuf[:] = staged[source]
             if turn + 2 < turns:
                 pending.append(start(turn + 2))
         self._confirm()

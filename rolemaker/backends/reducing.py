@@ -10,17 +10,17 @@ def own_start(shares: Shares, member: int) -> int:
     return next((share.start for share in shares or () if share.member == member), 0)
 
 
-def deliver(rule: Rule, totals: Array, room: Array, divisor: float, start: int = 0) -> None:
-    """Store the totals in ``room``, dividing them for a mean.
+def deliver(rule: Rule, totals: Array, recvbuf: Array, divisor: float, start: int = 0) -> None:
+    """Store the totals in ``recvbuf``, dividing them for a mean.
 
-    If ``room`` is smaller, it gets those from flat index ``start`` on.
+    If ``recvbuf`` is smaller, it gets those from flat index ``start`` on.
     """
-    if totals.shape != room.shape:
-        totals = totals.reshape(-1)[start : start + room.size].reshape(room.shape)
+    if totals.shape != recvbuf.shape:
+        totals = totals.reshape(-1)[start : start + recvbuf.size].reshape(recvbuf.shape)
     if rule.op == "mean":
-        np.divide(totals, divisor, out=room, casting="unsafe")
+        np.divide(totals, divisor, out=recvbuf, casting="unsafe")
     else:
-        room[...] = totals
+        recvbuf[...] = totals
 
 
 def deliver_overlap(
@@ -46,20 +46,20 @@ def plain(array: Array) -> Array:
     return array if is_plain(array) else array.astype(array.dtype.newbyteorder("="), order="C")
 
 
-def can_fill_piecewise(x: Array, room: Array) -> bool:
-    """Whether filling ``room`` piece by piece only replaces input that has been read."""
-    return is_plain(room) and (
-        room is x
-        or not np.may_share_memory(room, x)
-        or room.__array_interface__ == x.__array_interface__
+def can_fill_piecewise(x: Array, recvbuf: Array) -> bool:
+    """Whether filling ``recvbuf`` piece by piece only replaces input that has been read."""
+    return is_plain(recvbuf) and (
+        recvbuf is x
+        or not np.may_share_memory(recvbuf, x)
+        or recvbuf.__array_interface__ == x.__array_interface__
     )
 
 
-def piecewise_target(x: Array, room: Array) -> Array:
-    """``room`` if it can be filled piece by piece, or else a temporary array like it."""
-    if can_fill_piecewise(x, room):
-        return room
-    return np.empty(room.shape, room.dtype.newbyteorder("="))
+def piecewise_target(x: Array, recvbuf: Array) -> Array:
+    """``recvbuf`` if it can be filled piece by piece, or else a temporary array like it."""
+    if can_fill_piecewise(x, recvbuf):
+        return recvbuf
+    return np.empty(recvbuf.shape, recvbuf.dtype.newbyteorder("="))
 
 
 def in_records(
@@ -72,7 +72,7 @@ def in_records(
     dtype, combine = rule.work, rule.combine
     is_final = rule.op != "mean" and dtype == rule.result
 
-    def kernel(fingerprint: int, x: Array, room: Array, divisor: float) -> bool:
+    def kernel(fingerprint: int, x: Array, recvbuf: Array, divisor: float) -> bool:
         records = backend.check_in(
             fingerprint, (x if x.dtype is dtype else x.astype(dtype)).tobytes()
         )
@@ -80,14 +80,14 @@ def in_records(
             return False
         if terms is not None:
             records = records[:terms]
-        if room.size and records:
+        if recvbuf.size and records:
             stack: Array = np.ndarray((len(records), *shape), dtype, b"".join(records))
             if len(records) != 2:
-                deliver(rule, combine.reduce(stack, 0, dtype), room, divisor, start)
-            elif is_final and room.shape == shape and room.dtype is dtype:
-                combine(stack[0], stack[1], out=room)
+                deliver(rule, combine.reduce(stack, 0, dtype), recvbuf, divisor, start)
+            elif is_final and recvbuf.shape == shape and recvbuf.dtype is dtype:
+                combine(stack[0], stack[1], out=recvbuf)
             else:  # a ufunc's reduce costs three times as much to start
-                deliver(rule, combine(stack[0], stack[1]), room, divisor, start)
+                deliver(rule, combine(stack[0], stack[1]), recvbuf, divisor, start)
         return True
 
     return kernel

@@ -25,15 +25,15 @@ def prepare(
     length = min(size, tuning.SCAN_WINDOW_BYTES // work.itemsize)
     lane = -(-length // count)
 
-    def exchange(sends: Mapping[int, Array], rooms: Mapping[int, Array]) -> None:
+    def exchange(sends: Mapping[int, Array], recvbufs: Mapping[int, Array]) -> None:
         """The MPI backends need no offsets, and only an upper bound for the lengths."""
         sent = [(dest, as_bytes(part)) for dest, part in sends.items() if dest != rank]
-        reads = [Read(at, 0, as_bytes(room)) for at, room in rooms.items() if at != rank]
+        reads = [Read(at, 0, as_bytes(recvbuf)) for at, recvbuf in recvbufs.items() if at != rank]
         backend.all_to_all(
             Move([length * work.itemsize] * count, lane * work.itemsize, sent, reads)
         )
-        if rank in sends and rank in rooms:
-            rooms[rank][...] = sends[rank]
+        if rank in sends and rank in recvbufs:
+            recvbufs[rank][...] = sends[rank]
 
     def total_before(part: Array, rows: Array, before: Array) -> None:
         """Fill ``before`` with the total of the earlier members' ``part``.
@@ -48,8 +48,8 @@ def prepare(
             rule.combine(earlier, row, out=row)
         exchange(dict(enumerate(rows, 1)), {at: before[cut] for at, cut in enumerate(cuts) if rank})
 
-    def kernel(fingerprint: int, x: Array, room: Array, divisor: float) -> bool:
-        target = reducing.piecewise_target(x, room)
+    def kernel(fingerprint: int, x: Array, recvbuf: Array, divisor: float) -> bool:
+        target = reducing.piecewise_target(x, recvbuf)
         source, result = x.ravel(), target.ravel()
         rows, scratch = np.empty((count - 1, lane), work), np.empty(length, work)
         if not backend.barrier(fingerprint):
@@ -63,8 +63,8 @@ def prepare(
                     totals = rule.combine(totals, part, out=totals) if rank else part
                 if terms:
                     reducing.deliver(rule, totals, result[at : at + length], divisor)
-        if target is not room:
-            room[...] = target
+        if target is not recvbuf:
+            recvbuf[...] = target
         return True
 
     return kernel

@@ -142,16 +142,16 @@ class ShmBackend:
         """A kernel that runs ``make(dtypes, places)``; both pairs are for x and the result."""
         place_of, ops = self.arrays.place_of, dict[object, Op]()  # only the latest is kept
 
-        def kernel(fingerprint: int, x: Array, room: Array, divisor: float) -> bool:
-            x, target = reducing.plain(x), reducing.piecewise_target(x, room)
+        def kernel(fingerprint: int, x: Array, recvbuf: Array, divisor: float) -> bool:
+            x, target = reducing.plain(x), reducing.piecewise_target(x, recvbuf)
             key = (x.dtype, target.dtype), (place_of(x), place_of(target))
             if (op := ops.get(key)) is None:
                 ops.clear()
                 op = ops[key] = make(*key)
             if self.executor.call(op, fingerprint, x, target, None, divisor) is NotImplemented:
                 return False
-            if target is not room:
-                room[...] = target
+            if target is not recvbuf:
+                recvbuf[...] = target
             return True
 
         return kernel

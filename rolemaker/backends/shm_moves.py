@@ -53,8 +53,10 @@ def through_blocks(segment: Segment, traffic: Traffic) -> list[Step]:
     # Each send's cell is rounded up to a whole unit, and so may need one more.
     spare_units = 1 if traffic.is_for_all else count
     unit = LINE if len(senders) * spare_units * LINE <= tuning.BLOCK_BYTES // 8 else 1
-    room = tuning.BLOCK_BYTES - len(senders) * spare_units * unit
-    window = min(room, tuning.move_window_bytes(sum(lengths), len(senders), segment.has_cores))
+    free_bytes = tuning.BLOCK_BYTES - len(senders) * spare_units * unit
+    window = min(
+        free_bytes, tuning.move_window_bytes(sum(lengths), len(senders), segment.has_cores)
+    )
     windows = -(-sum(lengths) // window)
     starts, end = {}, segment.block
     for sender in senders:

@@ -156,8 +156,8 @@ def _bind_fused(
     out_side = None
     if outs is not None:
         outs = [
-            nesting.zeros_like(x) if room is None and x is not None else room
-            for x, room in zip(values, outs, strict=True)
+            nesting.zeros_like(x) if its_out is None and x is not None else its_out
+            for x, its_out in zip(values, outs, strict=True)
         ]
         targets, out_side = _viewed(names, outs, set(map(type, outs)), is_out=True)
     prepared = comm.prepared[Fusion, names, side, op, out_side, weight is not None, is_filled]

@@ -402,16 +402,16 @@ class Communicator:
             self.disagree(agreed)
         lengths = [0 if record[-1] == _PICKLE_END else int(record) for record in records]
         if any(lengths):
-            rooms: dict[int, Array] = {
+            recvbufs: dict[int, Array] = {
                 source: np.empty(length, np.uint8)
                 for source, length in enumerate(lengths)
                 if length
             }
-            rooms.pop(self.rank, None)
-            reads = [Read(source, 0, room) for source, room in rooms.items()]
+            recvbufs.pop(self.rank, None)
+            reads = [Read(source, 0, recvbuf) for source, recvbuf in recvbufs.items()]
             sends = [] if fits else [(self.rank, flat(data))]
             self.backend.all_gather(Move(lengths, max(lengths), sends, reads))
-            records = [rooms.get(source, record) for source, record in enumerate(records)]  # type: ignore[misc]
+            records = [recvbufs.get(source, record) for source, record in enumerate(records)]  # type: ignore[misc]
             records[self.rank] = data
         return list(map(pickle.loads, records))
 

@@ -201,17 +201,17 @@ class Fold:
         for source in range(comm.size - 1):
             header = (passed.spec, len(passed.data)) if passed and comm.rank == source else None
             spec, length = self._share(header)[source]
-            room = bytearray(length if comm.rank == source + 1 else 0)
+            recvbuf = bytearray(length if comm.rank == source + 1 else 0)
             sends = [(source + 1, buffers.flat(passed.data))] if passed and header else []
-            reads = [Read(source, 0, np.frombuffer(room, np.uint8))] if room else []
+            reads = [Read(source, 0, np.frombuffer(recvbuf, np.uint8))] if recvbuf else []
             if length:
                 lengths = [length * (member == source) for member in range(comm.size)]
                 comm.backend.all_to_all(Move(lengths, length, sends, reads))
             if comm.rank == source + 1 and self.call == EXSCAN:
-                total = Parcel(spec, bytes(room))
+                total = Parcel(spec, bytes(recvbuf))
                 passed = self._fold([total, own]) if comm.rank < comm.size - 1 else None
             elif comm.rank == source + 1:
-                total = passed = self._fold([Parcel(spec, room), own])
+                total = passed = self._fold([Parcel(spec, recvbuf), own])
         return total
 
     def _share(self, item: object) -> list[Any]:

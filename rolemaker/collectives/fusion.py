@@ -127,15 +127,15 @@ class Fusion:
         places, pick, rule, kernel, source, pieces = bucket
         if source is None:
             source = inputs[places[0]]
-            room = targets[places[0]] if self._fills_out else np.empty(source.shape, rule.result)
-            pieces = [room]
+            recvbuf = targets[places[0]] if self._fills_out else np.empty(source.shape, rule.result)
+            pieces = [recvbuf]
         else:
             _copy_each(pieces, pick(inputs))
-            room = source
+            recvbuf = source
             if not targets or rule.work != rule.result:
-                room = np.empty(source.size, rule.result)
-                pieces = _cut(room, [piece.shape for piece in pieces])
-        if not kernel(self.signature.fingerprint, source, room, divisor):
+                recvbuf = np.empty(source.size, rule.result)
+                pieces = _cut(recvbuf, [piece.shape for piece in pieces])
+        if not kernel(self.signature.fingerprint, source, recvbuf, divisor):
             self._comm.disagree(self.signature)
         return pieces
 
@@ -180,9 +180,9 @@ def _cut(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
     )
 
 
-def _copy_each(rooms: Iterable[Array], arrays: Iterable[Array]) -> None:
-    for room, array in zip(rooms, arrays, strict=True):
-        room[...] = array
+def _copy_each(recvbufs: Iterable[Array], arrays: Iterable[Array]) -> None:
+    for recvbuf, array in zip(recvbufs, arrays, strict=True):
+        recvbuf[...] = array
 
 
 def apart_from_other_targets(inputs: Sequence[Array], targets: Sequence[Array]) -> list[Array]:

@@ -27,7 +27,7 @@ class Kind:
         """The stream on which ``download`` is queued, if any, so that arrays can share one wait."""
         return None
 
-    def room(self) -> Any:
+    def host_buffer(self) -> Any:
         """A host array to stand in for the caller's array as ``out``."""
         raise NotImplementedError
 
@@ -46,7 +46,7 @@ class NumPyBfloat16(Kind):
     def download(self) -> Any:
         return self.value
 
-    def room(self) -> Any:
+    def host_buffer(self) -> Any:
         return buffers.writable(self.value)[0]
 
     def fill(self, host: Any) -> None:
@@ -69,12 +69,12 @@ class DeviceTensor(Kind):
         self._is_cuda = value.device.type == "cuda"  # other devices get plain, blocking copies
 
     def download(self) -> Any:
-        return self.room().copy_(self.value.detach(), non_blocking=self._is_cuda)
+        return self.host_buffer().copy_(self.value.detach(), non_blocking=self._is_cuda)
 
     def stream(self) -> Any:
         return self._torch.cuda.current_stream(self.value.device) if self._is_cuda else None
 
-    def room(self) -> Any:
+    def host_buffer(self) -> Any:
         if self.value.is_meta or self.value.layout != self._torch.strided:
             what = "on meta, which has no data" if self.value.is_meta else "that is not dense"
             raise Unusable(f"a tensor {what}; pass a dense one on the CPU or a GPU")
@@ -115,7 +115,7 @@ class DLPackArray(Kind):
     def download(self) -> Any:
         return dlpack.read(self.value)
 
-    def room(self) -> Any:
+    def host_buffer(self) -> Any:
         view = dlpack.view(self.value)
         if view is not None and view.flags.writeable:
             self._view = view
@@ -149,9 +149,9 @@ class CuPyArray(DLPackArray):
 
     def download(self) -> Any:
         with self.value.device:  # each device has its own current stream
-            return self.value.get(out=self.room())
+            return self.value.get(out=self.host_buffer())
 
-    def room(self) -> Any:
+    def host_buffer(self) -> Any:
         return importlib.import_module("cupyx").empty_pinned(self.value.shape, self.value.dtype)
 
     def fill(self, host: Any) -> None:

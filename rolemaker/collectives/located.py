@@ -127,6 +127,6 @@ class _OfArrays:
             rule.combine(before, x, out=before)
         return np.where(is_better, np.int32(rank), np.int32(0))
 
-    def _reduce(self, kernel: ReduceKernel, x: Array, room: Array) -> None:
-        if not kernel(self.signature.fingerprint, x, room, 1):
+    def _reduce(self, kernel: ReduceKernel, x: Array, recvbuf: Array) -> None:
+        if not kernel(self.signature.fingerprint, x, recvbuf, 1):
             self._comm.disagree(self.signature)

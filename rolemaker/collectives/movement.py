@@ -213,30 +213,30 @@ class Movement:
         if target is None:
             for at, piece in enumerate(pieces):
                 contents[at] = contents[at] if piece.is_in_record else buffers.allocate(piece.spec)
-            rooms = [None if type(each) is bytes else as_bytes(each) for each in contents]
+            recvbufs = [None if type(each) is bytes else as_bytes(each) for each in contents]
         else:
             whole = as_bytes(
                 target if target.flags.c_contiguous else np.empty_like(target, order="C")
             )
             size = whole.size // len(pieces)
-            rooms = [whole[at * size : (at + 1) * size] for at in range(len(pieces))]
-            values = self._apart_from(whole, values, pieces, rooms)
+            recvbufs = [whole[at * size : (at + 1) * size] for at in range(len(pieces))]
+            values = self._apart_from(whole, values, pieces, recvbufs)
         reads = []
-        for piece, room, content in zip(pieces, rooms, contents, strict=True):
-            if room is None or not room.size:
+        for piece, recvbuf, content in zip(pieces, recvbufs, contents, strict=True):
+            if recvbuf is None or not recvbuf.size:
                 continue
             if piece.is_in_record:
-                room[:] = buffers.flat(content)
+                recvbuf[:] = buffers.flat(content)
             elif piece.source == comm.rank:
-                room[:] = values[self.own]
+                recvbuf[:] = values[self.own]
             else:
-                reads.append(Read(piece.source, piece.cut.start, room))
+                reads.append(Read(piece.source, piece.cut.start, recvbuf))
         if plan.longest and comm.size > 1:
             sends = [(dest, values[at]) for at, dest in self.announced.sends]
             is_lent = target is not None and target.flags.c_contiguous
             if self.is_for_all:
                 is_packed = plan.all_have_out and all(plan.lengths)  # so none came in a record
-                sends = [(dest, rooms[comm.rank] if is_packed else data) for dest, data in sends]  # type: ignore[misc]
+                sends = [(dest, recvbufs[comm.rank] if is_packed else data) for dest, data in sends]  # type: ignore[misc]
                 move = Move(plan.lengths, plan.longest, sends, reads, is_lent)
                 comm.backend.all_gather(move._replace(whole=whole) if is_packed else move)
             else:
@@ -245,13 +245,19 @@ class Movement:
             target[...] = np.ndarray(target.shape, target.dtype, whole)
 
     def _apart_from(
-        self, whole: Array, values: Sequence[Array], pieces: Sequence[Piece], rooms: Sequence[Any]
+        self,
+        whole: Array,
+        values: Sequence[Array],
+        pieces: Sequence[Piece],
+        recvbufs: Sequence[Any],
     ) -> list[Array]:
         """Copy the values that others' would land on."""
         apart = list(values)
         for at, value in enumerate(values):
             if np.may_share_memory(value, whole):
-                own = [r for p, r in zip(pieces, rooms, strict=True) if p.source == self._comm.rank]
+                own = [
+                    r for p, r in zip(pieces, recvbufs, strict=True) if p.source == self._comm.rank
+                ]
                 if at != self.own or value.ctypes.data != own[0].ctypes.data:
                     apart[at] = value.copy()
         return apart
@@ -259,20 +265,20 @@ class Movement:
     def _exchange_cells(self, plan: Plan) -> dict[int, bytes]:
         comm, rank, cells = self._comm, self._comm.rank, self.announced.cells
         widths = {source: plan.heads[source].width for source in plan.untabled}
-        rooms = {source: np.empty(width, np.uint8) for source, width in widths.items()}
+        recvbufs = {source: np.empty(width, np.uint8) for source, width in widths.items()}
         sends = []
         if rank in widths:
             sends = [(to, buffers.flat(cells[to % len(cells)])) for to in range(comm.size)]
-            rooms[rank] = sends.pop(rank)[1]
+            recvbufs[rank] = sends.pop(rank)[1]
         reads = [
-            Read(source, width * (rank - (rank > source)), rooms[source])
+            Read(source, width * (rank - (rank > source)), recvbufs[source])
             for source, width in widths.items()
             if source != rank
         ]
         if comm.size > 1:
             lengths = [widths.get(source, 0) * (comm.size - 1) for source in range(comm.size)]
             comm.backend.all_to_all(Move(lengths, max(widths.values()), sends, reads))
-        return {source: room.tobytes() for source, room in rooms.items()}
+        return {source: recvbuf.tobytes() for source, recvbuf in recvbufs.items()}
 
     def _check_outs(self, pieces: Sequence[Piece]) -> None:
         """Each member sees only what is sent to it, so they must compare notes."""

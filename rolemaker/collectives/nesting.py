@@ -93,14 +93,14 @@ def flatten(xs: Any, out: Any, entries: Entries, prefix: str = "") -> Any:
         raise Unusable(f"[{prefix[:-2]}] {error}" if prefix else str(error)) from None
     places = []
     for at, name in enumerate(key_names(range(len(values)) if keys is None else keys)):
-        value, room = values[at], outs[at] if outs else None
-        if is_container(value, room):
-            places.append(flatten(value, room, entries, f"{prefix}{name}]["))
+        value, its_out = values[at], outs[at] if outs else None
+        if is_container(value, its_out):
+            places.append(flatten(value, its_out, entries, f"{prefix}{name}]["))
         else:
             places.append(len(entries.values))
             entries.names.append(prefix + name)
             entries.values.append(value)
-            entries.outs.append(room)
+            entries.outs.append(its_out)
     return _like(xs, places)
 
 

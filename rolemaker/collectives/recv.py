@@ -144,8 +144,8 @@ class Receiver:
                     self._credits[message.source].note_taken(len(message.eager))
                     message.result = message.eager
             elif not message.payload.is_started:
-                message.result = room = buffers.allocate(self._spec(message))
-                self._messenger.receive_into(message, [as_bytes(room)])
+                message.result = recvbuf = buffers.allocate(self._spec(message))
+                self._messenger.receive_into(message, [as_bytes(recvbuf)])
 
     def probe(self, source: int | None, tag: int | str) -> Probed | None:
         if not (source is None or type(source) is int):
@@ -204,11 +204,11 @@ class Receiver:
     ) -> object:
         assert message.payload
         if not message.payload.is_started:  # else an earlier call began it
-            room, may_lend = target, self._peers.may_lend(work, message.source)
-            if room is None or not (room.flags.c_contiguous and may_lend):
-                room = buffers.allocate(spec)
-            message.result = room
-            self._messenger.receive_into(message, [as_bytes(room)])
+            recvbuf, may_lend = target, self._peers.may_lend(work, message.source)
+            if recvbuf is None or not (recvbuf.flags.c_contiguous and may_lend):
+                recvbuf = buffers.allocate(spec)
+            message.result = recvbuf
+            self._messenger.receive_into(message, [as_bytes(recvbuf)])
         self._peers.await_received(work, message)
         return message.result
 

@@ -76,8 +76,8 @@ def bind(
         rule = prepared.operand.rule
         weight = checked_weight(weight, rule.op)
         array = weighted(array, weight, rule.work)
-    room = target if prepared.fills_out else np.empty(prepared.shape, prepared.dtype)
-    return prepared.run, (array, weight, room, out, target)
+    recvbuf = target if prepared.fills_out else np.empty(prepared.shape, prepared.dtype)
+    return prepared.run, (array, weight, recvbuf, out, target)
 
 
 def _is_schedulable(array: Array, target: Array | None) -> bool:
@@ -147,7 +147,7 @@ class Reduction:
         operand.check_out(kept_shape)
         self.fills_out, self.shape, self.dtype = operand.fills_out, kept_shape, operand.rule.result
         self._comm, self.is_kept = comm, root in (None, comm.rank)
-        self._is_room_the_result = self.is_kept and spec[0] == ARRAY and not out_spec
+        self._is_recvbuf_the_result = self.is_kept and spec[0] == ARRAY and not out_spec
         self.call, self.terms = call, terms_of(comm, call)
         if call in SCANS:
             self._kernel = comm.backend.prepare_scan(operand.rule, shape, call == EXSCAN)
@@ -160,18 +160,18 @@ class Reduction:
             untyped = ((call, shape, op, root, is_weighted), dtype)
             self.signature = self.signature._replace(untyped=untyped)
 
-    def run(self, array: Array, weight: float | None, room: Array, out: Any, target: Any) -> Any:
+    def run(self, array: Array, weight: float | None, recvbuf: Array, out: Any, target: Any) -> Any:
         comm, agreed = self._comm, self.signature
         divisor: float = self.terms
         if weight is not None:
             divisor = numbers.total_weight(comm, comm.gather_objects(agreed, weight))
-        if not self._kernel(agreed.fingerprint, array, room, divisor):
+        if not self._kernel(agreed.fingerprint, array, recvbuf, divisor):
             comm.disagree(agreed)
         if not self.terms:
-            room[...] = ops.identity(self.operand.rule.op, self.dtype)
+            recvbuf[...] = ops.identity(self.operand.rule.op, self.dtype)
         if self.fills_out:
             return out
-        if self._is_room_the_result:
-            return room
+        if self._is_recvbuf_the_result:
+            return recvbuf
         comm.finish_communicating()
-        return self.operand.finish(room, out, target) if self.is_kept else None
+        return self.operand.finish(recvbuf, out, target) if self.is_kept else None

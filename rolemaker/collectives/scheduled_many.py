@@ -21,12 +21,12 @@ def schedule(comm: Communicator, fusion: Fusion, keys: tuple[str, ...] | None) -
     # An entry that is None has no result.
     result_of = {at: index for index, at in enumerate(operands)}
     for at, piece in zip(bucket.places, bucket.pieces, strict=True):
-        room = Span(RESULTS + result_of[at], 0, bucket.rule.result)
+        recvbuf = Span(RESULTS + result_of[at], 0, bucket.rule.result)
         if fusion.out_specs:
-            room = Span(OUT, 0, fusion.out_specs[at][1], at)
+            recvbuf = Span(OUT, 0, fusion.out_specs[at][1], at)
         source = Span(X, 0, operands[at].dtype, at)
         pack.append(Combine([source], [staged], piece.size, piece.size, work))
-        unpack.append(Combine([staged], [room], piece.size, piece.size, work))
+        unpack.append(Combine([staged], [recvbuf], piece.size, piece.size, work))
         staged = staged.at(piece.size)
     if fusion.out_specs:
         has_tensors = any(fusion.out_specs[at][0] != ARRAY for at in operands)

@@ -36,8 +36,8 @@ def can_fill(movement: "Movement", rank: int, x: Array | None, target: Array | N
         return True
     own = movement.cuts[movement.own]
     length = own.stop - own.start
-    room = target.ctypes.data + (0 if movement.gives_one else rank * length)
-    return movement.call != "all_to_all" and room == x.ctypes.data + own.start
+    address = target.ctypes.data + (0 if movement.gives_one else rank * length)
+    return movement.call != "all_to_all" and address == x.ctypes.data + own.start
 
 
 def schedule(comm: Communicator, movement: "Movement") -> Scheduled:
@@ -69,26 +69,26 @@ def _steps(shm: "ShmBackend", rank: int, movement: "Movement", plan: Plan) -> li
     own, reads = [], []
     for at, piece in enumerate(plan.pieces):
         nbytes = buffers.nbytes(piece.spec)
-        room = Span(OUT, at * nbytes) if movement.out_spec else Span(RESULTS + at, 0)
+        recvbuf = Span(OUT, at * nbytes) if movement.out_spec else Span(RESULTS + at, 0)
         if piece.source == rank:
-            own.append((Span(X, movement.cuts[movement.own].start), room, nbytes))
+            own.append((Span(X, movement.cuts[movement.own].start), recvbuf, nbytes))
         elif piece.is_in_record:
-            steps.append(copy(shm.record_of(piece.source).at(piece.cut.start), room, nbytes))
+            steps.append(copy(shm.record_of(piece.source).at(piece.cut.start), recvbuf, nbytes))
         else:
-            reads.append(Part(piece.source, piece.cut.start, nbytes, room))
+            reads.append(Part(piece.source, piece.cut.start, nbytes, recvbuf))
     if not plan.longest or len(plan.heads) == 1:
         return steps + [copy(*each) for each in own]
     is_pulled = tuning.is_pulled(movement.call, plan.longest, len(plan.heads))
     if plan.is_all_shared or (is_pulled and shm.pids):
         copies: list[Combine | Pull] = [copy(*each) for each in own]
-        for source, offset, nbytes, room in filter(lambda part: part.nbytes, reads):
+        for source, offset, nbytes, recvbuf in filter(lambda part: part.nbytes, reads):
             head = plan.heads[source]
             offset += head.own_bytes if source < rank else 0  # now from the start of its x
             if head.place:
-                copies.append(copy(shm.arrays.span_at(head.place + offset, BYTE), room, nbytes))
+                copies.append(copy(shm.arrays.span_at(head.place + offset, BYTE), recvbuf, nbytes))
             else:
                 assert shm.pids
-                copies.append(Pull(source, shm.pids[source], offset, room, nbytes, nbytes))
+                copies.append(Pull(source, shm.pids[source], offset, recvbuf, nbytes, nbytes))
         return steps + shm_moves.direct(copies)
     sends, offset = [], 0
     for at, dest in movement.announced.sends:

@@ -194,7 +194,7 @@ class Staged:
             if isinstance(kind, DeviceTensor) and id(value) in self._inputs:
                 host = self._inputs[id(value)][1]
             else:
-                host = _widened(kind.room()) if self._use == REDUCES else kind.room()
+                host = _widened(kind.host_buffer()) if self._use == REDUCES else kind.host_buffer()
             self._outputs[id(value)] = kind, host
         return self._outputs[id(value)][1]
 

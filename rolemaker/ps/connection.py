@@ -165,8 +165,8 @@ class Remote:
         if not request.is_wanted:
             return
         if message.payload:
-            rooms = {at: shares[server] for at, shares in request.rooms.items()}
-            reply.buffers, large = packing.rooms_for_payload(layout, self.pool, rooms)
+            recvbufs = {at: shares[server] for at, shares in request.recvbufs.items()}
+            reply.buffers, large = packing.recvbufs_for_payload(layout, self.pool, recvbufs)
             reply.block, request.incoming = reply.buffers[0], (*request.incoming, message.payload)
         if not request.is_prepared:
             reply.arrays = packing.unpack(layout[0], reply.block, large)
@@ -238,7 +238,9 @@ class Remote:
         request.is_wanted = False
         self._peers.give_back(request.sends)
         if request.has_lent_out:
-            nbytes = sum(room.nbytes for shares in request.rooms.values() for room in shares)
+            nbytes = sum(
+                recvbuf.nbytes for shares in request.recvbufs.values() for recvbuf in shares
+            )
             self._peers.see_through(self._work(request), request.has_all_payloads, nbytes)
 
     def disconnect(self) -> None:

@@ -208,11 +208,11 @@ class Engine:
     # Tables
 
     def _pull(self, client: int, detail: Any, arrays: Arrays) -> list[Array]:
-        """``detail["rooms"]``, added by the ``Inbox``, says where in the arena to write rows."""
-        entries, creates, rooms = detail["entries"], detail["creates"], detail.get("rooms")
+        """``detail["recvbufs"]``, added by the ``Inbox``, says where in the arena to write rows."""
+        entries, creates, recvbufs = detail["entries"], detail["creates"], detail.get("recvbufs")
         if (clock := self._clocks.get(client)) is not None:
             self.stats.staleness[clock - self.step if clock > self.step else 0] += len(entries)
-        return self.shards.pull(client, entries, arrays, creates and clock is not None, rooms)
+        return self.shards.pull(client, entries, arrays, creates and clock is not None, recvbufs)
 
     def _push(self, client: int, entries: Any, arrays: Arrays) -> None:
         step = None if self._staleness == 0 else self._clocks[client]

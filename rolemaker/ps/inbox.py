@@ -24,12 +24,12 @@ class Body:
     is_prepared = False
     of_reply: bytes | None = None
 
-    def __init__(self, ops: Sequence[Op], layout: packing.Layout, rooms: Any) -> None:
-        """``rooms`` has, by index, where in the arena each pulled array goes.
+    def __init__(self, ops: Sequence[Op], layout: packing.Layout, recvbufs: Any) -> None:
+        """``recvbufs`` has, by index, where in the arena each pulled array goes.
 
         It is None if the request does not use the arena.
         """
-        self.ops, self.layout, self.rooms = ops, layout, rooms
+        self.ops, self.layout, self.recvbufs = ops, layout, recvbufs
         last: Op = ops[-1] if ops else ("", None)
         self.last_kind, self.last_detail = last  # a pull is always last
 
@@ -77,7 +77,7 @@ class Inbox:
         self._stats.requests += 1
         self._stats.bytes_received += body.layout[2]
         if message.payload is None:
-            shared = None if body.rooms is None else self._arena_for(request)
+            shared = None if body.recvbufs is None else self._arena_for(request)
             request.arrays = packing.unpack(body.layout[0], message.eager, {}, shared)
         return request
 
@@ -92,10 +92,10 @@ class Inbox:
     def _arena_for(self, request: Received) -> Array | None:
         """The client's arena, if it is mapped here. Also tells the pull where to write its rows."""
         body, mapped = request.body, self._arenas.get(request.message.source)
-        shared = mapped.view(request.id) if mapped and body.rooms is not None else None
-        if body.rooms:
-            rooms = packing.unpack(list(body.rooms.values()), None, {}, shared)
-            body.last_detail["rooms"] = dict(zip(body.rooms, rooms, strict=True))
+        shared = mapped.view(request.id) if mapped and body.recvbufs is not None else None
+        if body.recvbufs:
+            recvbufs = packing.unpack(list(body.recvbufs.values()), None, {}, shared)
+            body.last_detail["recvbufs"] = dict(zip(body.recvbufs, recvbufs, strict=True))
         return shared
 
     def fetch(self, request: Received) -> None:
@@ -104,7 +104,7 @@ class Inbox:
         Until then, a large request takes no memory here.
         """
         layout, request.is_fetched = request.body.layout, True
-        buffers, large = packing.rooms_for_payload(layout, self._engine.shards.pool, {})
+        buffers, large = packing.recvbufs_for_payload(layout, self._engine.shards.pool, {})
         request.arrays = packing.unpack(layout[0], buffers[0], large, self._arena_for(request))
         self._messenger.receive_into(request.message, buffers)
 
@@ -137,8 +137,8 @@ class Inbox:
             result |= {"maps_arena": self._map_arena(client, body.last_detail["arena"])}
         answer = None if result is None or result is pulled else pickle.dumps(result)
         request.arrays = ()  # drop the views of the arena, so that the client may reuse it at once
-        for place, spec in (body.rooms or {}).items():
-            pulled[place], body.last_detail["rooms"] = spec, None
+        for place, spec in (body.recvbufs or {}).items():
+            pulled[place], body.last_detail["recvbufs"] = spec, None
         if client in self._arenas and not body.is_prepared:
             in_use = self._arenas[client].requests_in_use()
         layout, block, large = packing.pack(pulled)

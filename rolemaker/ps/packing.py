@@ -82,16 +82,16 @@ def unpack(
     return arrays
 
 
-def rooms_for_payload(
-    layout: Layout, pool: Pool, rooms: Mapping[int, Array]
+def recvbufs_for_payload(
+    layout: Layout, pool: Pool, recvbufs: Mapping[int, Array]
 ) -> tuple[list[Bytes], dict[int, Array]]:
     """The buffers to receive a message into, its block first; and its large arrays, by index.
 
-    A large array is taken from ``rooms`` if its index is there, and otherwise from the pool.
+    A large array is taken from ``recvbufs`` if its index is there, and otherwise from the pool.
     """
     specs, block_bytes, _ = layout
     large = {}
     for at, (dtype, shape, where, _, _) in enumerate(specs):
         if where == IN_PAYLOAD:
-            large[at] = rooms[at] if at in rooms else pool.empty(shape, dtype)
+            large[at] = recvbufs[at] if at in recvbufs else pool.empty(shape, dtype)
     return [pool.empty((block_bytes,), "B"), *map(as_bytes, large.values())], large

@@ -16,12 +16,12 @@ from rolemaker.ps.served import ServedTable
 
 
 class Pull:
-    """The pull of one table. Replies are received into ``room``, unless it is small and dense."""
+    """The pull of one table. Replies go into ``recvbuf``, unless it is small and dense."""
 
     target: Array | None = None  # the result, or a view of ``out``
-    room: Array | None = None
-    shares: Sequence[Array] = ()  # each server's slice of the room
-    is_direct = False  # the room is the target
+    recvbuf: Array | None = None
+    shares: Sequence[Array] = ()  # each server's slice of ``recvbuf``
+    is_direct = False  # ``recvbuf`` is the target
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Pull:
         self._pool, self._out, self._staged = pool, out, staged
 
     def _joined(self) -> Array:
-        table, replies, place, values = self._table, self._replies, self.place, self.room
+        table, replies, place, values = self._table, self._replies, self.place, self.recvbuf
         if values is None and len(replies) == 1:
             values = replies[0].arrays[place]
         elif values is None:

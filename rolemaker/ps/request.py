@@ -40,10 +40,9 @@ class Request:
     incoming: tuple[Incoming, ...] = ()  # the replies' payloads
     arrays: Sequence[list[Array | Spec]] = ()  # by server
     in_arena: tuple[Array, ...] = ()  # the arrays that its specs stand for
-    # A *room* is the buffer that a pulled array is received into. These are keyed by the array's
-    # index in the replies.
-    rooms: Mapping[int, Sequence[Array]] = {}  # one slice for each server
-    arena_rooms: Sequence[dict[int, Spec]] = ()  # by server: the rooms that it writes directly
+    # The buffers that pulled arrays are received into, keyed by the array's index in the replies.
+    recvbufs: Mapping[int, Sequence[Array]] = {}  # one slice for each server
+    arena_recvbufs: Sequence[dict[int, Spec]] = ()  # by server: those that it writes directly
 
     def __init__(
         self, call: str, timeout: float | None, servers: Sequence[int], ops: list[Op]
@@ -53,8 +52,8 @@ class Request:
 
     def packed(self, server: int) -> Packed:
         layout, block, large = packing.pack(self.arrays[server] if self.arrays else ())
-        rooms = self.arena_rooms[server] if self.in_arena else None
-        return packing.encode((self.ops, layout, rooms)), block, large, layout[2]
+        recvbufs = self.arena_recvbufs[server] if self.in_arena else None
+        return packing.encode((self.ops, layout, recvbufs)), block, large, layout[2]
 
     def result(self) -> Any:
         """What the request pulled. Call this once it is done."""

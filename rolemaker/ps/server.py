@@ -187,7 +187,7 @@ class _Server:
             elif message.source not in self._engine.open:
                 self._messenger.drop(message)
             elif request := self._inbox.read(message):
-                self._was_large = request.body.rooms is not None
+                self._was_large = request.body.recvbufs is not None
                 self._take_up(message.source, request)
         self._taken.clear()
 

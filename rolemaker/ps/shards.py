@@ -74,28 +74,28 @@ class Shards:
         entries: Sequence[Entry],
         arrays: Sequence[Array],
         creates: bool,
-        rooms: Mapping[int, Array] | None,
+        recvbufs: Mapping[int, Array] | None,
     ) -> list[Array]:
         """The pulled arrays. A dense one may be the shard's own values, with an update still due.
 
-        Sparse rows are written to the buffer that ``rooms`` has for their entry's index, if any.
+        Sparse rows are written to the buffer that ``recvbufs`` has for their entry's index, if any.
         """
         pulled: list[Array] = []
         for name, _, ids_at in entries:
             shard = self.by_name[name]
             began, ids, narrow = perf_counter() - shard.busy, None, shard.table.wire
-            room = rooms.get(len(pulled)) if rooms else None
+            recvbuf = recvbufs.get(len(pulled)) if recvbufs else None
             shard.pulled_at[client] = shard.updates
             if isinstance(shard, DenseShard):
                 if narrow:
                     shard.settle()
                 values = shard.values
             else:
-                ids, into = arrays[ids_at], None if narrow else room
+                ids, into = arrays[ids_at], None if narrow else recvbuf
                 values = shard.pull(ids, self.now, into) if creates else shard.look_up(ids, into)
             if self.edits:
                 values = self._with_own_edits(client, shard, values, ids)
-            pulled.append(wire.narrowed(values, narrow, self.pool, room) if narrow else values)
+            pulled.append(wire.narrowed(values, narrow, self.pool, recvbuf) if narrow else values)
             shard.busy = perf_counter() - began
         return pulled
 

@@ -65,7 +65,7 @@ class Splitter(Request):
         if offset is None:
             return {}
         self.in_arena += (array,)
-        self.arena_rooms = self.arena_rooms or [{} for _ in self.servers]
+        self.arena_recvbufs = self.arena_recvbufs or [{} for _ in self.servers]
         dtype, row, step, specs = array.dtype.char, array.shape[1:], array.strides[0], {}
         for server, cut in enumerate(cuts):
             if self._tables.maps_arena[server]:
@@ -180,34 +180,34 @@ class Splitter(Request):
             if out is not None:
                 pull.target = target_of(out, table.shape, table.dtype)
             if table.is_large:
-                self._add_dense_room(table, pull)
+                self._add_dense_recvbuf(table, pull)
             return pull.dense
         route, shape, ids_at = self._route(table, ids)
         entries.append((table.name, None, ids_at))
         pull.target = (
             np.empty(shape, table.dtype) if out is None else target_of(out, shape, table.dtype)
         )
-        room = self._tables.pool.shareable((route.ids.size, shape[-1]), table.sent_dtype)
-        self._add_room(pull, room, route.cuts)
-        for server, spec in self._arena_specs(room, route.cuts).items():
-            self.arena_rooms[server][pull.place] = spec
+        recvbuf = self._tables.pool.shareable((route.ids.size, shape[-1]), table.sent_dtype)
+        self._add_recvbuf(pull, recvbuf, route.cuts)
+        for server, spec in self._arena_specs(recvbuf, route.cuts).items():
+            self.arena_recvbufs[server][pull.place] = spec
         return functools.partial(pull.sparse, route.places)
 
-    def _add_dense_room(self, table: ServedTable, pull: Pull) -> None:
+    def _add_dense_recvbuf(self, table: ServedTable, pull: Pull) -> None:
         """Choose a large dense pull's receive buffer: the result itself, if MPI may write there."""
         if table.wire:
-            room = self._tables.pool.empty((table.size,), table.sent_dtype)
+            recvbuf = self._tables.pool.empty((table.size,), table.sent_dtype)
         elif pull.target is None:
             pull.target = np.empty(table.shape, table.dtype)
-            room, pull.is_direct = pull.target.reshape(-1), True
+            recvbuf, pull.is_direct = pull.target.reshape(-1), True
         elif self.is_untimed and pull.target.flags.c_contiguous:
-            room, pull.is_direct, self.has_lent_out = pull.target.reshape(-1), True, True
+            recvbuf, pull.is_direct, self.has_lent_out = pull.target.reshape(-1), True, True
         else:
-            room = self._tables.pool.empty((table.size,), table.dtype)
-        self._add_room(pull, room, table.cuts)
+            recvbuf = self._tables.pool.empty((table.size,), table.dtype)
+        self._add_recvbuf(pull, recvbuf, table.cuts)
 
-    def _add_room(self, pull: Pull, room: Array, cuts: Sequence[slice]) -> None:
-        pull.room, pull.shares = room, [room[cut] for cut in cuts]
-        if not self.rooms:
-            self.rooms = {}
-        self.rooms[pull.place] = pull.shares  # type: ignore[index]
+    def _add_recvbuf(self, pull: Pull, recvbuf: Array, cuts: Sequence[slice]) -> None:
+        pull.recvbuf, pull.shares = recvbuf, [recvbuf[cut] for cut in cuts]
+        if not self.recvbufs:
+            self.recvbufs = {}
+        self.recvbufs[pull.place] = pull.shares  # type: ignore[index]

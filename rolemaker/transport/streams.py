@@ -249,8 +249,8 @@ class Streams:
 
     def _discard_packet(self, source: int) -> None:
         with contextlib.suppress(*self._wire.faults):
-            room = bytearray(self._wire.packet_bytes)
-            self._discarded[END] = map(self._wire.irecv, [room], [source], [PACKET_TAG])
+            recvbuf = bytearray(self._wire.packet_bytes)
+            self._discarded[END] = map(self._wire.irecv, [recvbuf], [source], [PACKET_TAG])
 
     def read(self, stream: Inbound) -> None:
         """Handle the packet that has come."""

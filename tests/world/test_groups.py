@@ -94,9 +94,9 @@ def test_pending_isends_are_delivered_during_a_barrier(world):
     elif world.rank == last:
         time.sleep(0.1)
         for _ in range(300):
-            room = np.zeros_like(x)
-            world.comm.Recv(room, 0)
-            assert room[-1] == 4999
+            recvbuf = np.zeros_like(x)
+            world.comm.Recv(recvbuf, 0)
+            assert recvbuf[-1] == 4999
     world.barrier(timeout=60)
     for request in requests:
         request.Wait()
