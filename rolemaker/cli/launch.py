@@ -103,19 +103,19 @@ def _plan(config: launch.LaunchConfig) -> str:
     params = rendezvous_of(config)
     nodes, node = max(params.min_nodes, (config.node_rank or 0) + 1), config.node_rank or 0
     ports, terms = [0] * local_size(config), placement.terms_of(config)
-    offer = placement.NodeInfo(
+    info = placement.NodeInfo(
         socket.gethostname(), "host", ports, [0, 0], local_roles(config), terms
     )
     roles_from = "roles by the script"
     try:
-        placed = placement.Placement(config, [offer] * nodes, node)
+        placed = placement.Placement(config, [info] * nodes, node)
     except ConfigError:
         if params.max_nodes == 1:
             raise
         roles_from = "but the layout needs nodes of other sizes"
         placed = placement.Placement(
             dataclasses.replace(config, layout=None, run_mode=None, show=None),
-            [offer] * nodes,
+            [info] * nodes,
             node,
         )
     facts = [

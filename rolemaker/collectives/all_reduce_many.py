@@ -16,9 +16,9 @@ import numpy as np
 from rolemaker.backends.base import Array
 from rolemaker.backends.reducing import is_plain
 from rolemaker.collectives import buffers, nesting, ops, scheduled_many, unfused_many
-from rolemaker.collectives.buffers import Unusable
+from rolemaker.collectives.buffers import NUMBER, Unusable
 from rolemaker.collectives.communicator import Bound, Communicator
-from rolemaker.collectives.fusion import IN_PLACE, NUMBER, Fusion, Side, apart_from_other_targets
+from rolemaker.collectives.fusion import IN_PLACE, Fusion, Side, apart_from_other_targets
 from rolemaker.collectives.operands import as_array, checked_weight, weighted
 from rolemaker.collectives.ops import NUMBERS, UFUNCS
 from rolemaker.collectives.signatures import COMPARE_OUTLINES, NONE, Retry, signature

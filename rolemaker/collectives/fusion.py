@@ -11,12 +11,11 @@ import numpy as np
 from rolemaker.backends import tuning
 from rolemaker.backends.base import Array, ReduceKernel, Rule
 from rolemaker.collectives import buffers, numbers
-from rolemaker.collectives.buffers import ARRAY, BFLOAT16, Unusable
+from rolemaker.collectives.buffers import ARRAY, BFLOAT16, NUMBER, Unusable
 from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.operands import Operand
 from rolemaker.collectives.signatures import NONE, agreed_order, of_entries
 
-NUMBER = "number"  # as a form
 # Stands for the outputs' ``Side`` if that is the inputs', to save a comparison.
 IN_PLACE = "in place"
 

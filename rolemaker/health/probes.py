@@ -100,7 +100,7 @@ class Prober:
                 since[ident] = work.started
         # Another thread's heartbeats are no progress while the main one sits in a single wait.
         main_waited = time.monotonic() - since[main] if main in since else 0.0
-        sent, received = self._messenger.positions()
+        sent, received = self._messenger.message_counts()
         groups = list(self._membership.groups.values())
         queued = frozenset(group.key for group in groups if group.queued)  # read before ``entered``
         spans = [each.call for each in self._recorder.open_spans() if each.thread == main]

@@ -103,12 +103,14 @@ class StallDetector:
 
     def _ping(self, work: Work, now: float) -> None:
         if work.probe is None:
-            if now >= max(work.pinged_at + survey.INTERVAL, work.started + survey.FIRST):
-                work.probe = self.prober.ask(work.peers, survey.PATIENCE)
+            if now >= max(
+                work.pinged_at + survey.INTERVAL, work.started + survey.FIRST_SURVEY_AFTER
+            ):
+                work.probe = self.prober.ask(work.peers, survey.ANSWER_TIMEOUT)
         elif self.prober.is_over(work.probe):
             silent = self.prober.silent(work.probe)
             if silent and work.pinged_at:
-                work.silence += min(now - work.pinged_at, survey.INTERVAL + survey.PATIENCE)
+                work.silence += min(now - work.pinged_at, survey.INTERVAL + survey.ANSWER_TIMEOUT)
             else:
                 work.silence = 0.0
             work.probe, work.pinged_at = None, now

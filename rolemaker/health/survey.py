@@ -18,10 +18,11 @@ from rolemaker.health.work import Work
 from rolemaker.roles.roster import Roster
 from rolemaker.transport.messenger import Messenger
 
-FIRST = 1.5  # seconds that a wait has lasted before its first survey
-TURNS = 0.3  # seconds over which the surveys that fall due together are spread
-PATIENCE = 1.0  # seconds to wait for the answers
-SECOND = 0.3  # seconds before a second survey confirms what the first found
+FIRST_SURVEY_AFTER = 1.5  # seconds that a wait has lasted before its first survey
+STAGGER_SECONDS = 0.3  # seconds over which the surveys that fall due together are spread
+ANSWER_TIMEOUT = 1.0  # seconds to wait for the answers
+PATIENCE = ANSWER_TIMEOUT  # its former name, which runtime/status_server.py still uses
+CONFIRM_AFTER = 0.3  # seconds before a second survey confirms what the first found
 INTERVAL = 4.0  # seconds between other surveys; more past 64 ranks, as one reads all answers
 DOUBT = 5.0  # seconds after which a probable deadlock is logged
 
@@ -58,25 +59,25 @@ class Surveyor:
         now = time.monotonic()
         if self._probe is None:
             if now >= self._due(work):
-                self._probe = self._prober.ask(range(self._size), PATIENCE, _PURPOSE)
+                self._probe = self._prober.ask(range(self._size), ANSWER_TIMEOUT, _PURPOSE)
                 self._began, self.count = now, self.count + 1
         elif self._prober.is_over(self._probe):
             probe, self._probe = self._probe, None
-            is_stale = self._began < work.started and now > probe.closes + PATIENCE
+            is_stale = self._began < work.started and now > probe.closes + ANSWER_TIMEOUT
             self._judged, self._next = now, now + (0 if is_stale else self._judge(probe.answers))
 
     def _interval(self) -> float:
         return INTERVAL * max(1, self._size / 64)
 
     def _due(self, work: Work) -> float:
-        first = min(FIRST, self._warn_after)
+        first = min(FIRST_SURVEY_AFTER, self._warn_after)
         asked_at = self._prober.asked_at.get(_PURPOSE, -math.inf)
-        turn = TURNS * overlay.turn(self._rank, self._size)
+        turn = STAGGER_SECONDS * overlay.turn(self._rank, self._size)
         # The last survey was too early to cover this wait.
         if max(asked_at, self._began) < work.started + first / 2:
             return work.started + first + turn
         if asked_at > self._judged:
-            return asked_at + self._interval() + PATIENCE + turn
+            return asked_at + self._interval() + ANSWER_TIMEOUT + turn
         return self._next
 
     def _judge(self, snapshot: Snapshot) -> float:
@@ -86,7 +87,7 @@ class Surveyor:
         if deadlock.stuck(snapshot):
             if stuck := deadlock.stuck_in_both(previous, snapshot):
                 self._declare_deadlock(stuck, snapshot)
-            return SECOND
+            return CONFIRM_AFTER
         delays = [*self._warn_of_long_waits(snapshot, unheard), *self._suspect(previous, snapshot)]
         return min([self._interval(), *delays])
 
@@ -110,7 +111,7 @@ class Surveyor:
         stuck = deadlock.stuck_in_both(before, now)
         youngest = min(wait.waited for _, wait in waits)
         if youngest < DOUBT:
-            yield DOUBT - youngest + SECOND
+            yield DOUBT - youngest + CONFIRM_AFTER
         elif stuck:
             text = reports.probable_deadlock(self._roster, stuck, snapshot)
             started = snapshot[min(stuck)].waits[0].started
@@ -134,9 +135,9 @@ class Surveyor:
             # A collective needs all of its absentees; a receive needs only one.
             due_in = self._warn_after - (max if longest.number else min)(idle or [0.0])
             if not missing - snapshot.keys() <= unheard:  # on a busy host one answer may be late
-                yield SECOND
+                yield CONFIRM_AFTER
             elif due_in > 0 or not missing:
-                yield due_in + SECOND
+                yield due_in + CONFIRM_AFTER
             else:
                 speaker, its_wait = waits[0]
                 text = reports.long_wait(self._roster, longest, missing, snapshot)

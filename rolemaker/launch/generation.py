@@ -81,7 +81,7 @@ class Generation:
             if self._params.max_nodes == 1 and stated and stated != (meeting and meeting.port):
                 torch_port = paddle_port = stated
             masters, roles = [torch_port, paddle_port], local_roles(config)
-            offer = NodeInfo(
+            node_info = NodeInfo(
                 socket.gethostname(),
                 address,
                 ports,
@@ -91,12 +91,12 @@ class Generation:
                 restarts_used,
                 label_of(config),
             )
-            info.store.set(f"offers/{info.rank}", encode(offer._asdict()))
-            offers = [
+            info.store.set(f"offers/{info.rank}", encode(node_info._asdict()))
+            node_infos = [
                 NodeInfo.parse(self._await(f"offers/{node}")) for node in range(info.world_size)
             ]
-            self._hosts = [each.host for each in offers]
-            placement = self._placement = Placement(config, offers, info.rank)
+            self._hosts = [each.host for each in node_infos]
+            placement = self._placement = Placement(config, node_infos, info.rank)
             if info.rank == 0:
                 bootstrap.offer_ticket(info.store, address, self._start_coordinator)
             ticket = Ticket.parse(self._await(bootstrap.TICKET_KEY))
@@ -117,7 +117,7 @@ class Generation:
                     attempt=info.restart_count,
                     pass_fds=[pmi.fileno()],
                 )
-        return max(each.restarts_used for each in offers)
+        return max(each.restarts_used for each in node_infos)
 
     def _address(self) -> str:
         config = self._config

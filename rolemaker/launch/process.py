@@ -158,7 +158,7 @@ class ChildProcess(ProcessContext):
 def terminate_all(
     children: Sequence[ChildProcess],
     grace: float,
-    is_urgent: Callable[[], bool] = bool,
+    is_urgent: Callable[[], bool] | None = None,
     first_signal: int = signal.SIGTERM,
     is_mpirun: bool = False,
 ) -> None:

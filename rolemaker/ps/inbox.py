@@ -40,7 +40,7 @@ class Received:
     arrays: Sequence[Array] = ()
     is_fetched = False  # its payload has been asked for
     blocked_at = 0.0  # when an op was not allowed, if it is still waiting
-    blocked_at_less_busy = 0.0  # the same, on a clock that stops while the server is busy
+    idle_clock_when_blocked = 0.0  # that moment, on a clock that stops while the server is busy
 
     def __init__(self, message: Message, number: int, step: int, body: Body) -> None:
         self.message, self.id, self.step, self.body = message, number, step, body

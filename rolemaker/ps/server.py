@@ -289,7 +289,7 @@ class _Server:
                 self._block(client, request)
                 return False
             engine.stats.waited[client] += max(
-                0, time.monotonic() - engine.busy() - request.blocked_at_less_busy
+                0, time.monotonic() - engine.busy() - request.idle_clock_when_blocked
             )
             request.blocked_at = 0.0
         if request.message.payload and not self._has_payload(client, request):
@@ -343,7 +343,7 @@ class _Server:
         engine, peers = self._engine, self._peers
         if not request.blocked_at:
             request.blocked_at = time.monotonic()
-            request.blocked_at_less_busy = request.blocked_at - engine.busy()
+            request.idle_clock_when_blocked = request.blocked_at - engine.busy()
         if engine.failures and (failed := self._holding_up(request) & engine.failures.keys()):
             deadline = time.monotonic() + FAILURE_GRACE
             while not self._stop.is_set and time.monotonic() < deadline:

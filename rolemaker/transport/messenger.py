@@ -306,7 +306,7 @@ class Messenger:
 
     # Message counts and contacts
 
-    def positions(self) -> tuple[dict[int, int], dict[int, int]]:
+    def message_counts(self) -> tuple[dict[int, int], dict[int, int]]:
         """How many messages were sent to and received from each peer, not counting control."""
         with self.lock:
             return self._streams.counts()

@@ -208,7 +208,8 @@ def test_constant_surveys_find_no_deadlock_in_a_busy_ring(path):
     def body(job):
         from rolemaker.health import survey
 
-        survey.FIRST = survey.SECOND = survey.INTERVAL = survey.TURNS = 0.0
+        survey.FIRST_SURVEY_AFTER = survey.CONFIRM_AFTER = 0.0
+        survey.INTERVAL = survey.STAGGER_SECONDS = 0.0
         world, half = job.world, job.world.split(job.rank % 2)
         for lap in range(60):
             token = np.full(20_000 if lap % 2 else 1, lap)

@@ -71,7 +71,7 @@ def test_every_kind_of_message_keeps_its_place_and_is_counted(pair):
     ]
     assert [m.header for m in take_all(receiver, (7, ADDRESS[1]))] == [b"another group"]
     assert (sender.activity, receiver.activity) == (6, 6)  # the receiver took the opening one too
-    assert (sender.positions(), receiver.positions()) == (({1: 6}, {}), ({}, {0: 6}))
+    assert (sender.message_counts(), receiver.message_counts()) == (({1: 6}, {}), ({}, {0: 6}))
 
 
 def test_a_packet_that_mpi_has_not_taken_is_kept_until_it_is(pair):
@@ -89,7 +89,7 @@ def test_nothing_goes_to_a_peer_that_is_gone_and_a_closed_messenger_takes_nothin
     sender.stop_sending_to(1)
     sender.post(1, ADDRESS, b"not sent")
     receiver.close()
-    assert sender.positions()[0] == {1: 1}
+    assert sender.message_counts()[0] == {1: 1}
     assert not take_all(receiver, ADDRESS)
 
 
@@ -120,7 +120,7 @@ def test_an_interrupt_neither_loses_nor_repeats_a_message(pair):
     tracer = EachPlace("transport/packets.py", "transport/streams.py", "transport/messenger.py")
     taken, count = [], 200
     for number in range(count):
-        while sender.positions()[0].get(1, 0) == number:
+        while sender.message_counts()[0].get(1, 0) == number:
             tracer.interrupts(functools.partial(sender.post, 1, ADDRESS, b"%d" % number))
         if number % 2:  # which may leave the packet delivered, but not yet marked as read
             tracer.interrupts(functools.partial(receiver.progress, 0))
@@ -128,7 +128,7 @@ def test_an_interrupt_neither_loses_nor_repeats_a_message(pair):
             while tracer.interrupts(functools.partial(receiver.poll, ADDRESS, 0, taken, POLLS)):
                 pass
     assert [int(message.header) for message in taken] == list(range(count))
-    assert receiver.positions()[1] == {0: count}
+    assert receiver.message_counts()[1] == {0: count}
     assert 30 < len(tracer.places) < count
 
 
