@@ -31,7 +31,6 @@ _CLAIM = {"id": str, "who": str, "host": str, "size": int, "first": int, "stop":
 _ROUND = {"name": str, "generation": int}
 _OVER = "over"  # the key that tells a host outside the job that it is no longer needed
 _FORMED = b"formed"
-_TOO_LATE = "did not assemble in time"
 _HEARTBEAT_PATIENCE = 3.0
 _REFUSAL_PATIENCE = 1.0  # seconds to wait for late members, to tell them why the round failed
 
@@ -97,7 +96,9 @@ class StaticRendezvous(RendezvousHandler):
             return answer  # a leader stops its heartbeat once it has answered, so it was not dead
         if self._round.get("name") in self._dead:  # an earlier job's round
             claims = []
-        raise _error(self._conflict(claims) or self._absence(claims))
+        if conflict := self._conflict(claims):
+            raise RendezvousError(conflict)
+        raise RendezvousTimeoutError(self._absence(claims))
 
     def _drop_the_dead(self, claims: list[Claim]) -> None:
         """Note as dead those of ``claims`` whose heartbeat stands still for a few seconds.
@@ -122,8 +123,9 @@ class StaticRendezvous(RendezvousHandler):
         self._store.set(f"{self._round['name']}/beats/{self._id}", b"%d" % time.monotonic_ns())
 
     def _info(self, data: bytes) -> RendezvousInfo:
-        if error := decode(data, error=str)["error"]:
-            raise _error(error)
+        answer = decode(data, error=str)
+        if error := answer["error"]:
+            raise (RendezvousTimeoutError if answer.get("is_timeout") else RendezvousError)(error)
         answer = decode(data, rank=int, is_on_one_host=bool)
         return RendezvousInfo(
             answer["rank"],
@@ -182,7 +184,7 @@ class StaticRendezvous(RendezvousHandler):
                 return
             self._beat()
             time.sleep(count * 1e-4)  # each poll reads every claim, so large jobs poll less often
-        self._refuse(self._absence(claims), patience=0.0)
+        self._refuse(self._absence(claims), is_timeout=True)
 
     def _answer(self, claim: Claim, **answer: object) -> None:
         self._store.set(self._answer_key(claim["id"]), encode(answer))
@@ -190,12 +192,12 @@ class StaticRendezvous(RendezvousHandler):
     def _answer_key(self, member: str) -> str:
         return f"{self._round['name']}/answers/{member}"
 
-    def _refuse(self, error: str, patience: float = _REFUSAL_PATIENCE) -> None:
-        for _ in polls(patience):
+    def _refuse(self, error: str, is_timeout: bool = False) -> None:
+        for _ in polls(0.0 if is_timeout else _REFUSAL_PATIENCE):
             if len(claims := self._claims()) >= self._params.max_nodes:
                 break
         for claim in claims:
-            self._answer(claim, error=error)
+            self._answer(claim, error=error, is_timeout=is_timeout)
         self._store.set(_OVER, error.encode())
 
     def _assign_ranks(self, claims: list[Claim]) -> tuple[dict[int, Claim], Claim | None]:
@@ -238,15 +240,10 @@ class StaticRendezvous(RendezvousHandler):
             by_rank, _ = self._assign_ranks(claims)
             missing = [rank for rank in range(params.max_nodes) if rank not in by_rank] or missing
         return (
-            f"The job {params.run_id!r} {_TOO_LATE}: "
+            f"The job {params.run_id!r} did not assemble in time: "
             f"{roster(params).name(*missing)} did not come. Every process must connect, servers "
             "too, with the same rendezvous and job id. If some are only slow, raise join_timeout."
         ) + hosting_hint(params)
-
-
-def _error(text: str) -> RendezvousError:
-    """The error for a leader's text. The store carries only the text, not the error's class."""
-    return (RendezvousTimeoutError if _TOO_LATE in text else RendezvousError)(text)
 
 
 def await_end(store: Store, params: RendezvousParameters) -> None:
