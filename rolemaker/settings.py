@@ -77,6 +77,10 @@ def seconds(value: object, name: str = "timeout") -> float:
     except ValueError:
         number = math.nan
     if not number >= 0:
+        if name == "timeout" and getattr(value, "shape", None):
+            raise ConfigError(
+                "timeout is an array. If it is for the result, pass it by name, as out=."
+            )
         raise ConfigError(f"{name} is {value!r}. Give seconds from 0 up, or inf for no limit.")
     return number
 

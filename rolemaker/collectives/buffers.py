@@ -296,8 +296,10 @@ def check_rank(name: str, rank: Any, size: int) -> int:
     if type(rank) is int and 0 <= rank < size:
         return rank
     if not isinstance(rank, (int, np.integer)) or not 0 <= rank < size:
+        fix = "group.rank_of(role, index) finds one."
+        if name == "source" and isinstance(rank, (int, np.integer)) and rank < 0:
+            fix = "in place of MPI.ANY_SOURCE, call recv_any(), or probe() with no source."
         raise ConfigError(
-            f"{name} is {rank!r}. Give a rank in the group, from 0 to {size - 1}; "
-            "group.rank_of(role, index) finds one."
+            f"{name} is {rank!r}. Give a rank in the group, from 0 to {size - 1}; {fix}"
         )
     return int(rank)

@@ -187,9 +187,11 @@ class Communicator:
                     break
                 except Retry as retry:
                     hint = retry.args[0]
-                except BaseException:
+                except BaseException as error:
                     if self._is_recording:
                         self.record(kind, began, None)
+                    if arguments and isinstance(error, MismatchError | ConfigError):
+                        _explain_in_place(error, name, arguments[0])
                     raise
             if self._is_recording:
                 x = arguments[0] if arguments else None
@@ -449,6 +451,16 @@ class Communicator:
 
     def name_of(self, member: int) -> str:
         return self.context.roster.name(self.group.members[member])
+
+
+def _explain_in_place(error: RoleMakerError, call: str, x: object) -> None:
+    """NumPy takes ``MPI.IN_PLACE`` for an empty array, so ``error`` does not name the cause."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and x is mpi.IN_PLACE:
+        fix = "Pass the array as both x and out=."
+        if call in ("all_gather", "gather"):
+            fix = "Pass the array as out=, and this member's part of it as x."
+        error.args = (f"{error}\nx is MPI.IN_PLACE, which rolemaker does not use. {fix}",)
 
 
 def bind_error(communicator: Communicator, hint: object, error: Exception) -> NoReturn:

@@ -84,6 +84,7 @@ class Group(NonblockingCalls):
         self._sender: Sender
         self._receiver: Receiver
         self._splits: list[Group] = []
+        self._dropped: frozenset[int] = frozenset()  # world ranks that ``shrink`` has left out
         self._is_closed = False
         self._joining = threading.Lock()
 
@@ -135,6 +136,11 @@ class Group(NonblockingCalls):
         """The rank in this group of, say, ``("server", 1)``."""
         ranks = self._plan.ranks(role)
         if index not in range(len(ranks)) or ranks[index] not in self._members:
+            if index in range(len(ranks)) and ranks[index] in self._dropped:
+                raise ConfigError(
+                    f"{role_name(role)} {index!r} is not in the group {self._name!r} since "
+                    "shrink(): it may have been lost, or have left. Choose one of group.members."
+                )
             raise ConfigError(
                 f"{role_name(role)} {index!r} is not in the group {self._name!r}. The job has "
                 f"{self._plan.summary()}; choose a member, or a group that holds it."
@@ -425,6 +431,7 @@ class Group(NonblockingCalls):
         comm = self._join("shrink")
         members = shrink.survivors(comm, timeout)
         group = self._subgroup(self._name, f"s{comm.group.shrinks}", members)
+        group._dropped = self._dropped | (set(self._members) - set(members))
         group._join("shrink")
         comm.group.shrinks += 1  # last, so that after an interrupt the same call gives this again
         return group

@@ -186,8 +186,10 @@ class Receipt(Request[Any]):
         except MismatchError as error:
             self._error, self._slot = error, None
             receiver.posted.withdraw(slot)
-        except BaseException:
+        except BaseException as error:
             slot.is_being_read = False
+            if not slot.taken:
+                receiver.explain_other_tags(error, self._inbox)
             raise
         else:
             self._slot = None

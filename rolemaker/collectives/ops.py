@@ -105,6 +105,10 @@ def resolve(op: Any, values: Iterable[object] = ()) -> str | Function:
         op, sys.modules.get("torch.distributed"), "ReduceOp"
     )
     if is_foreign or not callable(op):
+        if hasattr(op, "shape") and not isinstance(op, np.generic):
+            raise ConfigError(
+                "an array is not an op. If it is for the result, pass it by name, as out=."
+            )
         raise ConfigError(
             f"{f'this {type(op).__name__}' if is_foreign else repr(op)} is not an op. Use one of: "
             f"{', '.join((*UFUNCS, *LOCATED))}; or a function of two values."

@@ -14,9 +14,11 @@ from rolemaker.collectives.communicator import Communicator
 from rolemaker.collectives.credits import Credits
 from rolemaker.collectives.irecv import Posted, Receipt
 from rolemaker.collectives.point_to_point import PointToPoint, Work, check_tag
-from rolemaker.errors import ConfigError, MismatchError, PeerError
+from rolemaker.errors import ConfigError, MismatchError, PeerError, StallError
 from rolemaker.health import threads
 from rolemaker.transport.message import Address, Message
+
+_PICKLE_START = pickle.PROTO + bytes([pickle.HIGHEST_PROTOCOL]) + pickle.FRAME
 
 
 class Inbox(NamedTuple):
@@ -95,11 +97,26 @@ class Receiver:
                 then(get_work())
             peers.record(peers.kinds["sendrecv" if sent else call, peer], began, nbytes)
             return value, sender
-        except BaseException:
+        except BaseException as error:
             interrupts.shielded(lambda: self._put_back(get_work(), inbox.address, taken, target))
+            was_unmatched = peer is None
             peer = peers.members[source] if isinstance(source, int) else peer
             peers.record(peers.kinds["sendrecv" if sent else call, peer], began, 0)
+            if was_unmatched:
+                self.explain_other_tags(error, inbox)
             raise
+
+    def explain_other_tags(self, error: BaseException, inbox: Inbox) -> None:
+        """If no message came, add to ``error`` which senders used another tag."""
+        if not isinstance(error, StallError | PeerError):
+            return
+        queued = self._messenger.queued_beside(inbox.address, inbox.senders)
+        if senders := {message.source for message in queued if _is_from_send(message)}:
+            error.args = (
+                f"{error}\nA message from {self._peers.roster.name(*sorted(senders))} is queued "
+                "under another tag. If that is the one, pass its tag: no tag matches every "
+                "message, not even MPI.ANY_TAG.",
+            )
 
     def read(
         self,
@@ -268,6 +285,17 @@ class Receiver:
         if not has_come() and len(threads.active_threads()) == 1 and not has_come():
             shown = self._peers.work(label, 0).label
             raise PeerError(f"{shown} has nobody to hear from. Start more processes.")
+
+
+def _is_from_send(message: Message) -> bool:
+    """Whether its header is a spec. Collectives and servers queue messages on the group too."""
+    if not message.header.startswith(_PICKLE_START):
+        return False
+    try:
+        form, _, shape = pickle.loads(message.header)
+    except Exception:
+        return False
+    return isinstance(form, str) and isinstance(shape, tuple)
 
 
 def _decode(comm: Communicator, header: bytes, out_spec: Spec | None) -> tuple[Spec, bool]:

@@ -182,6 +182,17 @@ class Messenger:
             by_source = self._queues.get(address, OrderedDict())
             return sum(len(queue) for source, queue in by_source.items() if source in sources)
 
+    def queued_beside(self, address: Address, sources: Collection[int]) -> list[Message]:
+        """The next message of each of ``sources`` under each other tag of the address's group."""
+        with self.lock:
+            return [
+                queue[0]
+                for (group, tag), by_source in self._queues.items()
+                if group == address[0] and tag != address[1]
+                for source, queue in by_source.items()
+                if queue and source in sources
+            ]
+
     def take(self, address: Address, sources: Collection[int], taken: list[Message]) -> bool:
         """Move the next message to ``taken``, in one step, so that no interrupt can lose it."""
         with self.lock:

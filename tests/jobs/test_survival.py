@@ -112,7 +112,11 @@ def test_shrink_leaves_out_one_that_left_in_good_order_in_the_default_mode(tmp_p
     job = rolemaker.init()
     if job.rank != 1:
         group = job.world.shrink()
-        print("RESULT", (group.all_gather(job.rank), job.failed))
+        try:
+            group.rank_of("worker", 1)
+        except rolemaker.ConfigError as error:
+            assert "may have been lost, or have left" in str(error)
+            print("RESULT", (group.all_gather(job.rank), job.failed))
     """
     assert results(mpirun(3, script_of(tmp_path, source))) == [([0, 2], ())] * 2
 

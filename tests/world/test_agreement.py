@@ -67,6 +67,14 @@ def test_a_bad_option_on_all_members_is_a_config_error(world):
         world.all_reduce(np.ones(2), "median")
     with pytest.raises(ConfigError, match="timeout is -1"):
         world.barrier(timeout=-1)
+    from mpi4py import MPI
+
+    x = np.full(world.size, world.rank)
+    for call in (world.all_reduce, world.all_to_all):
+        with pytest.raises(ConfigError, match="as out="):
+            call(x, x)
+    with pytest.raises(MismatchError, match=r"MPI\.IN_PLACE.* both x and out"):
+        world.all_reduce(MPI.IN_PLACE, out=x)
     with pytest.raises(MismatchError, match="one for each"):
         world.all_to_all([0] * (world.size + 1))
     world.barrier()

@@ -73,6 +73,12 @@ def test_bad_arguments_raise_in_the_caller_only(world):
         world.send(1, world.size)
     with pytest.raises(ConfigError, match="source is None"):
         world.recv(None)
+    with pytest.raises(ConfigError, match=r"source is -2.* recv_any"):
+        world.recv(-2)
+    world.send(1, world.rank, "another")
+    with pytest.raises(StallError, match="queued under another tag"):
+        world.recv(world.rank, -1, timeout=0)
+    assert world.recv(world.rank, "another") == 1
     with pytest.raises(MismatchError, match="cannot be pickled"):
         world.send(lambda: 1, 0)
 
