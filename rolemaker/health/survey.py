@@ -21,7 +21,6 @@ from rolemaker.transport.messenger import Messenger
 FIRST_SURVEY_AFTER = 1.5  # seconds that a wait has lasted before its first survey
 STAGGER_SECONDS = 0.3  # seconds over which the surveys that fall due together are spread
 ANSWER_TIMEOUT = 1.0  # seconds to wait for the answers
-PATIENCE = ANSWER_TIMEOUT  # its former name, which runtime/status_server.py still uses
 CONFIRM_AFTER = 0.3  # seconds before a second survey confirms what the first found
 INTERVAL = 4.0  # seconds between other surveys; more past 64 ranks, as one reads all answers
 DOUBT = 5.0  # seconds after which a probable deadlock is logged

@@ -57,7 +57,7 @@ class StatusServer:
         with context.messenger.lock:
             may_ask = not context.shutdown.has_begun
             ranks = range(context.size if may_ask else 0)
-            probe = prober.ask(ranks, survey.PATIENCE, WITH_STACKS if wants_stacks else None)
+            probe = prober.ask(ranks, survey.ANSWER_TIMEOUT, WITH_STACKS if wants_stacks else None)
         backoff.wait_until(
             lambda: context.shutdown.has_begun or self._is_over(probe), messenger=context.messenger
         )
