@@ -3,7 +3,7 @@
 #include "core.h"
 
 typedef struct {
-    double recorded, own_cpu;
+    double recorded, own_cpu, in_calls;
 } Header;
 
 typedef struct {
@@ -19,9 +19,11 @@ struct CallLog {
     PyObject *arrays; /* the constructor's arguments, which own the memory below */
     Header *header;
     Total *totals;
+    const bool *is_call; /* for each kind */
+    unsigned long thread;
     Event *events;
     size_t kinds, capacity, next;
-    bool is_trace, reads_cpu, is_closed;
+    bool is_trace, is_profiled, is_closed;
 };
 
 static _Thread_local struct {
@@ -33,7 +35,6 @@ static _Thread_local struct {
 
 static _Thread_local struct {
     double read_at, used;
-    bool is_in_call;
 } cpu;
 
 /* The processor time that this thread has used since it last asked. */
@@ -73,11 +74,8 @@ static double log_time(CallLog *self) {
 
 double begin_call(CallLog *self) {
     double began = log_time(self);
-    if (self->reads_cpu) {
-        cpu.is_in_call = true;
-        if (began > cpu.read_at + CPU_INTERVAL)
-            self->header->own_cpu += cpu_used(began);
-    }
+    if (self->is_profiled && began > cpu.read_at + CPU_INTERVAL)
+        self->header->own_cpu += cpu_used(began);
     return began;
 }
 
@@ -91,8 +89,9 @@ void add_call(CallLog *self, size_t kind, double began, double bytes, double wai
     if (self->is_closed || kind >= self->kinds)
         return;
     double ended = log_time(self), time = ended > began ? ended - began : 0;
-    if (self->reads_cpu && cpu.is_in_call) {
-        cpu.is_in_call = false;
+    unsigned long thread = PyThread_get_thread_ident();
+    if (self->is_profiled && self->is_call[kind]) {
+        self->header->in_calls += thread == self->thread ? time : 0;
         if (ended > cpu.read_at + CPU_INTERVAL)
             cpu_used(ended);
     }
@@ -103,8 +102,7 @@ void add_call(CallLog *self, size_t kind, double began, double bytes, double wai
     waited = waited < time ? waited : time;
     Total *total = &self->totals[kind];
     total->count += 1, total->bytes += bytes, total->time += time, total->waited += waited;
-    self->events[self->next] =
-        (Event){began, ended, waited, bytes, kind, total->count, PyThread_get_thread_ident()};
+    self->events[self->next] = (Event){began, ended, waited, bytes, kind, total->count, thread};
     self->next = self->next + 1 < self->capacity ? self->next + 1 : 0;
     self->header->recorded += 1;
 }
@@ -136,21 +134,22 @@ static PyObject *note_wait_since(CallLog *self, PyObject *since) {
 static PyObject *waited(CallLog *self, PyObject *unused) { return PyFloat_FromDouble(waits.total); }
 
 static PyObject *close_log(CallLog *self, PyObject *unused) {
-    self->is_closed = true, self->reads_cpu = false;
+    self->is_closed = true, self->is_profiled = false;
     Py_RETURN_NONE;
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    PyArrayObject *header, *totals, *events;
+    PyArrayObject *header, *totals, *events, *is_call;
     CallLog *self;
-    int reads_cpu, is_trace;
-    if (!PyArg_ParseTuple(arguments, "O!O!O!pp", &PyArray_Type, &header, &PyArray_Type, &totals,
-                          &PyArray_Type, &events, &reads_cpu, &is_trace) ||
+    int is_profiled, is_trace;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!O!pp", &PyArray_Type, &header, &PyArray_Type, &totals,
+                          &PyArray_Type, &events, &PyArray_Type, &is_call, &is_profiled, &is_trace) ||
         !(self = (CallLog *)type->tp_alloc(type, 0)))
         return NULL;
     self->arrays = Py_NewRef(arguments), self->header = DATA(header);
-    self->reads_cpu = reads_cpu, self->is_trace = is_trace;
+    self->is_profiled = is_profiled, self->is_trace = is_trace;
     self->totals = DATA(totals), self->kinds = PyArray_NBYTES(totals) / sizeof(Total);
+    self->is_call = DATA(is_call), self->thread = PyThread_get_thread_ident();
     self->events = DATA(events), self->capacity = PyArray_NBYTES(events) / sizeof(Event);
     return (PyObject *)self;
 }

@@ -62,7 +62,12 @@ def table(a: dict[str, Any], b: dict[str, Any]) -> str:
         lines.append(f"{''.join(cells)}  {_verdict(old, new)}".rstrip())
         last_label = label
     mean = statistics.geometric_mean(ratios)
-    lines += ["", f"# b is {mean:.2f} times as fast as a (geometric mean of {len(ratios)})."]
+    speed = f"{mean:.2f} times as fast" if mean >= 1 else f"{1 / mean:.2f} times as slow"
+    lines += ["", f"# b is {speed} as a (geometric mean of {len(ratios)})."]
+    if noisy := [name for name, sweep in (("a", a), ("b", b)) if sweep.get("noise")]:
+        lines.append(
+            f"# The times of {' and '.join(noisy)} were noisy, so measure again to be sure."
+        )
     for name, rows in (("a", before), ("b", after)):
         if extra := len(rows) - len(common):
             lines.append(f"# Left out: {counted('row', extra)} that only {name} has.")

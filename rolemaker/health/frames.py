@@ -43,7 +43,8 @@ def user_line(frame: FrameType | None) -> str:
         path = frame.f_code.co_filename
         if not path.startswith(_PACKAGE):
             line = f"{os.path.basename(path)}:{frame.f_lineno}"
-            if not path.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in path:
+            is_generated = path.startswith("<") and frame.f_globals.get("__name__") != "__main__"
+            if not (is_generated or path.startswith(_STANDARD_LIBRARY) or "-packages" in path):
                 return line
             fallback = fallback or line
         frame = frame.f_back

@@ -115,6 +115,7 @@ class Prober:
             is_main_waiting=bool(waits) and (main in since or main not in active),
             queued=queued,
             history=self._recorder.history(),
+            waiting_share=self._recorder.waiting_share(),
             span=spans[-1] if spans else "",
             stacks=frames.format_stacks(threads.user_threads()) if has_stacks else "",
         )

@@ -1,11 +1,9 @@
 """The wording of every report about a wait."""
 
-import textwrap
 from collections.abc import Collection, Mapping
 
-from rolemaker._util.wording import MOST_LISTED
 from rolemaker.errors import PeerError, StallError
-from rolemaker.health.status import Snapshot, Status, WaitStatus, absentees, culprits
+from rolemaker.health.status import Snapshot, Status, WaitStatus, absentees
 from rolemaker.health.work import Departure, Work
 from rolemaker.roles.plan import Role
 from rolemaker.roles.roster import Roster
@@ -176,45 +174,6 @@ def _last_calls_of_absentees(
     if history := next(waiting, ""):
         return f"{lines}\nThe last calls of one that waits: {history}"
     return lines if any(snapshot[r].history for r in missing if r in snapshot) else ""
-
-
-def whereabouts(roster: Roster, snapshot: Snapshot, unheard: Mapping[int, str]) -> str:
-    """For ``rolemaker status``. ``unheard`` says what is known of those that gave no answer."""
-    longest: dict[object, float] = {}
-    for status in snapshot.values():
-        for wait in status.waits:
-            longest[wait.subject] = max(wait.waited, longest.get(wait.subject, 0.0))
-    awaited: dict[object, str] = {}
-
-    def describe_wait(rank: int, wait: WaitStatus) -> str:
-        if wait.subject not in awaited:
-            ranks = culprits(rank, wait, snapshot) or set(absentees(wait, snapshot)) - {rank}
-            awaited[wait.subject] = roster.roles(ranks) or "its data"
-        return (
-            f"in {wait.label} at {wait.line} for {awaited[wait.subject]} "
-            f"({longest[wait.subject]:.1f} s)"
-        )
-
-    def describe(rank: int, status: Status) -> str:
-        waits = "; ".join(describe_wait(rank, wait) for wait in status.waits)
-        place = "runs" + (f" at {status.line}" if status.line else "")
-        if status.waits:
-            place = (
-                f"waits {waits}" if status.is_main_waiting else f"{place}; a thread waits {waits}"
-            )
-        return place + (f", in span {status.span!r}" if status.span else "")
-
-    facts = {**unheard, **{rank: describe(rank, status) for rank, status in snapshot.items()}}
-    by_stacks: dict[str, list[int]] = {}
-    for rank, status in sorted(snapshot.items()):
-        if status.stacks:
-            by_stacks.setdefault(status.stacks, []).append(rank)
-    rarest = sorted(by_stacks.items(), key=lambda item: len(item[1]))[:MOST_LISTED]
-    return (
-        roster.table(facts)
-        + last_calls(roster, {rank: status.history for rank, status in snapshot.items()})
-        + "".join(f"\n{roster.name(*at)}\n{textwrap.indent(text, '  ')}" for text, at in rarest)
-    )
 
 
 def _call(work: Work) -> str:

@@ -43,6 +43,7 @@ class Status(NamedTuple):
     queued: frozenset[str] = frozenset()  # groups on which it has non-blocking collectives to make
     history: str = ""  # its last calls
     span: str = ""  # the innermost that its main thread is in
+    waiting_share: float = 0.0  # of its run so far
     stacks: str = ""  # only if they were asked for
 
     def has_entered(self, key: str, number: int) -> bool:

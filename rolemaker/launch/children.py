@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from rolemaker.errors import LaunchError
 from rolemaker.launch.config import LaunchConfig
-from rolemaker.launch.console import Console
+from rolemaker.launch.console import Console, relay_input
 from rolemaker.launch.logs import ChildLog
 from rolemaker.launch.process import ChildProcess, terminate_all
 from rolemaker.launch.routes import Route, Router
@@ -90,6 +90,9 @@ class Children:
             )
         except OSError as error:
             raise LaunchError(f"The output of {name} cannot be kept: {error}.") from None
+        stdin: int | None = None if reads_terminal else subprocess.DEVNULL
+        if reads_terminal and name == MPIRUN:  # which, in a session of its own, shuns a terminal
+            stdin = relay_input()
         process = ChildProcess(
             command,
             {**self._env, exit_note.VARIABLE: str(note)},
@@ -99,7 +102,7 @@ class Children:
             stdout=log.write_ends[0],
             stderr=log.write_ends[1],
             pass_fds=pass_fds,
-            stdin=None if reads_terminal else subprocess.DEVNULL,
+            stdin=stdin,
         )
         child = Child(name, rank, process, log, note)
         self._children.append(child)

@@ -55,6 +55,20 @@ class Console:
         speaker.join(patience)
 
 
+def relay_input() -> int:
+    """The read end of a pipe that gets the launcher's standard input."""
+    read_end, write_end = os.pipe()
+
+    def relay() -> None:
+        with contextlib.suppress(OSError):
+            while data := os.read(0, 1 << 16):
+                write_all(write_end, data)
+        os.close(write_end)
+
+    threading.Thread(target=relay, daemon=True).start()
+    return read_end
+
+
 def write_all(descriptor: int, data: bytes) -> None:
     rest = memoryview(data)
     while rest:

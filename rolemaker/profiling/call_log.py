@@ -14,8 +14,9 @@ from rolemaker._util import compiled
 
 Array = np.ndarray[Any, Any]
 
-# How many calls have been recorded, and the processor time that was used between them.
-HEADER = np.dtype([("recorded", float), ("own_cpu", float)])
+# How many events there have been. If a profile is wanted, also the processor time that was used
+# outside calls, and the time for which the thread that connected was in calls.
+HEADER = np.dtype([(name, float) for name in ("recorded", "own_cpu", "in_calls")])
 TOTAL = np.dtype([(name, float) for name in ("count", "bytes", "time", "waited")])
 # An event's ordinal is its number among the calls of its kind, from 1.
 EVENT = np.dtype(
@@ -29,17 +30,19 @@ class Memory(NamedTuple):
     header: Array
     totals: Array
     events: Array
+    is_call: Array  # for each kind. Otherwise it is the process's own work, as a span is.
 
     @staticmethod
     def size(kinds: int, events: int) -> int:
-        return HEADER.itemsize + kinds * TOTAL.itemsize + events * EVENT.itemsize
+        return HEADER.itemsize + kinds * TOTAL.itemsize + events * EVENT.itemsize + kinds
 
     @classmethod
     def on(cls, buffer: Any, kinds: int, events: int) -> "Memory":
         return cls(
             np.frombuffer(buffer, HEADER, 1),
             np.frombuffer(buffer, TOTAL, kinds, HEADER.itemsize),
-            np.frombuffer(buffer, EVENT, events, cls.size(kinds, 0)),
+            np.frombuffer(buffer, EVENT, events, cls.size(kinds, 0) - kinds),
+            np.frombuffer(buffer, bool, kinds, cls.size(kinds, events) - kinds),
         )
 
     @property
@@ -62,7 +65,6 @@ class _Waits(threading.local):
 
 class _Cpu(threading.local):
     read_at = used = 0.0
-    is_in_call = False
 
     def used_since_asked(self, moment: float) -> float:
         before, self.read_at, self.used = self.used, moment, time.thread_time()
@@ -70,20 +72,21 @@ class _Cpu(threading.local):
 
 
 class CallLog:
-    def __init__(self, header: Array, totals: Array, events: Array, reads_cpu: bool) -> None:
+    def __init__(
+        self, header: Array, totals: Array, events: Array, is_call: Array, is_profiled: bool
+    ) -> None:
         # Plain memory views are several times as quick to update as arrays.
         self._header: Any = header.view(float).data
         self._totals: Any = totals.view(float).data
-        self._events, self._cpu = events, _Cpu() if reads_cpu else None
+        self._is_call, self._thread = is_call, threading.get_ident()
+        self._events, self._cpu = events, _Cpu() if is_profiled else None
         self._waits, self._lock, self._is_closed = _Waits(), threading.RLock(), False
 
     def begin(self) -> float:
         """A call begins, so the processor time until now was the program's. Returns the time."""
         began, cpu = time.monotonic(), self._cpu
-        if cpu:
-            cpu.is_in_call = True
-            if began > cpu.read_at + _CPU_INTERVAL:
-                self._header[1] += cpu.used_since_asked(began)
+        if cpu and began > cpu.read_at + _CPU_INTERVAL:
+            self._header[1] += cpu.used_since_asked(began)
         return began
 
     def add(self, kind: int, began: float, nbytes: int, waited: float = -1.0, /) -> None:
@@ -91,8 +94,9 @@ class CallLog:
         if self._is_closed:
             return
         ended, waits, cpu = time.monotonic(), self._waits, self._cpu
-        if cpu and cpu.is_in_call:
-            cpu.is_in_call = False
+        if cpu and self._is_call[kind]:
+            if threading.get_ident() == self._thread:
+                self._header[2] += ended - began
             if ended > cpu.read_at + _CPU_INTERVAL:
                 cpu.used_since_asked(ended)
         if waited < 0:
@@ -123,8 +127,8 @@ class CallLog:
         self._is_closed, self._cpu = True, None
 
 
-def open_log(memory: Memory, reads_cpu: bool, is_trace: bool) -> CallLog:
+def open_log(memory: Memory, is_profiled: bool, is_trace: bool) -> CallLog:
     if not compiled.core:
-        return CallLog(*memory, reads_cpu)
-    log: CallLog = compiled.core.CallLog(*memory, reads_cpu, is_trace)
+        return CallLog(*memory, is_profiled)
+    log: CallLog = compiled.core.CallLog(*memory, is_profiled, is_trace)
     return log

@@ -24,14 +24,6 @@ _NOBODY = -1
 _COLLECTIVES = Category.COLLECTIVE, Category.BACKGROUND
 
 
-class Job(NamedTuple):
-    """What a trace needs besides the records. The lists are by rank."""
-
-    roster: Roster
-    hosts: Sequence[int]
-    clocks: Sequence[clocks.Clock]
-
-
 class _Matched(NamedTuple):
     """Calls of one kind that every member has an event for. The rows are members."""
 
@@ -39,10 +31,16 @@ class _Matched(NamedTuple):
     positions: list[Array]  # in each member's events
 
 
-def write(path: Path, records: Mapping[int, Record], job: Job) -> None:
+def write(
+    path: Path,
+    records: Mapping[int, Record],
+    roster: Roster,
+    hosts: Sequence[int],
+    measured: Sequence[clocks.Clock],
+) -> None:
     """Replaces the file in one step, since the job may be killed meanwhile."""
     matches = list(_matches(records))
-    times = clocks.with_drift(job.clocks, list(_last_rounds(records, matches)), job.hosts)
+    times = clocks.with_drift(measured, list(_last_rounds(records, matches)), hosts)
     origin = min(times[rank].aligned(np.array(each.began)) for rank, each in records.items())
 
     def microseconds(rank: int, moments: Array) -> Array:
@@ -52,22 +50,22 @@ def write(path: Path, records: Mapping[int, Record], job: Job) -> None:
     began = {rank: microseconds(rank, each.events["began"]) for rank, each in records.items()}
     ended = {rank: microseconds(rank, each.events["ended"]) for rank, each in records.items()}
     awaited = _awaited(records, matches, began, ended)
-    names = [json.dumps(job.roster.roles([rank])) for rank in range(len(job.hosts))]
+    names = [json.dumps(roster.roles([rank])) for rank in range(len(hosts))]
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.{os.getpid()}.part")
     try:
         with draft.open("w") as file:
             file.write('{"traceEvents": [\n')
-            threads = iter(range(len(job.hosts) + 1, 2**31))
+            threads = iter(range(len(hosts) + 1, 2**31))
             for rank, record in sorted(records.items()):
                 track = _Track(rank, record, threads)
                 file.writelines(track.calls(began[rank], ended[rank], awaited[rank], names))
                 for group, call, since, thread in record.unfinished:
                     start, stop = microseconds(rank, np.array([since, record.taken])).tolist()
                     file.write(track.unfinished(group, call, start, stop, thread))
-                file.write(",\n".join(map(json.dumps, track.metadata(job.roster))))
+                file.write(",\n".join(map(json.dumps, track.metadata(roster))))
                 file.write(",\n" if rank != max(records) else "\n")
-            notes = "\n".join([summary(records, job.roster), *_notes(records, job)])
+            notes = "\n".join([summary(records, roster), *_notes(records, roster, measured)])
             file.write(f'], "otherData": {json.dumps({"summary": notes})}}}\n')
         draft.replace(path)
     finally:
@@ -88,14 +86,16 @@ def read(path: Path) -> tuple[list[dict[str, Any]], str]:
         ) from None
 
 
-def _notes(records: Mapping[int, Record], job: Job) -> Iterator[str]:
+def _notes(
+    records: Mapping[int, Record], roster: Roster, measured: Sequence[clocks.Clock]
+) -> Iterator[str]:
     if dropped := {rank: each.dropped for rank, each in records.items() if each.dropped}:
         yield (
             f"The trace dropped the {sum(dropped.values()):,} oldest events of "
-            f"{job.roster.roles(dropped)}; the table counts them. To keep more, raise "
+            f"{roster.roles(dropped)}; the table counts them. To keep more, raise "
             f"{TRACE_EVENTS}."
         )
-    if error := max(clock.error for clock in job.clocks):
+    if error := max(clock.error for clock in measured):
         yield f"At the start, the hosts' clocks are aligned to within {error * 1e6:.0f} µs."
 
 

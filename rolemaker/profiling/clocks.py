@@ -30,10 +30,10 @@ class Clock(NamedTuple):
 
 def measure(rounds: Sequence[Round], hosts: Sequence[int]) -> list[Clock]:
     """Each rank's clock. ``hosts`` has each rank's host, and every round has every rank."""
-    clocks = {hosts[0]: Clock()}
+    clocks = {}
     for host, (low, high, at) in _bounds(rounds, hosts).items():
         clocks[host] = Clock((low + high) / 2, (high - low) / 2, at)
-    return [clocks[host] for host in hosts]
+    return [clocks.get(host, Clock()) for host in hosts]
 
 
 def with_drift(

@@ -13,7 +13,6 @@ class Category(enum.IntEnum):
     BACKGROUND = enum.auto()  # a non-blocking collective, while its caller goes on
 
 
-_HOLDS_UP_CALLER = Category.COLLECTIVE, Category.MESSAGE
 SPANS = "span"  # in place of a group's name
 
 
@@ -29,6 +28,10 @@ class Kind(NamedTuple):
     @property
     def label(self) -> str:
         return f"span {self.call!r}" if self.group == SPANS else f"{self.group}.{self.call}"
+
+    @property
+    def holds_up_caller(self) -> bool:
+        return self.category in (Category.COLLECTIVE, Category.MESSAGE)
 
     @property
     def is_only_a_wait(self) -> bool:
@@ -55,6 +58,7 @@ class Record(NamedTuple):
     dropped: int  # events that the ring has overwritten
     unfinished: list[Unfinished]
     own_cpu: float = 0.0  # processor time outside calls
+    in_calls: float = 0.0  # seconds that the thread which connected spent in calls
     queued: float = 0.0  # for which its main thread could have run, but had no core
 
     @property
@@ -64,6 +68,4 @@ class Record(NamedTuple):
 
     @property
     def own_time(self) -> float:
-        """The part of ``elapsed`` that it spent outside calls that held it up."""
-        communicates = [each.category in _HOLDS_UP_CALLER for each in self.kinds]
-        return max(0.0, self.elapsed - float(self.totals["time"].sum(where=communicates or False)))
+        return max(0.0, self.elapsed - self.in_calls)

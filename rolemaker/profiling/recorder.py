@@ -10,10 +10,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, BinaryIO, TypedDict
 
 import numpy as np
 
+from rolemaker.errors import ConfigError
 from rolemaker.profiling.call_log import Memory, open_log
 from rolemaker.profiling.record import SPANS, Category, Kind, Record, Unfinished
 
@@ -37,20 +38,18 @@ class CallStats(TypedDict):
 class Recorder:
     """A call is recorded by ``began = begin()``, and then ``add(index, began, nbytes)``.
 
-    The index is that of its kind. A span or other work of the process's own calls no ``begin``.
+    The index is that of its kind. A span, or other work of the process's own, needs no ``begin``.
     """
 
-    def __init__(self, trace_events: int = 0, reads_cpu: bool = False) -> None:
-        self.began, self._reads_cpu, self._queued = time.monotonic(), reads_cpu, 0.0
+    def __init__(self, trace_events: int = 0, is_profiled: bool = False) -> None:
+        self.began, self._is_profiled, self._queued = time.monotonic(), is_profiled, 0.0
         self.capacity = max(trace_events, HISTORY)
         size = Memory.size(MOST_KINDS, self.capacity)
-        # A trace lies in a file in memory, followed by its kinds, so that it outlives a kill.
-        self.file = open(os.memfd_create("rolemaker-trace"), "r+b", 0) if trace_events else None  # noqa: SIM115
-        if self.file:
-            self.file.truncate(self.file.seek(size))
+        # A profile lies in a file with no name, followed by its kinds, so that it outlives a kill.
+        self.file = _temporary_file(size) if is_profiled else None
         buffer = mmap.mmap(self.file.fileno(), size) if self.file else np.zeros(size, np.uint8)
         self._memory = Memory.on(buffer, MOST_KINDS, self.capacity)
-        self.log = log = open_log(self._memory, reads_cpu, bool(trace_events))
+        self.log = log = open_log(self._memory, is_profiled, bool(trace_events))
         self.begin, self.add, self.note_wait = log.begin, log.add, log.note_wait
         self._indexes: dict[Kind, int] = {}
         self._lock = threading.RLock()
@@ -61,7 +60,14 @@ class Recorder:
         """The process has connected. Its run counts from now."""
         self.began = self.begin()
         self._memory.header["own_cpu"] = 0
-        self._queued = _seconds_queued() if self._reads_cpu else 0.0
+        self._queued = _seconds_queued() if self._is_profiled else 0.0
+
+    def close(self) -> None:
+        """In a forked child, which must not write to its parent's memory or file."""
+        file, self.file = self.file, None
+        self.log.close()
+        if file:
+            file.close()
 
     def index(self, kind: Kind) -> int:
         with self._lock:
@@ -70,6 +76,7 @@ class Recorder:
             if kind not in self._indexes:
                 if self.file:
                     self.file.write(json.dumps([len(self._indexes), *kind]).encode() + b"\n")
+                    self._memory.is_call[len(self._indexes)] = kind.category != Category.WORK
                 self._indexes[kind] = len(self._indexes)
             return self._indexes[kind]
 
@@ -112,6 +119,12 @@ class Recorder:
                 stats["waited"] += waited
         return by_group
 
+    def waiting_share(self) -> float:
+        """Of the time since connecting, the share that finished calls have waited for others."""
+        waits = zip(list(self._indexes), self._memory.totals["waited"], strict=False)
+        waited = sum(seconds for kind, seconds in waits if kind.holds_up_caller)
+        return min(1.0, float(waited) / (time.monotonic() - self.began))
+
     def history(self) -> str:
         """``workers.all_reduce #1-40, world.barrier #1``: the last calls, each with its number."""
         indexes = self._memory.latest(HISTORY)["kind"].astype(int).tolist()
@@ -140,6 +153,7 @@ class Recorder:
             dropped=max(0, self._memory.recorded - self.capacity),
             unfinished=unfinished,
             own_cpu=float(self._memory.header["own_cpu"][0]),
+            in_calls=float(self._memory.header["in_calls"][0]),
             queued=_seconds_queued() - self._queued,
         )
 
@@ -155,6 +169,20 @@ class Indexes(dict[Hashable, int]):
         if len(self) < MOST_KINDS:
             self[key] = index
         return index
+
+
+def _temporary_file(size: int) -> BinaryIO:
+    import tempfile  # slow to import
+
+    try:
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        os.posix_fallocate(file.fileno(), 0, file.seek(size))  # or a full disk would be SIGBUS
+    except OSError as error:
+        raise ConfigError(
+            f"A profile needs a temporary file of {size:,} bytes ({error.strerror}). Point TMPDIR "
+            "at a local folder with room, or lower ROLEMAKER_TRACE_EVENTS."
+        ) from None
+    return file
 
 
 def _seconds_queued() -> float:
@@ -173,5 +201,5 @@ def read_file(data: bytes, capacity: int, began: float, main_thread: int) -> Rec
     # The process may have died while it was overwriting the oldest event.
     kinds, events = list(by_index.values()), memory.latest(capacity - 1)
     dropped = memory.recorded - len(events)
-    totals, own_cpu = memory.totals[: len(kinds)], float(memory.header["own_cpu"][0])
-    return Record(began, began, main_thread, kinds, totals, events, dropped, [], own_cpu)
+    totals, (_, own_cpu, in_calls) = memory.totals[: len(kinds)], memory.header[0].tolist()
+    return Record(began, began, main_thread, kinds, totals, events, dropped, [], own_cpu, in_calls)

@@ -1,6 +1,6 @@
-"""A small process on each host that writes the trace if the job is killed before it can.
+"""A small process on each host that writes the profile if the job is killed before it can.
 
-It reads the recorders' files in memory, which outlive their processes while it holds them open.
+It reads the recorders' temporary files, which outlive their processes while it holds them open.
 """
 
 import contextlib
@@ -15,8 +15,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from rolemaker.profiling import chrome_trace, recorder
+from rolemaker.profiling import recorder
 from rolemaker.profiling.clocks import Clock
+from rolemaker.profiling.output import Output
 from rolemaker.roles.plan import Plan
 from rolemaker.roles.roster import Roster
 
@@ -28,8 +29,8 @@ plan = sys.stdin.read()
 for file in sys.argv[1].split():
     fcntl.flock(int(file), fcntl.LOCK_SH)
 sys.path[:] = sys.argv[2:]
-from rolemaker.profiling.rescue import write_trace
-write_trace(plan)
+from rolemaker.profiling.rescue import publish
+publish(plan)
 """
 
 
@@ -50,12 +51,12 @@ def offer(own: recorder.Recorder) -> Source:
 
 
 class Rescuer:
-    def __init__(self, path: Path, sources: Mapping[int, Source], job: chrome_trace.Job) -> None:
+    def __init__(self, output: Output, sources: Mapping[int, Source]) -> None:
         """``sources`` are those of this host's ranks."""
-        assert job.roster.plan
-        if 0 not in sources:
-            host = job.roster.hosts[min(sources)]
-            path = path.with_name(f"{path.stem}.{host}{path.suffix}")
+        roster, path = output.roster, output.trace
+        assert roster.plan
+        if path and 0 not in sources:
+            path = path.with_name(f"{path.stem}.{roster.hosts[min(sources)]}{path.suffix}")
         with contextlib.ExitStack() as opened:
             files = {}
             for rank, source in sources.items():
@@ -69,25 +70,24 @@ class Rescuer:
                 start_new_session=True,  # a launcher kills the rank's whole process group
             )
         readable = [(rank, file, *sources[rank][1:]) for rank, file in files.items()]
-        about = job.roster.hosts, job.roster.plan.roles, job.hosts, job.clocks
+        about = roster.hosts, roster.plan.roles, output.hosts, output.clocks, output.prints_table
         assert self._process.stdin
         with self._process.stdin as pipe:
-            pipe.write(json.dumps([str(path), time.time(), readable, *about]).encode())
+            pipe.write(json.dumps([str(path or ""), time.time(), readable, *about]).encode())
 
     def dismiss(self) -> None:
         self._process.kill()
         self._process.wait()
 
 
-def write_trace(plan: str) -> None:
-    name, started, readable, host_names, roles, hosts, clocks = json.loads(plan)
-    path, records = Path(name), {}
-    if path.exists() and path.stat().st_mtime > started:  # the job has written all of it
+def publish(plan: str) -> None:
+    name, started, readable, host_names, roles, hosts, clocks, prints_table = json.loads(plan)
+    path, records = Path(name) if name else None, {}
+    if path and path.exists() and path.stat().st_mtime > started:  # the job has written it all
         return
     for rank, descriptor, *details in readable:
         with open(descriptor, "rb") as file:
             records[rank] = recorder.read_file(file.read(), *details)
-    job = chrome_trace.Job(Roster(host_names, Plan(roles)), hosts, [Clock(*c) for c in clocks])
-    chrome_trace.write(path, records, job)
-    with contextlib.suppress(OSError):  # the launcher may have gone
-        os.write(2, os.fsencode(f"rolemaker: the job was killed. This host's trace is in {path}\n"))
+    roster, clocks = Roster(host_names, Plan(roles)), [Clock(*each) for each in clocks]
+    remark = f"the job was killed. This is what host {host_names[min(records)]} had recorded."
+    Output(roster, hosts, clocks, path, prints_table).publish(records, remark)

@@ -6,10 +6,10 @@ Each process's own totals are enough for this, so no clocks are compared.
 """
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from rolemaker.profiling.record import Category, Record
+from rolemaker.profiling.record import SPANS, Category, Record
 from rolemaker.roles.plan import Role
 
 # An excess below any of these is within the noise of an even job.
@@ -17,6 +17,7 @@ LEAST_SHARE_OF_WORK = 0.1  # of the peers' own time
 LEAST_SHARE_OF_RUN = 0.03
 LEAST_SHARE_OF_QUEUEING = 0.33  # of the peers' waits for a core, which fall unevenly
 LEAST_SECONDS = 0.02
+_LEAST_SLOWDOWN, _LEAST_REPEATS = 2.0, 5  # of a span that is reported by itself
 
 
 class Straggler(NamedTuple):
@@ -26,6 +27,13 @@ class Straggler(NamedTuple):
     usual_time: float  # the median of its peers
     is_cpu_time: bool  # which those two are, if the clock showed too little
     cause: str  # the span that explains most of the difference, if one does
+
+
+class SlowSpan(NamedTuple):
+    rank: int
+    label: str
+    seconds: float  # of work, each time
+    usual_seconds: float
 
 
 def find(records: Mapping[int, Record], roles: Sequence[str]) -> list[Straggler]:
@@ -51,7 +59,29 @@ def find(records: Mapping[int, Record], roles: Sequence[str]) -> list[Straggler]
                 cause = _cause(record, [records[peer] for peer in peers], own - usual)
                 delay = min(own - usual, waited)
                 found[rank] = Straggler(rank, delay, own, usual, times is by_cpu, cause)
-    return sorted(found.values(), key=lambda each: -each.delay)
+    worst = max((each.delay for each in found.values()), default=0.0)
+    notable = [each for each in found.values() if each.delay >= worst / 4]
+    return sorted(notable, key=lambda each: -each.delay)
+
+
+def slow_spans(records: Mapping[int, Record], roles: Sequence[str]) -> Iterator[SlowSpan]:
+    """For a slow process that keeps nobody waiting, as when it takes fewer of a farm's tasks."""
+    least = max(LEAST_SECONDS, LEAST_SHARE_OF_RUN * max(each.elapsed for each in records.values()))
+    by_span: dict[tuple[str, str], dict[int, tuple[float, float]]] = {}
+    for rank, record in records.items():
+        for kind, (count, _, time, waited) in zip(
+            record.kinds, record.totals.tolist(), strict=True
+        ):
+            if kind.group == SPANS and count >= _LEAST_REPEATS:
+                by_span.setdefault((kind.label, roles[rank]), {})[rank] = (
+                    count,
+                    (time - waited) / count,
+                )
+    for (label, _), by_rank in by_span.items():
+        rank, (count, mean) = max(by_rank.items(), key=lambda item: item[1][1])
+        usual = statistics.median([its for at, (_, its) in by_rank.items() if at != rank] or [mean])
+        if mean >= _LEAST_SLOWDOWN * usual and (mean - usual) * count >= least:
+            yield SlowSpan(rank, label, mean, usual)
 
 
 def _peers(rank: int, ranks: Sequence[int], roles: Sequence[str]) -> list[int]:
@@ -71,8 +101,9 @@ def _queued(record: Record, count: int) -> float:
 def _waited(record: Record, rank: int) -> float:
     """The seconds for which a process waited in calls that ``rank`` could have held up."""
     waits = zip(record.kinds, record.totals["waited"].tolist(), strict=True)
-    felt = ((kind, seconds) for kind, seconds in waits if kind.category != Category.BACKGROUND)
-    return float(sum(seconds for kind, seconds in felt if rank in kind.peers))
+    return float(
+        sum(seconds for kind, seconds in waits if kind.holds_up_caller and rank in kind.peers)
+    )
 
 
 def _cause(record: Record, peers: Sequence[Record], excess: float) -> str:

@@ -25,13 +25,19 @@ def summary(records: Mapping[int, Record], roster: Roster) -> str:
                 rows.append(("" if at else counted(role, len(members)), *row))
     lines = [f"{seconds(elapsed)} from connecting to the last call. Means for one process:"]
     lines.append(table(rows, right_from=2))
-    for each in stragglers.find(records, roles)[:MOST_LISTED]:
+    found = stragglers.find(records, roles)
+    for each in found[:MOST_LISTED]:
         lines.append(
             f"straggler: {roster.name(each.rank)} kept others waiting for {seconds(each.delay)}, "
             f"{each.delay / elapsed:.0%} of the run.\n"
             f"  It {'computed' if each.is_cpu_time else 'worked'} for {seconds(each.own_time)}, "
             f"its peers for {seconds(each.usual_time)}."
             + (f" Most of the difference is in {each.cause}." if each.cause else "")
+        )
+    for span in [] if found else list(stragglers.slow_spans(records, roles))[:MOST_LISTED]:
+        lines.append(
+            f"slow: {roster.name(span.rank)} takes {seconds(span.seconds)} for each {span.label}, "
+            f"its peers {seconds(span.usual_seconds)}."
         )
     if missing := set(range(len(roles))) - records.keys():
         lines.append(f"No record came from {roster.name(*missing)}.")

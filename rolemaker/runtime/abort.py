@@ -27,7 +27,11 @@ End = Callable[[int, str], None]  # ends this process, with a status and a reaso
 
 
 def on_uncaught(
-    error: BaseException, show: Callable[[], object], context: Context | None, end: End
+    error: BaseException,
+    show: Callable[[], object],
+    context: Context | None,
+    write_profiles: Callable[[], None],
+    end: End,
 ) -> None:
     """``show`` the error, and ``end``. With a ``context``, another rank may show it instead."""
     try:
@@ -38,7 +42,7 @@ def on_uncaught(
         tell_launcher(error)
         if context:
             _await_turn(context, error)
-            write_profile(context)
+            write_profiles()  # first, so that the error comes last
             say(f"rolemaker: {context.roster.name(context.rank)} failed, so the job ends:")
         if isinstance(error, RoleMakerError):
             frames.cut_at_library(error.__traceback__)
@@ -48,13 +52,20 @@ def on_uncaught(
         end(130 if isinstance(error, KeyboardInterrupt) else 1, reason)
 
 
-def on_exit(status: int, error: SystemExit, context: Context | None, end: End) -> None:
+def on_exit(
+    status: int,
+    error: SystemExit,
+    context: Context | None,
+    write_profiles: Callable[[], None],
+    end: End,
+) -> None:
     """``end`` with the status of a ``SystemExit`` that nobody caught."""
     reason = f"called sys.exit({error.code!r:.80})"
     try:
         flush()
         tell_launcher(error)
-        write_profile(context)
+        if context:
+            write_profiles()
         if context and not variable(COORDINATOR):  # rolemaker launch names the rank itself
             _await_turn(context, error)
             say(f"rolemaker: {context.roster.name(context.rank)} {reason}, so the job ends.")
@@ -62,13 +73,6 @@ def on_exit(status: int, error: SystemExit, context: Context | None, end: End) -
             say(str(error.code))  # Python would print this only after we return
     finally:
         end(status, reason)
-
-
-def write_profile(context: Context | None) -> None:
-    """Before the reason for the abort is shown, so that the reason comes last."""
-    if context and context.collector:
-        with contextlib.suppress(BaseException):  # nothing may keep the job from ending
-            context.collector.write()
 
 
 def tell_launcher(error: BaseException | None) -> None:

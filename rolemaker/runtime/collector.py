@@ -5,8 +5,6 @@ At a failure, the process that is about to abort the job does it.
 """
 
 import math
-import socket
-import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 from rolemaker.errors import ConfigError
 from rolemaker.health import control
 from rolemaker.health.membership import PeerState
-from rolemaker.profiling import chrome_trace, clocks, rescue
+from rolemaker.profiling import clocks, rescue
+from rolemaker.profiling.output import Output
 from rolemaker.profiling.record import Record, Unfinished
-from rolemaker.profiling.summary import summary
 from rolemaker.roles.plan import Role
 from rolemaker.transport import backoff
 
@@ -26,6 +24,7 @@ if TYPE_CHECKING:
 
 _REQUEST, _DONE = "request", "done"
 _PATIENCE = 1.5  # seconds with no record arriving, after which the silent are left out
+_TIME_TO_HEAR = 0.25  # of others that fail at the same moment
 _SERVER_GRACE = 3.0  # some platforms stop the servers only once the workers have exited
 _TIME_TO_WRITE = 60.0  # that a failing process gives another
 
@@ -43,33 +42,34 @@ class Collector:
         self._writers: set[int] = set()  # those that have asked for records
         self._heard_at, self._workers_left_at = 0.0, math.inf
         self._servers = set(context.roster.plan.ranks(Role.SERVER))
-        self._path: Path | None = None
         self._rescuer: rescue.Rescuer | None = None
-        if context.profile.trace:
-            self._prepare_trace(context.profile.trace, gather)
+        self._prepare(gather)
 
-    def _prepare_trace(self, path: str, gather: Callable[[Any], list[Any]]) -> None:
-        context, first_ranks = self._context, dict[object, int]()
+    def _prepare(self, gather: Callable[[Any], list[Any]]) -> None:
+        """Check the trace's path, compare the clocks, and start this host's rescuer."""
+        context, trace, first_ranks = (
+            self._context,
+            self._context.profile.trace,
+            dict[object, int](),
+        )
         hosts = [first_ranks.setdefault(at.host, rank) for rank, at in enumerate(context.places)]
         times = []
-        for _ in range(clocks.ROUNDS if len(set(hosts)) > 1 else 0):
+        for _ in range(clocks.ROUNDS if trace and len(first_ranks) > 1 else 0):
             entered = time.monotonic()
             gather(None)
             times.append((entered, time.monotonic()))
-        own = _claim(path, context.world_ranks) if context.rank == 0 else None
-        claims, sources, by_rank = zip(
-            *gather((own, rescue.offer(context.recorder), times)), strict=True
+        path = _claim(trace, context.world_ranks) if trace and context.rank == 0 else None
+        paths, sources, by_rank = zip(
+            *gather((path, rescue.offer(context.recorder), times)), strict=True
         )
-        if isinstance(claims[0], ConfigError):
-            raise claims[0]
+        if isinstance(paths[0], ConfigError):
+            raise paths[0]
         rounds = [dict(enumerate(each)) for each in zip(*by_rank, strict=True)]
-        self._path = claims[0]
-        self._job = chrome_trace.Job(context.roster, hosts, clocks.measure(rounds, hosts))
-        local = {
-            rank: each for rank, each in enumerate(sources) if hosts[rank] == hosts[context.rank]
-        }
-        if context.rank == min(local):
-            self._rescuer = rescue.Rescuer(claims[0], local, self._job)
+        job_clocks = clocks.measure(rounds, hosts)
+        self._output = Output(context.roster, hosts, job_clocks, paths[0], context.profile.stats)
+        if hosts[context.rank] == context.rank:
+            local = {rank: each for rank, each in enumerate(sources) if hosts[rank] == context.rank}
+            self._rescuer = rescue.Rescuer(self._output, local)
 
     def _handle(self, source: int, news: object) -> None:
         if news == _REQUEST:
@@ -101,8 +101,11 @@ class Collector:
     def _first(self, ranks: set[int]) -> int:
         return min(ranks - self._servers or ranks)
 
-    def advance_at_exit(self) -> bool:
-        """Write, if that falls to this process and the time has come. True once anyone has."""
+    def advance(self) -> bool:
+        """Once this process has left: write, if that falls to this process and it is time.
+
+        True once any process has written.
+        """
         context, everyone = self._context, set(range(self._context.size))
         self._messenger.progress()
         if not self.is_done and self._first(everyone - self._gone()) == context.rank:
@@ -116,12 +119,18 @@ class Collector:
         return self.is_done
 
     def hand_over(self) -> None:
-        """This process has failed, and the job goes on without it."""
-        others = set(range(self._context.size)) - self._gone() - {self._context.rank}
-        if others and not self.is_done:
-            self._topic.tell([self._first(others)], self._held())
-        else:
-            self.write()
+        """This process has failed and said so, and the job goes on without it."""
+        context, began = self._context, time.monotonic()
+        self._wait(lambda: self.is_done or time.monotonic() > began + _TIME_TO_HEAR)
+        present = set(range(context.size)) - self._gone()
+        if self.is_done:
+            return
+        if survivors := present - {context.rank} - context.membership.failed.keys():
+            self._topic.tell([self._first(survivors)], self._held())
+            return
+        if self._first(present) != context.rank:  # all have failed, and that one will ask
+            self._wait(lambda: bool(self._writers) or time.monotonic() > began + _PATIENCE)
+        self.write()
 
     def await_other_writer(self) -> bool:
         """If another process is collecting, let it finish. False if none is."""
@@ -152,23 +161,12 @@ class Collector:
         if min(self._writers, default=context.rank) < context.rank:  # both asked at once
             self.await_other_writer()
         if not self.is_done:
-            self._publish(dict(sorted(self._held().items())))
+            self._output.publish(dict(sorted(self._held().items())))
             self._topic.tell(others - self._gone(), _DONE)
             self._finish()
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
         backoff.wait_until(is_over, messenger=self._messenger)
-
-    def _publish(self, records: dict[int, Record]) -> None:
-        lines = [summary(records, self._context.roster)] if self._context.profile.stats else []
-        if self._path:
-            try:
-                chrome_trace.write(self._path, records, self._job)
-                lines.append(f"the trace is in {self._path}, on host {socket.gethostname()}")
-            except OSError as error:
-                lines.append(f"the trace could not be written to {self._path}: {error.strerror}")
-        sys.stderr.write("".join(f"rolemaker: {line}\n" for line in lines))
-        sys.stderr.flush()
 
 
 def _claim(name: str, world_ranks: Sequence[int]) -> Path | ConfigError:

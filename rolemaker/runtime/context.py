@@ -314,6 +314,8 @@ class Context:
             self.refusal = "its role maker is closed. Make the call before close()"
             self.membership.leave(None, how, failure)
             self.messenger.close()
+            if self.collector and self.size == 1:
+                self.collector.write()
             if self.continues:
                 exit_note.write_left()
 
@@ -349,7 +351,7 @@ class Context:
     def disown(self) -> None:
         """In a forked child."""
         self.refusal = "this is a forked child of a rank. Make the call in the parent"
-        self.recorder.log.close()
+        self.recorder.close()
         if self._status_server:
             self._status_server.disown()
 

@@ -33,6 +33,7 @@ STALL_GRACE = 3.0  # for the absentees of a timed-out collective to leave by the
 _Hook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
 
 _contexts: list[Context] = []
+_lone_contexts: list[Context] = []  # without MPI, and with a profile to write
 _is_installed = False
 _death_watch: "DeathWatch | None" = None  # only in a world that rolemaker formed
 _ulfm_watch: UlfmWatch | None = None  # its stand-in under Open MPI, of the latest context
@@ -59,7 +60,9 @@ def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
             if exited := old.shutdown.exited | (old.messenger.dead if old.continues else set()):
                 raise reports.ended_before_joining(old.roster, exited)
 
-    for old in [context for context in _contexts if context.refusal and not context.collector]:
+    for old in [context for context in _contexts if context.refusal]:
+        if old.collector and not old.collector.advance():
+            continue
         old.shutdown.begin(is_exiting=False)
         if old.is_drained():
             old.free()
@@ -89,11 +92,27 @@ def prepare_profile(context: Context, gather: Callable[[Any], list[Any]]) -> Non
     if context.profile.is_wanted:
         from rolemaker.runtime.collector import Collector  # most jobs need none of its imports
 
-        collector = context.collector = Collector(context, gather)
-        if context not in _contexts:  # a process that runs alone, with no MPI to end
-            pid = os.getpid()
-            os.register_at_fork(after_in_child=context.recorder.log.close)
-            last_at_exit.register(lambda: collector.write() if os.getpid() == pid else None)
+        context.collector = Collector(context, gather)
+        if context not in _contexts:
+            _watch_lone_contexts()
+            _lone_contexts[:] = [*(each for each in _lone_contexts if not each.refusal), context]
+
+
+@functools.cache
+def _watch_lone_contexts() -> None:
+    """A process that runs alone has no MPI to end, but may have a profile to write."""
+
+    def leave() -> None:
+        for context in _lone_contexts:
+            context.leave("ended")
+
+    def disown() -> None:
+        while _lone_contexts:
+            _lone_contexts[-1].recorder.close()
+            _lone_contexts.pop().collector = None
+
+    last_at_exit.register(leave)
+    os.register_at_fork(after_in_child=disown)
 
 
 def note_connected(context: Context) -> None:
@@ -241,7 +260,7 @@ def _leave_all(is_status_hidden: bool = False) -> None:
         if _ulfm_watch and _ulfm_watch.context in _contexts and _ulfm_watch.are_others_at_work():
             return False
         collectors = [context.collector for context in _contexts if context.collector]
-        if not all([each.advance_at_exit() for each in collectors]):  # noqa: C419 (advance each)
+        if not all([each.advance() for each in collectors]):  # noqa: C419 (advance each)
             return False
         for context in _contexts:
             context.shutdown.begin(is_exiting=True)
@@ -311,6 +330,14 @@ def _live_context() -> Context | None:
     return None if _is_expendable else next(live, None)
 
 
+def _write_profiles() -> None:
+    """The job is about to be aborted, and nothing may keep it from that."""
+    for context in [*_contexts, *_lone_contexts]:
+        if context.collector:
+            with contextlib.suppress(BaseException):
+                context.collector.write()
+
+
 def _end(status: int, reason: str) -> NoReturn:
     """This process has failed."""
     if _is_expendable and (watch := _death_watch or _ulfm_watch):
@@ -319,8 +346,7 @@ def _end(status: int, reason: str) -> NoReturn:
 
 
 def _abort(status: int, reason: str, overrules: bool) -> NoReturn:
-    for context in _contexts:
-        abort.write_profile(context)
+    _write_profiles()
     if _ulfm_watch and _ulfm_watch.context in _contexts:
         _ulfm_watch.end_job(status)
     abort.abort(status, reason, _death_watch, overrules)
@@ -329,7 +355,7 @@ def _abort(status: int, reason: str, overrules: bool) -> NoReturn:
 def abort_job(context: Context | None, message: str, status: int) -> NoReturn:
     try:
         abort.flush()
-        abort.write_profile(context)
+        _write_profiles()
         who = context.roster.name(context.rank) if context else "this process"
         abort.say(f"rolemaker: {who} {ABORTED}: {message}")
     finally:
@@ -338,15 +364,14 @@ def abort_job(context: Context | None, message: str, status: int) -> NoReturn:
 
 def _on_failing_exit(status: int, error: SystemExit) -> None:
     if lifecycle.is_running():
-        abort.on_exit(status, error, _live_context(), _end)
+        abort.on_exit(status, error, _live_context(), _write_profiles, _end)
 
 
 def _ending_the_job(show: _Hook) -> _Hook:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if lifecycle.is_running():
-            abort.on_uncaught(
-                error, functools.partial(show, kind, error, trace), _live_context(), _end
-            )
+            show_error = functools.partial(show, kind, error, trace)
+            abort.on_uncaught(error, show_error, _live_context(), _write_profiles, _end)
         else:
             show(kind, error, trace)
 

@@ -9,7 +9,7 @@ import time
 from typing import TYPE_CHECKING
 
 from rolemaker._util.wording import listed, plural
-from rolemaker.health import frames, reports, survey
+from rolemaker.health import frames, survey, whereabouts
 from rolemaker.health.probes import WITH_STACKS, Probe
 from rolemaker.net import status_socket
 from rolemaker.transport import backoff
@@ -68,7 +68,7 @@ class StatusServer:
             others[context.rank] = "has gone: " + ("closed the role maker" if may_ask else "ended")
         for rank in set(range(context.size)) - snapshot.keys() - others.keys():
             others[rank] = self._silence(rank) if may_ask else "not asked; try on its own host"
-        text = f"{self._title()}\n{reports.whereabouts(context.roster, snapshot, others)}"
+        text = f"{self._title()}\n{whereabouts.describe(context.roster, snapshot, others)}"
         return status_socket.Answer(text, may_ask)
 
     def _is_over(self, probe: Probe) -> bool:
@@ -79,10 +79,9 @@ class StatusServer:
     def _title(self) -> str:
         roster, age = self._context.roster, time.monotonic() - self._context.recorder.began
         hosts = list(dict.fromkeys(roster.hosts))
-        return (
-            f"{os.path.basename(sys.argv[0])}: {roster.plan.summary() if roster.plan else '?'} on "
-            f"{plural('host', len(hosts))} {listed(hosts)}, connected for {age:.0f} s"
-        )
+        roles = roster.plan.summary() if roster.plan else "still connecting"
+        where = f"{plural('host', len(hosts))} {listed(hosts)}"
+        return f"{os.path.basename(sys.argv[0])}: {roles} on {where}, running for {age:.0f} s"
 
     def _silence(self, rank: int) -> str:
         import psutil  # slow to import

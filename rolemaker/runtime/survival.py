@@ -112,9 +112,9 @@ def fail_alone(
             exit_note.write_cause(reason)
             watch.note_failure(reason)
         for context in contexts:
+            context.leave(reason, failure=reason)
             if context.collector:
                 context.collector.hand_over()
-            context.leave(reason, failure=reason)
             context.shutdown.begin(is_exiting=True)
         until = time.monotonic() + _TIME_TO_SAY_GOODBYE
         for context in contexts:

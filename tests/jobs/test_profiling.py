@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import threading
 import time
 from collections import Counter
 
@@ -220,19 +221,19 @@ def test_a_stopped_process_is_missing_from_the_trace_and_named(tmp_path):
     assert list(calls) == ["worker 0", "worker 2"] and "No record came from worker 1" in summary
 
 
-def test_a_job_that_continues_keeps_the_record_of_a_failed_worker(tmp_path):
+def test_a_job_that_continues_keeps_the_records_of_failed_workers(tmp_path):
     script = write_script(
         tmp_path,
         """
         job = rolemaker.init(trace=sys.argv[1])
         job.workers.barrier()
-        assert job.rank
+        assert job.rank > 1
         job.workers.shrink().all_reduce(1)
         """,
     )
-    succeeded(execute([*LAUNCH, "-n", 3, "--on-failure", "continue", script, tmp_path / "t.json"]))
+    succeeded(execute([*LAUNCH, "-n", 4, "--on-failure", "continue", script, tmp_path / "t.json"]))
     calls, _ = read(tmp_path / "t.json")
-    assert [len(named(each, "all_reduce")) for each in calls.values()] == [0, 1, 1]
+    assert [len(named(each, "all_reduce")) for each in calls.values()] == [0, 0, 1, 1]
 
 
 def test_clocks_are_aligned_and_one_process_can_ask_for_all(mpich, hosts, tmp_path):
@@ -294,6 +295,37 @@ def test_a_process_alone_writes_a_trace_for_each_role_maker(tmp_path):
     succeeded(execute([sys.executable, script, tmp_path / "t.json"]))
     for name, file in (("first", "t.json"), ("second", "t.2.json")):
         assert [event["name"] for event in read(tmp_path / file)[0]["worker 0"]] == [name]
+
+
+def test_closed_role_makers_are_written_and_freed_though_stderr_is_closed(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import threading
+        for _ in range(12):
+            with rolemaker.init(trace=sys.argv[1]) as job:
+                job.barrier()
+            time.sleep(0.1)
+        sys.stderr.close()
+        assert threading.active_count() < 20
+        """,
+    )
+    succeeded(mpirun(2, script, tmp_path / "t.json"))
+    assert len(list(tmp_path.glob("t*.json"))) == 12
+
+
+def test_a_listening_thread_hides_no_straggler(capfd):
+    def listen_and_work(job):
+        listener = threading.Thread(target=job.world.recv, args=(1 - job.rank,))
+        listener.start()
+        for _ in range(3):
+            time.sleep(0.3 * job.rank)
+            job.workers.barrier()
+        job.world.send("stop", 1 - job.rank)
+        listener.join()
+
+    run(listen_and_work, 2, env={"ROLEMAKER_STATS": "1"})
+    assert stragglers(capfd.readouterr().err) == ["worker 1"]
 
 
 def test_bad_settings_and_files_are_refused(tmp_path, monkeypatch):

@@ -137,13 +137,12 @@ def test_one_rank_can_use_the_debugger(tmp_path):
         print("sum", job.workers.all_reduce(values[0]))
         """,
     )
-    shown = subprocess.run(
-        [*LAUNCH, "-n", "2", "--stdin", "1", script],
-        input="!values[0] = 41\ncontinue\n",
-        env=environment(),
-        capture_output=True,
-        text=True,
-        timeout=60,
-    ).stdout
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "wb", 0) as keys, open(terminal) as stdin:
+        keys.write(b"!values[0] = 41\ncontinue\n")
+        command = [*LAUNCH, "-n", "2", "--stdin", "1", script]
+        shown = subprocess.check_output(
+            command, stdin=stdin, env=environment(), timeout=60
+        ).decode()
     assert shown.count("sum 41") == 2 and "(Pdb)" in shown and "read ''" in shown
     assert "from 0 to 1" in execute([*LAUNCH, "-n", 2, "--stdin", 2, script]).stderr

@@ -164,6 +164,7 @@ def test_compare(tmp_path, capsys):
         "3 4.00 2.00 2.00",
         "4 4.00 1.00 4.00 wrong values in b",
         "# b is 2.00 times as fast as a (geometric mean of 4).",
+        "# The times of b were noisy, so measure again to be sure.",
         "# Left out: 1 row that only a has.",
     ]
 

@@ -1,5 +1,7 @@
 """Judging stragglers and clocks, on records that are made up."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -7,13 +9,15 @@ from rolemaker.profiling import clocks, stragglers
 from rolemaker.profiling.call_log import EVENT, TOTAL
 from rolemaker.profiling.record import Category, Kind, Record
 from rolemaker.profiling.recorder import MOST_KINDS, Recorder
+from rolemaker.profiling.sizes import payload_bytes
 
 
 def record(elapsed, waits):
     """``waits`` has seconds by the members of a group."""
     kinds = [Kind(Category.COLLECTIVE, "group", "barrier", members) for members in waits]
     totals = np.array([(1, 0, seconds, seconds) for seconds in waits.values()], TOTAL)
-    return Record(0, elapsed, 0, kinds, totals, np.array([(0, elapsed, *[0] * 5)], EVENT), 0, [])
+    events = np.array([(0, elapsed, *[0] * 5)], EVENT)
+    return Record(0, elapsed, 0, kinds, totals, events, 0, [], in_calls=sum(waits.values()))
 
 
 ALL, PAIR = (0, 1, 2, 3), (0, 1)
@@ -51,6 +55,17 @@ def test_on_shared_cores_processor_time_decides():
     assert named([3, 1.5, 3, 3], [0.01] * 4) == [1]  # they were asleep, not queued
 
 
+def test_a_slow_process_that_takes_fewer_tasks_is_found_by_its_spans():
+    def farm(*counts):
+        task = [Kind(Category.WORK, "span", "task")]
+        totals = [np.array([(count, 0, 10, 0)], TOTAL) for count in counts]
+        records = [record(10, {})._replace(kinds=task, totals=each) for each in totals]
+        return list(stragglers.slow_spans(dict(enumerate(records)), ["worker"] * 3))
+
+    assert farm(100, 25, 100) == [(1, "span 'task'", 0.4, 0.1)]
+    assert farm(100, 80, 100) == []
+
+
 @pytest.mark.parametrize("drift", [0, 50e-6, -50e-6])
 def test_an_offset_and_a_drift_are_removed(drift):
     random = np.random.default_rng(0)
@@ -70,6 +85,18 @@ def test_an_offset_and_a_drift_are_removed(drift):
     for moment in (0, 1800, 3600):
         assert corrected.aligned(second_clock(moment)) == pytest.approx(moment, abs=300e-6)
     assert (corrected.drift == 0) == (drift == 0)
+
+
+def test_counting_bytes_bears_any_object():
+    class Odd(dict):
+        def values(self):
+            raise KeyError
+
+    nodes = [{} for _ in range(30)]
+    for node in nodes:
+        node.update(enumerate(nodes), x=np.zeros(3))
+    assert payload_bytes(nodes) == 30 * 24
+    assert payload_bytes(Odd(a=[1.0] * 1000, b=type("Huge", (), {"nbytes": math.inf})())) == 8000
 
 
 def test_the_kinds_are_bounded_and_no_call_goes_uncounted():
