@@ -179,8 +179,8 @@ def _temporary_file(size: int) -> BinaryIO:
         os.posix_fallocate(file.fileno(), 0, file.seek(size))  # or a full disk would be SIGBUS
     except OSError as error:
         raise ConfigError(
-            f"A profile needs a temporary file of {size:,} bytes ({error.strerror}). Point TMPDIR "
-            "at a local folder with room, or lower ROLEMAKER_TRACE_EVENTS."
+            f"A profile needs a temporary file of {size:,} bytes ({error.strerror}). Point "
+            "TMPDIR at a local folder with room, or lower ROLEMAKER_TRACE_EVENTS."
         ) from None
     return file
 

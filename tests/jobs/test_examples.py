@@ -15,6 +15,12 @@ def test_the_main_job_on_fewer_files_than_workers_and_alone(example, tmp_path):
         assert outcome.stderr == ""
 
 
+def test_the_straggler_example():
+    outcome = mpirun(4, ROOT / "examples/straggler.py", env={"ROLEMAKER_STATS": 1})
+    assert succeeded(outcome) == "" and "worker 0: waited" in outcome.stderr
+    assert re.search(r"span 'load' +12 ", outcome.stderr)
+
+
 @pytest.mark.parametrize("example", versions("task_farm.py"))
 def test_the_task_farm(example):
     assert succeeded(mpirun(4, example, 1_000_000)) == "78498 primes below 1000000\n"
