@@ -1,7 +1,7 @@
 """Gathering every process's record as the job ends, and writing the table and the trace.
 
-At an orderly end the first worker does it, once the others have left. They stay until it is done.
-At a failure, the process that is about to abort the job does it.
+At an orderly end the first process that is no server does it, once the others have left. They
+stay until it is done. At a failure, the process that is about to abort the job does it.
 """
 
 import math
@@ -22,7 +22,7 @@ from rolemaker.transport import backoff
 if TYPE_CHECKING:
     from rolemaker.runtime.context import Context
 
-_REQUEST, _DONE = "request", "done"
+_REQUEST, _DONE, _NOTED = "request", "done", "noted"
 _PATIENCE = 1.5  # seconds with no record arriving, after which the silent are left out
 _TIME_TO_HEAR = 0.25  # of others that fail at the same moment
 _SERVER_GRACE = 3.0  # some platforms stop the servers only once the workers have exited
@@ -40,6 +40,7 @@ class Collector:
         self._topic = control.Topic(context.messenger, control.PROFILES, self._handle)
         self._records: dict[int, Record] = {}
         self._writers: set[int] = set()  # those that have asked for records
+        self._noted: set[int] = set()  # those that know that it is done
         self._heard_at, self._workers_left_at = 0.0, math.inf
         self._servers = set(context.roster.plan.ranks(Role.SERVER))
         self._rescuer: rescue.Rescuer | None = None
@@ -47,11 +48,8 @@ class Collector:
 
     def _prepare(self, gather: Callable[[Any], list[Any]]) -> None:
         """Check the trace's path, compare the clocks, and start this host's rescuer."""
-        context, trace, first_ranks = (
-            self._context,
-            self._context.profile.trace,
-            dict[object, int](),
-        )
+        context, trace = self._context, self._context.profile.trace
+        first_ranks: dict[object, int] = {}  # by host
         hosts = [first_ranks.setdefault(at.host, rank) for rank, at in enumerate(context.places)]
         times = []
         for _ in range(clocks.ROUNDS if trace and len(first_ranks) > 1 else 0):
@@ -77,16 +75,21 @@ class Collector:
             self._topic.tell([source], self._held())
         elif news == _DONE:
             self._finish()
+            self._topic.tell([source], _NOTED)
+        elif news == _NOTED:
+            self._noted.add(source)
         elif isinstance(news, dict):
             self._records |= news
             self._heard_at = time.monotonic()
 
     def _held(self) -> dict[int, Record]:
         """This process's record, and those that were left with it."""
-        waits = [
-            Unfinished(*work.label.split(".", 1), work.started, thread)  # type: ignore[call-arg, arg-type]
-            for work, thread in self._context.stalls.prober.waits().items()
-        ]
+        waits = []
+        for work, thread in self._context.stalls.prober.waits().items():
+            group = "ps" if work.label.startswith("ps.") else work.group.name
+            waits.append(
+                Unfinished(group, work.label.removeprefix(f"{group}."), work.started, thread)
+            )
         return self._records | {self._context.rank: self._context.recorder.record(waits)}
 
     def _finish(self) -> None:
@@ -164,6 +167,9 @@ class Collector:
             self._output.publish(dict(sorted(self._held().items())))
             self._topic.tell(others - self._gone(), _DONE)
             self._finish()
+            # Or the job might be aborted before a host's first rank has dismissed its rescuer.
+            awaited, until = others & set(self._output.hosts), time.monotonic() + 2 * _TIME_TO_HEAR
+            self._wait(lambda: awaited - self._gone() <= self._noted or time.monotonic() > until)
 
     def _wait(self, is_over: Callable[[], bool]) -> None:
         backoff.wait_until(is_over, messenger=self._messenger)
