@@ -225,12 +225,21 @@ static PyObject *run(WarmPath *self, PyObject *scheduled, PyObject **arrays, PyO
     return result;
 }
 
-/* Of an array, or a list of arrays. */
+/* As payload_bytes in sizes.py, for an array or a number. Negative for anything else. */
 static double bytes_of(PyObject *value) {
-    double bytes = PyArray_CheckExact(value) ? PyArray_NBYTES((PyArrayObject *)value) : 0;
-    for (Py_ssize_t at = 0; PyList_CheckExact(value) && at < PyList_GET_SIZE(value); at++)
-        bytes += bytes_of(PyList_GET_ITEM(value, at));
-    return bytes;
+    if (PyArray_CheckExact(value))
+        return PyArray_NBYTES((PyArrayObject *)value);
+    if (value == Py_None || PyBool_Check(value))
+        return value != Py_None;
+    if (PyFloat_CheckExact(value) || PyLong_CheckExact(value))
+        return 8;
+    if (PyArray_IsScalar(value, Number) || PyArray_IsScalar(value, Bool)) {
+        PyObject *array = PyArray_FromScalar(value, NULL);
+        double bytes = array ? bytes_of(array) : (PyErr_Clear(), 0);
+        Py_XDECREF(array);
+        return bytes;
+    }
+    return -1;
 }
 
 /* Runs a call and records it, unless a Retry hands it to the ordinary call, which records it. */
@@ -241,12 +250,17 @@ static PyObject *run_recorded(WarmPath *self, PyObject *scheduled, PyObject **ar
     PyObject *result = run(self, scheduled, arrays, out);
     if (!kind || (!result && PyErr_ExceptionMatches(self->retry)))
         return result;
-    PyObject *payload = arrays[0] != Py_None ? arrays[0] : arrays[1];
-    payload = !result ? Py_None : payload != Py_None ? payload : result;
-    if (payload != result || result == Py_None || PyArray_CheckExact(result))
-        add_call(self->log, PyLong_AsSize_t(kind), began, bytes_of(payload), -1);
+    PyObject *given = arrays[0] != Py_None ? arrays[0] : arrays[1];
+    double bytes = 0;
+    if (result && PyList_CheckExact(given)) /* the views of an all_reduce_many */
+        for (Py_ssize_t at = 0; at < PyList_GET_SIZE(given); at++)
+            bytes += bytes_of(PyList_GET_ITEM(given, at));
+    else if (result)
+        bytes = bytes_of(given != Py_None ? given : result);
+    if (bytes >= 0)
+        add_call(self->log, PyLong_AsSize_t(kind), began, bytes, -1);
     else if (truth(PyObject_CallMethod(self->comm, "record", "OdO", kind, began, result)) < 0)
-        Py_CLEAR(result); /* only Python can count a tensor, number or object that was received */
+        Py_CLEAR(result); /* only Python can count a tensor or an object that was received */
     return result;
 }
 

@@ -159,7 +159,7 @@ def test_a_killed_rank_keeps_its_half_line_and_memory_is_suggested(mpich, tmp_pa
     time.sleep(600)
     """
     outcome = execute([*LAUNCH, "-n", 2, write_script(tmp_path, source)])
-    assert (outcome.status, outcome.stdout.strip()) == (137, "[rank 1] loading...")
+    assert (outcome.status, outcome.stdout.strip()) == (137, "[worker 1] loading...")
     assert "was killed by SIGKILL. Running out of memory" in outcome.stderr
 
 

@@ -247,7 +247,8 @@ def test_a_long_wait_is_logged_once_and_only_while_nothing_moves(tmp_path, path)
     (warning,) = [
         text for text in outcome.stderr.split("rolemaker: ") if "world.barrier at" in text
     ]
-    head, absentee, _ = warning.splitlines()
+    head, absentee, *_, history = warning.splitlines()
+    assert history.endswith("world.barrier #1")
     assert "world.barrier at job.py:12 has waited" in head
     assert re.fullmatch(r" +worker 1 \(rank 4, host \S+\) +last seen at job.py:11", absentee)
 

@@ -174,8 +174,8 @@ def test_a_new_node_joins_a_running_job_at_no_cost_in_restarts(tmp_path):
     with ProcessSet() as crew:
         first = crew.start(command, environment())
         eventually(lambda: first.outcome(0).stdout)
-        assert succeeded(crew.start(command, environment()).outcome(60)) == "[rank 1] 2 1\n"
-        assert succeeded(first.outcome(60)) == "[rank 0] 1 0\n[rank 0] 2 1\n"
+        assert succeeded(crew.start(command, environment()).outcome(60)) == "[worker 1] 2 1\n"
+        assert succeeded(first.outcome(60)) == "[worker 0] 1 0\n[worker 0] 2 1\n"
 
 
 def test_a_late_node_learns_that_the_restarts_are_used_up(tmp_path):

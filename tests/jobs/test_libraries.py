@@ -122,7 +122,7 @@ def test_the_thread_level_is_the_one_asked_for(tmp_path, setup, env, level):
     job = rolemaker.init()
     assert job.all_reduce([1] * 99_999)[0] == 2
     assert job.MPI.Query_thread() == job.MPI.THREAD_{level}
-    assert threading.active_count() == {2 if level == "MULTIPLE" else 1}
+    assert threading.active_count() == {3 if level == "MULTIPLE" else 1}
     """
     assert succeeded(mpirun(2, write_script(tmp_path, source), env=env)) == ""
 

@@ -160,7 +160,7 @@ def test_the_launcher_takes_kubeflows_variables(mpich):
     shared["PET_MASTER_PORT"] = free_port()
     commands = [([*LAUNCH, SUMS], shared | {"PET_NODE_RANK": node}) for node in range(2)]
     assert list(map(succeeded, execute_all(commands))) == [
-        "[rank 0] RESULT 4 workers: 10 over shm\n",
+        "[worker 0] RESULT 4 workers: 10 over shm\n",
         "",
     ]
     options = ["--standalone", "--workers", 1]

@@ -60,7 +60,7 @@ def test_wait_raises_a_mismatch_in_the_words_of_the_blocking_call(world):
             request = None if is_blocking else group.iall_reduce(x)
             with pytest.raises(MismatchError) as info:
                 request.wait() if request else group.all_reduce(x)
-            texts.append(str(info.value))
+            texts.append(str(info.value).partition("Their last calls")[0])
             assert group.iall_reduce(1).wait() == group.size
     assert texts[0] == texts[1]
 
