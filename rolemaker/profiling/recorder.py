@@ -49,6 +49,7 @@ class Recorder:
         self.file = _temporary_file(size) if is_profiled else None
         buffer = mmap.mmap(self.file.fileno(), size) if self.file else np.zeros(size, np.uint8)
         self._memory = Memory.on(buffer, MOST_KINDS, self.capacity)
+        self._memory.events.fill(0)  # so that no call pays for a page fault
         self.log = log = open_log(self._memory, is_profiled, bool(trace_events))
         self.begin, self.add, self.note_wait = log.begin, log.add, log.note_wait
         self._indexes: dict[Kind, int] = {}

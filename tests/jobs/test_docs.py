@@ -29,8 +29,10 @@ def test_snippets(tmp_path, name):
     script.write_text(SNIPPETS[name])
     if "import torch" in SNIPPETS[name]:
         pytest.importorskip("torch")
-    succeeded(execute([sys.executable, script], timeout=200))
-    if re.search(r"rolemaker\.init\(|Symmetric", SNIPPETS[name]):
+    is_job = re.search(r"rolemaker\.init\(|Symmetric", SNIPPETS[name])
+    if not (is_job and "import torch" in SNIPPETS[name]):  # which is slow to import
+        succeeded(execute([sys.executable, script], timeout=200))
+    if is_job:
         succeeded(mpirun(4 if "server:" in SNIPPETS[name] else 2, script, timeout=200))
 
 
