@@ -25,6 +25,7 @@ from rolemaker.ps.stats import ServerStats
 from rolemaker.ps.stop_signal import StopSignal
 from rolemaker.ps.tables import Dense, Sparse
 from rolemaker.roles.plan import Role
+from rolemaker.roles.roster import Roster
 from rolemaker.transport.message import Message
 
 _CATCH_UP_PATIENCE = 1.0  # on stopping, for a request that another server has had
@@ -83,6 +84,14 @@ def serve(
     return engine.snapshot()
 
 
+def _kind_of_ops(roster: Roster, key: tuple[int, str, str, int]) -> Kind:
+    """For the ops of one request that were performed together, such as "push+step+pull"."""
+    client, first, last, count = key
+    middle = "step" if (first, last) == ("push", "pull") else "..."
+    call = "+".join([first, *[middle] * (count > 2), *[last] * (count > 1)])
+    return Kind(Category.WORK, "ps", call, peer_name=roster.roles([client]))
+
+
 class _Server:
     def __init__(self, session: Session, engine: Engine) -> None:
         self._session, self._engine, self._inbox = session, engine, Inbox(session, engine)
@@ -97,7 +106,8 @@ class _Server:
         self._may_warn = session.peers.rank == session.servers[0]  # once, and on one server
         self._record, recorder = session.peers.record, session.peers.recorder
         self._idle = recorder.index(Kind(Category.MESSAGE, "ps", "wait"))
-        self._kinds = recorder.indexes(self._kind_of_ops)
+        # No method, since a cycle would keep the tables in memory after ``serve`` has returned.
+        self._kinds = recorder.indexes(functools.partial(_kind_of_ops, session.peers.roster))
         self._pulled_at: dict[int, float] = {}
         self._quorum_engine = quorum = engine if isinstance(engine, QuorumEngine) else None
         # A follower hears its leader too, until that says that it has done.
@@ -318,13 +328,6 @@ class _Server:
             if not self._senders and self._quorum_engine and self._quorum_engine.is_leader:
                 self._tell_followers(None)
         return True
-
-    def _kind_of_ops(self, key: tuple[int, str, str, int]) -> Kind:
-        """For the ops of one request that were performed together, such as "push+step+pull"."""
-        client, first, last, count = key
-        middle = "step" if (first, last) == ("push", "pull") else "..."
-        call = "+".join([first, *[middle] * (count > 2), *[last] * (count > 1)])
-        return Kind(Category.WORK, "ps", call, peer_name=self._peers.roster.roles([client]))
 
     def _has_payload(self, client: int, request: Received) -> bool:
         if not request.is_fetched:

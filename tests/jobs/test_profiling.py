@@ -1,5 +1,6 @@
 """Statistics, stragglers and the trace, from real jobs."""
 
+import gc
 import json
 import re
 import sys
@@ -13,6 +14,7 @@ from support import LAUNCH, by_hand, execute, execute_all, mpirun, need, succeed
 
 import rolemaker
 from rolemaker import ps
+from rolemaker.ps.engine import Engine
 from rolemaker.testing import run
 
 ROLEMAKER = [sys.executable, "-m", "rolemaker"]
@@ -129,7 +131,9 @@ def test_a_parameter_server_is_traced_on_both_sides(tmp_path):
     def train(job):
         tables = {"w": ps.Dense(250)}
         if job.is_server():
-            return ps.serve(job, tables)
+            gc.disable()
+            ps.serve(job, tables)
+            return [each for each in gc.get_objects() if isinstance(each, Engine)]
         with ps.connect(job) as client:
             for _ in range(4):
                 time.sleep(0.3 if job.role_rank == 1 else 0.01)
@@ -138,8 +142,9 @@ def test_a_parameter_server_is_traced_on_both_sides(tmp_path):
         return job.stats()["ps"]
 
     file = tmp_path / "trace.json"
-    _, worker, *_ = run(train, 4, "server:1,worker:*", env={"ROLEMAKER_TRACE": str(file)})
+    kept, worker, *_ = run(train, 4, "server:1,worker:*", env={"ROLEMAKER_TRACE": str(file)})
     calls, summary = read(file)
+    assert not kept  # the tables are freed as serve returns
     assert stragglers(summary) == ["worker 1"]
     assert (worker["push_pull"]["count"], worker["push_pull"]["bytes"]) == (4, 8000)
     assert worker["ipull"]["bytes"] + worker["wait"]["bytes"] == 1000
