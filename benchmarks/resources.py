@@ -47,7 +47,7 @@ def watching(job):
             for limit in (60.0, None)
         }
         timed, untimed = interleaved(job.world, calls, 1.0).values()
-        costs.append(f"{timed.median / untimed.median - 1:+.1%} at {size} B")
+        costs.append(f"{timed.typical / untimed.typical - 1:+.1%} at {size} B")
     share = (time.clock_gettime(clock) - used) / (time.monotonic() - start)
     return f"a deadline costs {', '.join(costs)}; the monitor uses {share:.2%} of a core"
 
