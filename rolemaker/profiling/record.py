@@ -68,4 +68,5 @@ class Record(NamedTuple):
 
     @property
     def own_time(self) -> float:
+        """The part of ``elapsed`` that the process spent outside calls."""
         return max(0.0, self.elapsed - self.in_calls)

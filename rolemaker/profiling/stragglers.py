@@ -25,7 +25,7 @@ class Straggler(NamedTuple):
     delay: float  # for which it kept others waiting
     own_time: float
     usual_time: float  # the median of its peers
-    is_cpu_time: bool  # which those two are, if the clock showed too little
+    is_cpu_time: bool  # those two are processor time, since the clock showed too little
     cause: str  # the span that explains most of the difference, if one does
 
 
@@ -38,7 +38,7 @@ class SlowSpan(NamedTuple):
 
 def find(records: Mapping[int, Record], roles: Sequence[str]) -> list[Straggler]:
     """The worst first."""
-    least = max(LEAST_SECONDS, LEAST_SHARE_OF_RUN * max(each.elapsed for each in records.values()))
+    least = _least_excess(records)
     by_clock = {rank: record.own_time for rank, record in records.items()}
     # Processes that share a core slow each other down, which hides half of a difference or more.
     by_cpu = {rank: record.own_cpu for rank, record in records.items() if record.own_cpu}
@@ -66,7 +66,7 @@ def find(records: Mapping[int, Record], roles: Sequence[str]) -> list[Straggler]
 
 def slow_spans(records: Mapping[int, Record], roles: Sequence[str]) -> Iterator[SlowSpan]:
     """For a slow process that keeps nobody waiting, as when it takes fewer of a farm's tasks."""
-    least = max(LEAST_SECONDS, LEAST_SHARE_OF_RUN * max(each.elapsed for each in records.values()))
+    least = _least_excess(records)
     by_span: dict[tuple[str, str], dict[int, tuple[float, float]]] = {}
     for rank, record in records.items():
         for kind, (count, _, time, waited) in zip(
@@ -82,6 +82,10 @@ def slow_spans(records: Mapping[int, Record], roles: Sequence[str]) -> Iterator[
         usual = statistics.median([its for at, (_, its) in by_rank.items() if at != rank] or [mean])
         if mean >= _LEAST_SLOWDOWN * usual and (mean - usual) * count >= least:
             yield SlowSpan(rank, label, mean, usual)
+
+
+def _least_excess(records: Mapping[int, Record]) -> float:
+    return max(LEAST_SECONDS, LEAST_SHARE_OF_RUN * max(each.elapsed for each in records.values()))
 
 
 def _peers(rank: int, ranks: Sequence[int], roles: Sequence[str]) -> list[int]:

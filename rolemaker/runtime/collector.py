@@ -85,7 +85,7 @@ class Collector:
     def _held(self) -> dict[int, Record]:
         """This process's record, and those that were left with it."""
         waits = []
-        for work, thread in self._context.stalls.prober.waits().items():
+        for work, thread in self._context.waits().items():
             group = "ps" if work.label.startswith("ps.") else work.group.name
             waits.append(
                 Unfinished(group, work.label.removeprefix(f"{group}."), work.started, thread)

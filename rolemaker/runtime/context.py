@@ -169,6 +169,10 @@ class Context:
             if not (is_moving_data or bell):  # in a segment, only the executor can tell
                 self.note_wait(began)
 
+    def waits(self) -> dict[Work, int]:
+        """The waits that are under way in this process, each with its thread."""
+        return self.stalls.prober.waits()
+
     def take_message(
         self,
         address: Address,
@@ -284,7 +288,7 @@ class Context:
     def _monitor_pause(self) -> float:
         if not (self.messenger.has_sends_pending() or self.messenger.expected):
             return TICK
-        longest = backoff.SHORT_SLEEP if self.stalls.prober.waits() else BUSY_TICK
+        longest = backoff.SHORT_SLEEP if self.waits() else BUSY_TICK
         return min(_FIRST_TICK + (time.monotonic() - self._monitor_woken_at) / 8, longest)
 
     def _answer_peers(self) -> None:
@@ -331,7 +335,7 @@ class Context:
             self.shutdown.note_exit(rank)
             messenger.alerts += 1
             messenger.ring(self.rank)
-            for work in self.stalls.prober.waits():
+            for work in self.waits():
                 if bell := work.bell:
                     bell.ring()
 

@@ -270,7 +270,7 @@ def _leave_all(is_status_hidden: bool = False) -> None:
         nonlocal is_status_hidden
         waited = time.monotonic() - began
         for context in _contexts:
-            _check_stragglers(context, waited)
+            _check_absentees(context, waited)
             if is_status_hidden and waited > context.settings.warn_after:
                 is_status_hidden = not _warn_of_hidden_status(context, waited)
 
@@ -288,7 +288,7 @@ def _leave_all(is_status_hidden: bool = False) -> None:
         _contexts.pop().free()
 
 
-def _check_stragglers(context: Context, waited: float) -> None:
+def _check_absentees(context: Context, waited: float) -> None:
     """Others may work on for hours. Only those that a wait has given up on are a concern."""
     membership = context.membership
     if (absent := membership.staying_absentees()) and waited > STALL_GRACE:

@@ -23,6 +23,7 @@ _ASKER_PATIENCE = 2.0
 class StatusServer:
     def __init__(self, context: "Context") -> None:
         self._context, self._socket = context, socket.socket(socket.AF_UNIX)
+        self._prober = context.stalls.prober
         job = context.connection.facts[0].token
         self._socket.bind(status_socket.Address(job, context.rank, os.getpid()).name)
         self._socket.listen()
@@ -53,7 +54,7 @@ class StatusServer:
                     status_socket.send_answer(connection, self._answer(wants_stacks))
 
     def _answer(self, wants_stacks: bool) -> status_socket.Answer:
-        context, prober = self._context, self._context.stalls.prober
+        context, prober = self._context, self._prober
         with context.messenger.lock:
             may_ask = not context.shutdown.has_begun
             ranks = range(context.size if may_ask else 0)
@@ -72,8 +73,9 @@ class StatusServer:
         return status_socket.Answer(text, may_ask)
 
     def _is_over(self, probe: Probe) -> bool:
+        """As ``Prober.is_over``, but a process that has left does not answer itself."""
         with self._context.messenger.lock:
-            is_only_self = self._context.stalls.prober.silent(probe) <= {self._context.rank}
+            is_only_self = self._prober.silent(probe) <= {self._context.rank}
             return is_only_self or time.monotonic() > probe.closes
 
     def _title(self) -> str:
