@@ -38,24 +38,28 @@ class Stream:
 
 class PinnedPool:
     def __init__(self):
-        self.blocks, self._free = [], []
+        self._blocks, self._lent = [], set()  # any thread may end a loan
 
     def take(self, nbytes):
         """Bytes that are spoilt as soon as they are let go, so that a late use shows."""
-        block = next((each for each in self._free if len(each) == nbytes), None)
+        free = (each for each in self._blocks if id(each) not in self._lent)
+        block = next((each for each in free if len(each) == nbytes), None)
         if block is None:
-            self.blocks.append(block := bytearray(b"\xff" * nbytes))
-        self._free = [each for each in self._free if each is not block]
+            self._blocks.append(block := bytearray(b"\xff" * nbytes))
+        self._lent.add(id(block))
         loan = np.frombuffer(block, np.uint8)
         weakref.finalize(loan, self._release, block)
         return loan
 
     def _release(self, block):
         block[:] = b"\xff" * len(block)
-        self._free.append(block)
+        self._lent.remove(id(block))
+
+    def has_all_back(self):
+        return bool(self._blocks) and not self._lent
 
     def holds(self, address):
-        return any(np.frombuffer(each, np.uint8).ctypes.data == address for each in self.blocks)
+        return any(np.frombuffer(each, np.uint8).ctypes.data == address for each in self._blocks)
 
 
 def install_in_torch():

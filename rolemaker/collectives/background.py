@@ -77,7 +77,7 @@ class Runner:
     def __init__(self, comm: "Communicator") -> None:
         self._comm, self._context, self._group = comm, comm.context, comm.group
         self._calls = comm.group.queued = deque[_Call]()  # the first is under way
-        self._waiters: dict[Waiter, _Call] = {}
+        self._waiters: dict[Waiter, weakref.ref[_Call]] = {}  # weak, so that results are freed
         self._lock = threading.RLock()  # for the coming and going of the thread
         self._alarm = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -154,10 +154,16 @@ class Runner:
     def attend(self, call: _Call, waiter: Waiter) -> None:
         with self._lock:
             if not call.is_done:
-                waiters = self._waiters.items()
-                others = {each: its for each, its in waiters if each.is_waiting and not its.is_done}
-                self._waiters = {waiter: call} | others  # of its calls here, the first ends first
+                # Of one waiter's calls here, the first ends first.
+                self._waiters = {waiter: weakref.ref(call)} | self._active_waiters()
                 self._wake()
+
+    def _active_waiters(self) -> dict[Waiter, weakref.ref[_Call]]:
+        return {
+            waiter: awaited
+            for waiter, awaited in self._waiters.items()
+            if waiter.is_waiting and (call := awaited()) and not call.is_done
+        }
 
     def stop(self) -> None:
         """Give up what is pending, so that no array is used once the group is closed."""
@@ -199,7 +205,7 @@ class Runner:
     def brief(self, work: Work) -> None:
         """Before each check of the call under way: who waits for it, and until when."""
         call, limit = self._calls[0], self._context.time_limit
-        waiters = [w for w, its in self._waiters.items() if w.is_waiting and not its.is_done]
+        waiters = list(self._active_waiters())
         has_own = call.timeout is not None  # which replaces the job's, but not that of a wait
         limits = [
             (w.started, limit(w.timeout)) for w in waiters if w.timeout is not None or not has_own

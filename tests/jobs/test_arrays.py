@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import standin_gpu
 from standin_gpu import OnlyDLPack, Stream
-from support import caught, need
+from support import caught, eventually, need
 
 from rolemaker import ConfigError, MismatchError, ps, wait_all, wait_any
 from rolemaker.health import reports
@@ -186,9 +186,7 @@ def test_torch_tensors_on_a_stand_in_gpu(transport):
         with Stream() as stream:
             for length in (3, 20_000):
                 check_every_call(world, make, read, length)
-            blocks = len(pool.blocks)
-            check_every_call(world, make, read, 3)
-            assert len(pool.blocks) == blocks
+            eventually(pool.has_all_back, 10)  # a request's thread lets go just after the wait ends
             check_the_client(job, make, read)
             check_nested_and_missing_entries(world, make, read)
             xs, waits = [make(np.ones(2, "f4")) for _ in range(5)], stream.synchronisations
