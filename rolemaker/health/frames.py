@@ -21,6 +21,14 @@ def stack(frame: FrameType | None) -> list[FrameType]:
     return found
 
 
+def entry_point(top: FrameType) -> FrameType:
+    """The frame by which a thread came into our code. ``top`` itself, if that is not ours."""
+    ours = itertools.takewhile(
+        lambda frame: frame.f_code.co_filename.startswith(_PACKAGE), stack(top)
+    )
+    return [top, *ours][-1]
+
+
 def is_in_rolemaker(top: FrameType) -> bool:
     """Whether a thread runs our code, or the standard library's for us."""
     for frame in stack(top):

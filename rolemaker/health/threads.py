@@ -33,8 +33,12 @@ def active_threads() -> dict[int, FrameType]:
 
 
 def user_threads() -> dict[int, FrameType]:
-    """The current frame of each thread that could still run the user's code."""
-    tops = sys._current_frames()
+    """The current frame of each thread that could still run the user's code.
+
+    Our own inner frames are left out. One that held this dict and was held by it would keep all
+    the callers' variables alive until the next garbage collection.
+    """
+    tops = {ident: frames.entry_point(top) for ident, top in sys._current_frames().items()}
     for thread in threading.enumerate():
         # A main thread that has ended only waits for the others.
         if thread.name.startswith(frames.OWN_THREAD_PREFIX) or not thread.is_alive():

@@ -8,6 +8,7 @@ import numpy as np
 from support import eventually
 
 from rolemaker import ps, wait_all, wait_any
+from rolemaker.health import survey
 from rolemaker.testing import run
 
 LENGTHS = 3, 100_000  # within what travels eagerly, and past it
@@ -54,7 +55,13 @@ def group_calls(group):
         calls[name] = call
         calls[f"{name} with a name"] = lambda x, call=call: call(x, name="loss")
         calls[f"i{name}"] = lambda x, call=call: call(x, "i").wait()
+
+    def wait_long(x):  # so that the first looks for a deadlock, and reads its own stack
+        time.sleep(0.1 * group.rank)
+        return group.all_reduce(x)
+
     return calls | {
+        "a long wait": wait_long,
         "out": lambda x: group.all_reduce(x, out=x + 1),
         "a function as op": lambda x: group.all_reduce(x, lambda a, b: a + b),
         "objects": lambda x: group.all_gather({"x": x}),
@@ -88,6 +95,7 @@ def test_no_call_keeps_its_arguments_or_its_result(path):
             tables |= {f"sparse{length}": ps.Sparse(length) for length in LENGTHS}
             ps.serve(job, tables, staleness=None)
             return
+        survey.FIRST_SURVEY_AFTER = survey.INTERVAL = survey.STAGGER_SECONDS = 0.0
         gc.disable()  # a cycle would keep an array for as long as no collection comes
         with ps.connect(job) as client:
             for length in LENGTHS:
