@@ -21,12 +21,14 @@ def stack(frame: FrameType | None) -> list[FrameType]:
     return found
 
 
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
 def entry_point(top: FrameType) -> FrameType:
     """The frame by which a thread came into our code. ``top`` itself, if that is not ours."""
-    ours = itertools.takewhile(
-        lambda frame: frame.f_code.co_filename.startswith(_PACKAGE), stack(top)
-    )
-    return [top, *ours][-1]
+    ours = list(itertools.takewhile(_is_ours, stack(top)))
+    return ours[-1] if ours else top
 
 
 def is_in_rolemaker(top: FrameType) -> bool:
@@ -40,8 +42,7 @@ def is_in_rolemaker(top: FrameType) -> bool:
 
 def is_reentered(top: FrameType) -> bool:
     """Whether our code was called by other code that ran within ours, as a signal handler does."""
-    is_ours = (frame.f_code.co_filename.startswith(_PACKAGE) for frame in stack(top))
-    return [ours for ours, _ in itertools.groupby(is_ours)].count(True) > 1
+    return [ours for ours, _ in itertools.groupby(stack(top), _is_ours)].count(True) > 1
 
 
 def user_line(frame: FrameType | None) -> str:
@@ -85,7 +86,7 @@ def cut_at_library(trace: TracebackType | None) -> None:
     """End a traceback at the last call into rolemaker: our own frames tell the user nothing."""
     last = None
     while trace:
-        if not trace.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        if not _is_ours(trace.tb_frame):
             last = trace
         trace = trace.tb_next
     if last and last.tb_next:

@@ -35,8 +35,8 @@ def active_threads() -> dict[int, FrameType]:
 def user_threads() -> dict[int, FrameType]:
     """The current frame of each thread that could still run the user's code.
 
-    Our own inner frames are left out. One that held this dict and was held by it would keep all
-    the callers' variables alive until the next garbage collection.
+    A thread inside rolemaker is shown at the frame by which it entered. Otherwise the dict and a
+    frame that stores it would form a cycle, which keeps the user's variables alive.
     """
     tops = {ident: frames.entry_point(top) for ident, top in sys._current_frames().items()}
     for thread in threading.enumerate():

@@ -106,7 +106,7 @@ class _Server:
         self._may_warn = session.peers.rank == session.servers[0]  # once, and on one server
         self._record, recorder = session.peers.record, session.peers.recorder
         self._idle = recorder.index(Kind(Category.MESSAGE, "ps", "wait"))
-        # No method, since a cycle would keep the tables in memory after ``serve`` has returned.
+        # A bound method would form a cycle, and keep the tables in memory after ``serve`` returns.
         self._kinds = recorder.indexes(functools.partial(_kind_of_ops, session.peers.roster))
         self._pulled_at: dict[int, float] = {}
         self._quorum_engine = quorum = engine if isinstance(engine, QuorumEngine) else None

@@ -92,6 +92,7 @@ class StatusServer:
         pid = context.connection.facts[rank].pid
         if context.places[rank].host == context.places[context.rank].host:
             with contextlib.suppress(psutil.Error):
-                if psutil.Process(pid).status() in (psutil.STATUS_STOPPED, "tracing-stop"):
+                status = psutil.Process(pid).status()
+                if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
                     return f"stopped (pid {pid})"
         return f"silent (pid {pid}): stopped, cut off, or in C code that holds the GIL"
