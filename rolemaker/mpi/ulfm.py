@@ -1,7 +1,10 @@
 """Open MPI's fault tolerance (ULFM), under which its mpirun leaves the survivors running."""
 
+import contextlib
+import functools
 import os
 import select
+import signal
 import threading
 from collections.abc import Callable, Mapping
 
@@ -9,26 +12,86 @@ from rolemaker.settings import variable
 
 OPTIONS = ("--with-ft", "ulfm")
 
+_held: list[int] = []  # other ranks' stderr
+
 
 def is_on() -> bool:
     """Whether mpirun was given ``OPTIONS``."""
     return (variable("OMPI_MCA_mpi_ft_enable") or "").lower() in ("1", "true")
 
 
-def watch_exits(pids: Mapping[int, int], on_exit: Callable[[int], None]) -> None:
-    """Call ``on_exit`` from a thread, with the rank, as each of these local processes exits.
+class LocalRanks:
+    """The other ranks of this host, as processes. A pidfd stays right if a pid is used again."""
 
-    Open MPI 5.0 tells nobody of a process that exits with a status other than 0.
+    def __init__(self, pids: Mapping[int, int]) -> None:
+        self._ranks = {_pidfd(pid): rank for rank, pid in pids.items()}
+        for pid in pids.values():
+            _hold_stderr(pid)
+
+    def exited(self) -> set[int]:
+        return {self._ranks[pidfd] for pidfd, _ in self._poller().poll(0)}
+
+    def running(self) -> set[int]:
+        return set(self._ranks.values()) - self.exited()
+
+    def send_signal(self, ranks: set[int], number: int) -> None:
+        for pidfd in (pidfd for pidfd, rank in self._ranks.items() if rank in ranks):
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(pidfd, number)
+
+    def watch_exits(self, on_exit: Callable[[int], None]) -> None:
+        """Call ``on_exit`` from a thread, with the rank, as each process exits.
+
+        Open MPI 5.0 tells nobody of a process that exits with a status other than 0.
+        """
+        ranks, poller = dict(self._ranks), self._poller()
+
+        def watch() -> None:
+            while ranks:
+                for pidfd, _ in poller.poll():
+                    poller.unregister(pidfd)
+                    on_exit(ranks.pop(pidfd))
+
+        threading.Thread(target=watch, name="rolemaker-exit-watch", daemon=True).start()
+
+    def _poller(self) -> "select.poll":
+        poller = select.poll()
+        for pidfd in self._ranks:
+            poller.register(pidfd, select.POLLIN)
+        return poller
+
+
+@functools.cache  # later role makers share it
+def _pidfd(pid: int) -> int:
+    return os.pidfd_open(pid)
+
+
+@functools.cache
+def _hold_stderr(pid: int) -> None:
+    """Keep a rank's pipe to mpirun open for as long as this process lives.
+
+    mpirun counts a rank that exits with a status other than 0 twice: at the exit, and when its
+    output closes. Once the count reaches the job's size, it kills those who are still at work.
     """
-    ranks, poller = {os.pidfd_open(pid): rank for rank, pid in pids.items()}, select.poll()
-    for descriptor in ranks:
-        poller.register(descriptor, select.POLLIN)
+    import psutil
 
-    def watch() -> None:
-        while ranks:
-            for descriptor, _ in poller.poll():
-                poller.unregister(descriptor)
-                os.close(descriptor)
-                on_exit(ranks.pop(descriptor))
+    stderr = f"/proc/{pid}/fd/2"
+    with contextlib.suppress(OSError, psutil.Error):
+        # Not a pipe that the rank made for itself, since it may wait for that one to close.
+        if os.readlink(stderr) in _pipes_of(psutil.Process(pid).ppid()):
+            _held.append(os.open(stderr, os.O_WRONLY | os.O_NONBLOCK))
 
-    threading.Thread(target=watch, name="rolemaker-exit-watch", daemon=True).start()
+
+def disown() -> None:
+    """In a forked child, which mpirun would wait for if it held the pipes too."""
+    while _held:
+        os.close(_held.pop())
+
+
+@functools.cache
+def _pipes_of(pid: int) -> set[str]:
+    targets = set()
+    for link in os.scandir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(FileNotFoundError):  # closed meanwhile
+            targets.add(os.readlink(link))
+    return {target for target in targets if target.startswith("pipe:")}

@@ -13,7 +13,7 @@ from rolemaker.errors import ConfigError
 from rolemaker.health import exit_status, reports
 from rolemaker.health.membership import PeerState
 from rolemaker.health.work import Work
-from rolemaker.mpi import ABORTED, LEFT, exit_note, lifecycle
+from rolemaker.mpi import ABORTED, LEFT, exit_note, lifecycle, ulfm
 from rolemaker.roles.roster import Roster
 from rolemaker.runtime import abort, last_at_exit, survival
 from rolemaker.runtime.connection import Connection
@@ -229,6 +229,7 @@ def _disown() -> None:
         context.disown()
     _contexts.clear()
     lifecycle.disown()
+    ulfm.disown()
 
 
 def _at_exit() -> None:

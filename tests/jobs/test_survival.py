@@ -23,7 +23,7 @@ from support import (
     write_script,
 )
 
-from rolemaker.mpi import launcher
+from rolemaker.mpi import launcher, ulfm
 from rolemaker.testing.processes import ProcessSet
 
 CONTINUE = [*LAUNCH, "--on-failure", "continue"]
@@ -248,6 +248,77 @@ def test_the_status_shows_a_loss_that_the_job_cannot_bear(tmp_path, server, work
     assert re.search(shown, outcome.stderr)
 
 
+# Open MPI's own mpirun, with no launcher of ours to correct it
+
+
+@pytest.fixture
+def under_ulfm(tmp_path):
+    if is_mpich():
+        pytest.skip("needs Open MPI")
+
+    def run(source):
+        head = """
+    import ctypes, signal, threading
+    job = rolemaker.init("server:1,worker:*", on_failure="continue")
+    slowly = lambda: time.sleep(1) or print("done slowly", flush=True)
+    """
+        script = script_of(tmp_path, head + source)
+        return execute([launcher.find_mpirun(), "-n", 3, *ulfm.OPTIONS, sys.executable, script])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("victim", "fault", "status", "shown"),
+    [
+        (2, "os._exit(3)", 3, "the job finished without"),
+        (2, "job.close() or 1 / 0", 1, "ZeroDivisionError"),
+        (0, "die()", 1, "the job failed, since it lost server 0"),
+    ],
+)
+def test_a_failing_exit_leaves_the_last_process_at_work(under_ulfm, victim, fault, status, shown):
+    outcome = under_ulfm(f"""
+    if job.rank == {victim}:
+        {fault}
+    job.close()
+    if job.rank == 1:
+        slowly()
+    """)
+    assert (outcome.status, outcome.stdout) == (status, "done slowly\n")
+    assert shown in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("first", "others"),
+    [
+        ("abort()", "abort()"),
+        ("abort()", "os.kill(os.getpid(), signal.SIGSTOP)"),
+        ("abort()", "ctypes.PyDLL(None).sleep(600)"),  # holds the GIL
+        (
+            "threading.Thread(target=abort, daemon=True).start() or time.sleep(0.6)",
+            "time.sleep(600)",
+        ),
+    ],
+    ids=["by all", "others stopped", "others stuck", "from a thread"],
+)
+def test_abort_ends_the_job_with_its_status(under_ulfm, first, others):
+    outcome = under_ulfm(f"""
+    abort = lambda: time.sleep(0.5) or job.abort("enough", 9)
+    {others} if job.rank else {first}
+    """)
+    assert outcome.status == 9
+
+
+def test_abort_leaves_time_to_handle_sigterm(under_ulfm):
+    outcome = under_ulfm("""
+    if job.is_server():
+        signal.signal(signal.SIGTERM, lambda *_: slowly() or sys.exit())
+    job.barrier()
+    job.abort("enough", 9) if job.rank == 1 else time.sleep(600)
+    """)
+    assert (outcome.status, outcome.stdout) == (9, "done slowly\n")
+
+
 # Nodes
 
 
@@ -311,7 +382,7 @@ def test_open_mpi_is_refused_on_several_hosts(hosts, tmp_path):
         pytest.skip("needs Open MPI")
     env = hosts.mpirun_env(tmp_path, launcher.find_mpirun())
     script = write_script(tmp_path, "rolemaker.init(on_failure='continue')")
-    command = [launcher.find_mpirun(environment(env)), "-n", 4, "--with-ft", "ulfm"]
+    command = [launcher.find_mpirun(environment(env)), "-n", 4, *ulfm.OPTIONS]
     outcome = execute([*command, sys.executable, script], env)
     assert (outcome.status, "only on one host" in outcome.stderr) == (1, True)
 
