@@ -37,15 +37,23 @@ def test_a_sender_waits_at_the_limit_and_a_closed_group_frees_its_messages():
     assert kept < 2
 
 
-def test_a_blocking_send_makes_no_copy_and_nobody_sleeps_while_it_moves(path):
+def test_a_blocking_send_makes_no_copy_and_nobody_sleeps_while_it_moves(path, tmp_path):
+    asleep = tmp_path / "the sender has slept"
+
     def body(job):
         world, x, sleeps = job.world, np.ones(4 << 20), []
         moving = job._context.messenger._payloads.moving
         sleep, doorbell = time.sleep, type(job._context.messenger.bells.get(job.rank))
-        time.sleep = lambda seconds: (sleeps.append(bool(moving)), sleep(seconds))
+        world.barrier()
+
+        def noted_sleep(seconds):
+            sleeps.append(bool(moving))
+            job.rank or asleep.touch()
+            sleep(seconds)
+
+        time.sleep = noted_sleep
         if hasattr(doorbell, "sleep"):
             doorbell.sleep = lambda *arguments: time.sleep(min(arguments[-1], 0.005))
-        world.barrier()
         tracemalloc.start()
         if job.rank == 0:
             world.send(x, 1, timeout=30)
@@ -53,7 +61,8 @@ def test_a_blocking_send_makes_no_copy_and_nobody_sleeps_while_it_moves(path):
             world.isend(x, 1)
             world.barrier()  # which has to drive the isend
         else:
-            sleep(0.2)
+            while not asleep.exists():
+                sleep(0.01)
             world.recv(0, out=x)
             peak = tracemalloc.get_traced_memory()[1]
             world.recv(0, out=x)
