@@ -114,4 +114,6 @@ def variables(config: LaunchConfig, nodes: int = 1) -> dict[str, str]:
     permissions = {
         name: os.environ.get(name, value) for name, value in launcher.PERMISSIONS.items()
     }
-    return permissions | ({"ROLEMAKER_ROLES": runs_of(plan)} if plan else {})
+    roles_variable = {"ROLEMAKER_ROLES": runs_of(plan)} if plan else {}
+    no_finalize = {"MPI4PY_RC_FINALIZE": "0"} if continues_past_failure(config) else {}
+    return permissions | roles_variable | no_finalize

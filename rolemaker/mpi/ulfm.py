@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import select
-import signal
+import sys
 import threading
 from collections.abc import Callable, Mapping
 
@@ -31,13 +31,13 @@ class LocalRanks:
     def exited(self) -> set[int]:
         return {self._ranks[pidfd] for pidfd, _ in self._poller().poll(0)}
 
-    def running(self) -> set[int]:
-        return set(self._ranks.values()) - self.exited()
+    def kill_after(self, seconds: float) -> None:
+        """Start a process that kills those still running by then. It outlives this one."""
+        import subprocess
 
-    def send_signal(self, ranks: set[int], number: int) -> None:
-        for pidfd in (pidfd for pidfd, rank in self._ranks.items() if rank in ranks):
-            with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(pidfd, number)
+        reaper = os.path.join(os.path.dirname(__file__), "reaper.py")
+        command = [sys.executable, "-I", "-S", reaper, str(seconds), *map(str, self._ranks)]
+        self._reaper = subprocess.Popen(command, pass_fds=list(self._ranks))
 
     def watch_exits(self, on_exit: Callable[[int], None]) -> None:
         """Call ``on_exit`` from a thread, with the rank, as each process exits.
@@ -75,10 +75,12 @@ def _hold_stderr(pid: int) -> None:
     """
     import psutil
 
-    stderr = f"/proc/{pid}/fd/2"
     with contextlib.suppress(OSError, psutil.Error):
-        # Not a pipe that the rank made for itself, since it may wait for that one to close.
-        if os.readlink(stderr) in _pipes_of(psutil.Process(pid).ppid()):
+        started = psutil.Process(pid)  # becomes what mpirun started, which may be a wrapper
+        while (mpirun := started.ppid()) not in _ancestors():
+            started = psutil.Process(mpirun)
+        stderr = f"/proc/{started.pid}/fd/2"
+        if os.readlink(stderr) in _pipes_of(mpirun):  # a rank may wait for its own pipe to close
             _held.append(os.open(stderr, os.O_WRONLY | os.O_NONBLOCK))
 
 
@@ -86,6 +88,13 @@ def disown() -> None:
     """In a forked child, which mpirun would wait for if it held the pipes too."""
     while _held:
         os.close(_held.pop())
+
+
+@functools.cache
+def _ancestors() -> set[int]:
+    import psutil
+
+    return {parent.pid for parent in psutil.Process().parents()}
 
 
 @functools.cache

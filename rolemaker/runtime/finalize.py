@@ -80,6 +80,7 @@ def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
         elif continues:
             _ulfm_watch = UlfmWatch(context)
             survival.check_hosts_under_ulfm(context)
+            survival.check_finalize_is_skipped()
         survival.check_all_agree(context)
     except ConfigError:
         context.leave("could not connect")

@@ -75,6 +75,18 @@ def check_all_agree(context: Context) -> None:
         )
 
 
+def check_finalize_is_skipped() -> None:
+    """MPI_Finalize can hang after a loss, and mpi4py settles at import whether it calls that."""
+    from mpi4py import rc
+
+    if rc.initialize if rc.finalize is None else rc.finalize:
+        raise ConfigError(
+            "on_failure is 'continue', but mpi4py would call MPI_Finalize at exit, where Open MPI "
+            "can hang after a loss. Import mpi4py.MPI only after rolemaker.init(), or set "
+            "MPI4PY_RC_FINALIZE=0."
+        )
+
+
 def check_hosts_under_ulfm(context: Context) -> None:
     """Over TCP, Open MPI 5.0 can hang after a death, or report living processes as dead."""
     if len({place.host for place in context.places}) > 1:

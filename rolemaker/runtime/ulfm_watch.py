@@ -1,9 +1,9 @@
 """Under Open MPI's fault tolerance, what ``rolemaker launch`` would otherwise do for the job."""
 
+import contextlib
 import os
 import signal
 import threading
-import time
 from typing import NoReturn
 
 from rolemaker.health import control
@@ -12,7 +12,6 @@ from rolemaker.mpi import ulfm
 from rolemaker.roles.plan import Role
 from rolemaker.runtime import abort
 from rolemaker.runtime.context import Context
-from rolemaker.transport import backoff
 
 # Seconds for all to hear that the job ends, or they would log the first exit as a loss.
 _TIME_TO_HEAR = 0.25
@@ -24,11 +23,9 @@ class UlfmWatch:
 
     def __init__(self, context: Context) -> None:
         self.context, self._messenger = context, context.messenger
-        self._enders: set[int] = set()  # once a rank ends the job, deaths are no longer losses
-        self._verdict = threading.RLock()  # keeps other threads from exiting while one ends the job
-        self._stops = control.Topic(
-            context.messenger, control.STOPS, lambda source, _: self._enders.add(source)
-        )
+        self._end_status: int | None = None  # set once the whole job is ending
+        self._exit_lock = threading.RLock()
+        self._stops = control.Topic(context.messenger, control.STOPS, self._stop_self)
         context.messenger.on_fault = self._ask_mpi
         facts, host = context.connection.facts, context.places[context.rank].host
         local = {rank: fact.pid for rank, fact in enumerate(facts) if fact.place.host == host}
@@ -37,6 +34,11 @@ class UlfmWatch:
         if context.allows_threads:
             self._local.watch_exits(self._note_exit)
 
+    @property
+    def _is_ending(self) -> bool:
+        """If so, deaths are no longer losses."""
+        return self._end_status is not None
+
     def _ask_mpi(self) -> None:
         for rank in self.context.connection.acknowledge_failures():
             self._note_exit(rank, may_poll=False)
@@ -44,50 +46,44 @@ class UlfmWatch:
     def _note_exit(self, rank: int, may_poll: bool = True) -> None:
         """Record a death. A process that had already left in good order does not count as lost."""
         with self._messenger.lock:
-            if not (self._enders or rank in self.context.membership.ranks_in(PeerState.DEAD)):
+            if not (self._is_ending or rank in self.context.membership.ranks_in(PeerState.DEAD)):
                 self.context.note_death(rank, "died", may_poll)
 
-    # Ending. Open MPI reports a process that is killed, and gives the job the status of one that
-    # exits. Its MPI_Abort may leave the others running, or give the job status 0.
+    # Ending. Open MPI reports a process that is killed, and gives the job the status of the last
+    # one to exit with a failure. Its MPI_Abort may leave the others running, or give status 0.
 
     def end_job(self, status: int) -> NoReturn:
-        """Stop the others, and exit last. Of those that ask at once, the lowest rank does so."""
-        context, rank = self.context, self.context.rank
-        with self._verdict:
-            try:
-                abort.flush()
-                with self._messenger.lock:
-                    self._messenger.progress()
-                    if self._enders:
-                        os._exit(status)
-                    self._enders.add(rank)
-                    self._stops.tell(set(range(context.size)) - {rank}, None)
-                abort.listen_for(context, _TIME_TO_HEAR)
-                if rank == min(self._enders):
-                    self._stop_others()
-            finally:
-                os._exit(status)
-
-    def _stop_others(self) -> None:
-        """SIGTERM comes first, as from a launcher, so that servers may save."""
-
-        def remaining() -> set[int]:
-            return self._local.running() - self._enders
-
-        for number in (signal.SIGTERM, signal.SIGCONT):
-            self._local.send_signal(remaining(), number)
-        until = time.monotonic() + _GRACE
+        """Tell the others to stop, and exit. If the job is already ending, its status stands."""
+        self._claim_exit()
         try:
-            backoff.wait_until(
-                lambda: not remaining() or time.monotonic() > until, messenger=self._messenger
-            )
+            abort.flush()
+            with self._messenger.lock:
+                if not self._is_ending:
+                    self._end_status = status
+                    self._stops.tell(set(range(self.context.size)) - {self.context.rank}, status)
+                    self._local.kill_after(_GRACE)  # some may be stopped, or stuck with the GIL
+            abort.listen_for(self.context, 2 * _TIME_TO_HEAR)
         finally:
-            self._local.send_signal(remaining(), signal.SIGKILL)
+            os._exit(self._end_status or status)
+
+    def _stop_self(self, source: int, status: object) -> None:
+        """Send this process one SIGTERM, as a launcher would, so that servers may save."""
+        assert isinstance(status, int)
+        if not self._is_ending:
+            self._end_status = status
+            timer = threading.Timer(_TIME_TO_HEAR, os.kill, (os.getpid(), signal.SIGTERM))
+            timer.daemon = True
+            with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread as it exits
+                timer.start()
+
+    def _claim_exit(self) -> None:
+        """The first thread to call this decides how the process ends. Any other waits for good."""
+        self._exit_lock.acquire()
 
     def end_as_lost(self, status: int) -> None:
-        self._verdict.acquire()
+        self._claim_exit()
         if self.context.membership.has_left_in_good_order:  # the others would then ignore its death
-            os._exit(status)
+            os._exit(self._end_status or status)
         if self._fatal_loss({self.context.rank}):
             self.end_job(status)
         os.kill(os.getpid(), signal.SIGKILL)
@@ -95,7 +91,7 @@ class UlfmWatch:
     def are_others_at_work(self) -> bool:
         """Whether this process must stay for others, so that somebody is left to judge the job."""
         self._messenger.progress()
-        if not self._enders:
+        if not self._is_ending:
             return bool(self.context.membership.others_at_work())
         for rank in self._local.exited() - self.context.membership.ranks_in(PeerState.DEAD):
             self.context.note_death(rank, "was stopped")  # or the goodbye would wait for it
@@ -103,8 +99,8 @@ class UlfmWatch:
 
     def judge_job(self) -> None:
         """List the losses, and exit with 1 if the job could not do without them."""
-        self._verdict.acquire()
-        if self._enders:
+        self._claim_exit()
+        if self._is_ending:
             return
         context, loss = self.context, self._fatal_loss(set())
         failed = context.membership.failed

@@ -250,40 +250,46 @@ def test_the_status_shows_a_loss_that_the_job_cannot_bear(tmp_path, server, work
 
 # Open MPI's own mpirun, with no launcher of ours to correct it
 
+THROUGH_A_PIPE = ("bash", "-o", "pipefail", "-c", '{ "$@" 2>&1 >&3 | cat >&2; } 3>&1', "bash")
+
 
 @pytest.fixture
 def under_ulfm(tmp_path):
     if is_mpich():
         pytest.skip("needs Open MPI")
 
-    def run(source):
+    def run(source, wrapper=()):
         head = """
     import ctypes, signal, threading
     job = rolemaker.init("server:1,worker:*", on_failure="continue")
     slowly = lambda: time.sleep(1) or print("done slowly", flush=True)
     """
         script = script_of(tmp_path, head + source)
-        return execute([launcher.find_mpirun(), "-n", 3, *ulfm.OPTIONS, sys.executable, script])
+        start = [launcher.find_mpirun(), "-n", 3, *ulfm.OPTIONS]
+        return execute([*start, *wrapper, sys.executable, script])
 
     return run
 
 
 @pytest.mark.parametrize(
-    ("victim", "fault", "status", "shown"),
+    ("victim", "fault", "status", "shown", "wrapper"),
     [
-        (2, "os._exit(3)", 3, "the job finished without"),
-        (2, "job.close() or 1 / 0", 1, "ZeroDivisionError"),
-        (0, "die()", 1, "the job failed, since it lost server 0"),
+        (2, "os._exit(3)", 3, "the job finished without", ()),
+        (2, "job.close() or 1 / 0", 1, "ZeroDivisionError", THROUGH_A_PIPE),
+        (0, "die()", 1, "the job failed, since it lost server 0", ()),
     ],
 )
-def test_a_failing_exit_leaves_the_last_process_at_work(under_ulfm, victim, fault, status, shown):
-    outcome = under_ulfm(f"""
+def test_a_failing_exit_leaves_the_last_process_at_work(
+    under_ulfm, victim, fault, status, shown, wrapper
+):
+    source = f"""
     if job.rank == {victim}:
         {fault}
     job.close()
     if job.rank == 1:
         slowly()
-    """)
+    """
+    outcome = under_ulfm(source, wrapper)
     assert (outcome.status, outcome.stdout) == (status, "done slowly\n")
     assert shown in outcome.stderr
 
@@ -312,11 +318,43 @@ def test_abort_ends_the_job_with_its_status(under_ulfm, first, others):
 def test_abort_leaves_time_to_handle_sigterm(under_ulfm):
     outcome = under_ulfm("""
     if job.is_server():
-        signal.signal(signal.SIGTERM, lambda *_: slowly() or sys.exit())
+        signal.signal(signal.SIGTERM, lambda *_: slowly() or sys.exit(3))
     job.barrier()
     job.abort("enough", 9) if job.rank == 1 else time.sleep(600)
     """)
     assert (outcome.status, outcome.stdout) == (9, "done slowly\n")
+
+
+def test_ranks_that_all_fail_at_once_keep_their_status(under_ulfm):
+    outcome = under_ulfm("""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    job.barrier()
+    sys.exit(3)
+    """)
+    assert outcome.status == 3
+
+
+def test_the_job_ends_though_the_rank_that_aborts_it_dies(under_ulfm):
+    outcome = under_ulfm("""
+    if job.rank == 1:
+        rolemaker.runtime.abort.listen_for = lambda *_: die()
+        job.abort("enough")
+    time.sleep(600)
+    """)
+    assert "aborted the job" in outcome.stderr
+
+
+def test_mpi4py_may_not_finalize(tmp_path):
+    if is_mpich():
+        pytest.skip("needs Open MPI")
+    source = """
+    from mpi4py import MPI
+    rolemaker.init(on_failure="continue").rank and os._exit(3)
+    """
+    script = script_of(tmp_path, source)
+    refused = execute([launcher.find_mpirun(), "-n", 2, *ulfm.OPTIONS, sys.executable, script])
+    assert (refused.status, "MPI4PY_RC_FINALIZE=0" in refused.stderr) == (1, True)
+    assert execute([*CONTINUE, "-n", 2, script]).status == 3
 
 
 # Nodes
