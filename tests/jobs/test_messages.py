@@ -12,17 +12,19 @@ from rolemaker.testing import run
 
 def test_a_sender_waits_at_the_limit_and_a_closed_group_frees_its_messages():
     def body(job):
+        if job.rank == 1:
+            tracemalloc.start()  # before the split, after which messages may come at any time
         world, group, x = job.world, job.world.split(0), np.ones(8000)
         if job.rank == 0:
-            count = 1
-            while not (error := caught(group.send, x, 1, timeout=1)):
-                count += 1
+            count, error = 0, None
+            # A receiver that gets no processor can make a send time out below the limit.
+            while "It has not received" not in str(error) and count < 2000:
+                count, error = count + 1, caught(group.send, x, 1, timeout=1)
             world.send(count, 1)
             for _ in range(200):  # the receiver takes some, which makes room
                 group.send(x, 1)
             world.barrier()
             return str(error)
-        tracemalloc.start()
         count = world.recv(0)
         held = tracemalloc.get_traced_memory()[0]
         assert all(group.recv(0).sum() == 8000 for _ in range(400))
