@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import select
+import stat
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -76,12 +77,14 @@ def _hold_stderr(pid: int) -> None:
     import psutil
 
     with contextlib.suppress(OSError, psutil.Error):
-        started = psutil.Process(pid)  # becomes what mpirun started, which may be a wrapper
+        started = psutil.Process(pid)  # climb to mpirun's own child, which may be a wrapper
         while (mpirun := started.ppid()) not in _ancestors():
             started = psutil.Process(mpirun)
-        stderr = f"/proc/{started.pid}/fd/2"
-        if os.readlink(stderr) in _pipes_of(mpirun):  # a rank may wait for its own pipe to close
-            _held.append(os.open(stderr, os.O_WRONLY | os.O_NONBLOCK))
+        # pytest moves that pipe to another descriptor. And descriptor 2 may be a pipe to tee,
+        # which must close for the wrapper to end.
+        written = _pipes_of(started.pid, stat.S_IWUSR)
+        for pipe in written.keys() & _pipes_of(mpirun, stat.S_IRUSR).keys():
+            _held.append(os.open(written[pipe], os.O_WRONLY | os.O_NONBLOCK))
 
 
 def disown() -> None:
@@ -98,9 +101,11 @@ def _ancestors() -> set[int]:
 
 
 @functools.cache
-def _pipes_of(pid: int) -> set[str]:
-    targets = set()
+def _pipes_of(pid: int, mode: int) -> dict[str, str]:
+    """The pipes that a process has open in this mode, each with a path to it."""
+    paths = {}
     for link in os.scandir(f"/proc/{pid}/fd"):
         with contextlib.suppress(FileNotFoundError):  # closed meanwhile
-            targets.add(os.readlink(link))
-    return {target for target in targets if target.startswith("pipe:")}
+            if os.lstat(link).st_mode & mode:
+                paths[os.readlink(link)] = link.path
+    return {target: path for target, path in paths.items() if target.startswith("pipe:")}

@@ -50,6 +50,8 @@ def open_context(settings: Settings, comm: "Intracomm", key: int) -> Context:
     if continues := settings.continues and comm.size > 1:
         survival.check_launcher(_death_watch is not None)
         survival.check_library()
+        if not _death_watch:
+            survival.check_spans_world(comm.size)
     elif comm.size > 1:
         survival.check_abort_is_possible()
     alike = [context for context in _contexts if context.spans(comm)]
@@ -239,7 +241,7 @@ def _at_exit() -> None:
         abort.tell_launcher(getattr(sys, "last_value", None))  # if another hook replaced ours
         _leave_all(is_status_hidden and not (_death_watch or _outlives))
         if _ulfm_watch:
-            _ulfm_watch.judge_job()
+            _ulfm_watch.judge_job(is_status_hidden)
         lifecycle.finalize()
     if _death_watch:
         _death_watch.end(LEFT)

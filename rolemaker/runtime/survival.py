@@ -8,7 +8,7 @@ from rolemaker._util import compiled
 from rolemaker.cluster import torch
 from rolemaker.errors import ConfigError
 from rolemaker.health.losses import LossLog
-from rolemaker.mpi import exit_note, library, ulfm
+from rolemaker.mpi import exit_note, library, lifecycle, ulfm
 from rolemaker.runtime import abort
 from rolemaker.runtime.context import Context
 from rolemaker.runtime.ulfm_watch import UlfmWatch
@@ -55,6 +55,16 @@ def check_launcher(is_formed: bool) -> None:
     raise ConfigError(
         f"on_failure is 'continue', but {launcher} kills every process when one dies. {fix}"
     )
+
+
+def check_spans_world(size: int) -> None:
+    """Under ULFM a role maker ends the job itself, and it can reach only its own members."""
+    if size < (world := lifecycle.running_size()):
+        raise ConfigError(
+            f"on_failure is 'continue', but comm has only {size} of the job's {world} processes, "
+            "and under Open MPI a failure could not end the rest. Make one role maker for all, "
+            "and use job.world.split()."
+        )
 
 
 def check_abort_is_possible() -> None:

@@ -61,17 +61,20 @@ class UlfmWatch:
                 if not self._is_ending:
                     self._end_status = status
                     self._stops.tell(set(range(self.context.size)) - {self.context.rank}, status)
-                    self._local.kill_after(_GRACE)  # some may be stopped, or stuck with the GIL
+                    with contextlib.suppress(OSError):  # the failure may be a lack of descriptors
+                        self._local.kill_after(_GRACE)  # for those stopped, or stuck with the GIL
             abort.listen_for(self.context, 2 * _TIME_TO_HEAR)
         finally:
             os._exit(self._end_status or status)
 
     def _stop_self(self, source: int, status: object) -> None:
-        """Send this process one SIGTERM, as a launcher would, so that servers may save."""
+        """End this process, with SIGTERM first as a launcher would, so that servers may save."""
         assert isinstance(status, int)
-        if not self._is_ending:
-            self._end_status = status
-            timer = threading.Timer(_TIME_TO_HEAR, os.kill, (os.getpid(), signal.SIGTERM))
+        if self._is_ending:
+            return
+        self._end_status = status
+        for delay, number in ((_TIME_TO_HEAR, signal.SIGTERM), (_GRACE, signal.SIGKILL)):
+            timer = threading.Timer(delay, os.kill, (os.getpid(), number))
             timer.daemon = True
             with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread as it exits
                 timer.start()
@@ -97,9 +100,12 @@ class UlfmWatch:
             self.context.note_death(rank, "was stopped")  # or the goodbye would wait for it
         return False
 
-    def judge_job(self) -> None:
+    def judge_job(self, is_status_hidden: bool) -> None:
         """List the losses, and exit with 1 if the job could not do without them."""
         self._claim_exit()
+        if self._end_status and is_status_hidden:  # which could replace the job's
+            abort.flush()
+            os._exit(self._end_status)
         if self._is_ending:
             return
         context, loss = self.context, self._fatal_loss(set())

@@ -251,6 +251,7 @@ def test_the_status_shows_a_loss_that_the_job_cannot_bear(tmp_path, server, work
 # Open MPI's own mpirun, with no launcher of ours to correct it
 
 THROUGH_A_PIPE = ("bash", "-o", "pipefail", "-c", '{ "$@" 2>&1 >&3 | cat >&2; } 3>&1', "bash")
+CAPTURED = ("bash", "-c", 'exec "$@" 9>&2 2>/dev/null', "bash")  # as pytest does
 
 
 @pytest.fixture
@@ -260,7 +261,7 @@ def under_ulfm(tmp_path):
 
     def run(source, wrapper=()):
         head = """
-    import ctypes, signal, threading
+    import ctypes, resource, signal, threading
     job = rolemaker.init("server:1,worker:*", on_failure="continue")
     slowly = lambda: time.sleep(1) or print("done slowly", flush=True)
     """
@@ -276,6 +277,7 @@ def under_ulfm(tmp_path):
     [
         (2, "os._exit(3)", 3, "the job finished without", ()),
         (2, "job.close() or 1 / 0", 1, "ZeroDivisionError", THROUGH_A_PIPE),
+        (2, "os._exit(3)", 3, "", CAPTURED),
         (0, "die()", 1, "the job failed, since it lost server 0", ()),
     ],
 )
@@ -315,10 +317,15 @@ def test_abort_ends_the_job_with_its_status(under_ulfm, first, others):
     assert outcome.status == 9
 
 
-def test_abort_leaves_time_to_handle_sigterm(under_ulfm):
-    outcome = under_ulfm("""
+@pytest.mark.parametrize("ending", ["sys.exit(3)", "raise SystemExit(3)"])
+def test_abort_leaves_time_to_handle_sigterm(under_ulfm, ending):
+    outcome = under_ulfm(f"""
+    def save(*_):
+        slowly()
+        {ending}
+
     if job.is_server():
-        signal.signal(signal.SIGTERM, lambda *_: slowly() or sys.exit(3))
+        signal.signal(signal.SIGTERM, save)
     job.barrier()
     job.abort("enough", 9) if job.rank == 1 else time.sleep(600)
     """)
@@ -342,6 +349,28 @@ def test_the_job_ends_though_the_rank_that_aborts_it_dies(under_ulfm):
     time.sleep(600)
     """)
     assert "aborted the job" in outcome.stderr
+
+
+def test_a_server_that_is_out_of_descriptors_ends_the_job(under_ulfm):
+    outcome = under_ulfm("""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    job.barrier()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    while job.is_server():
+        os.open(os.devnull, os.O_RDONLY)
+    time.sleep(600)
+    """)
+    assert (outcome.status, "Too many open files" in outcome.stderr) == (1, True)
+
+
+def test_a_role_maker_for_part_of_the_job_is_refused(under_ulfm):
+    outcome = under_ulfm("""
+    half = job.world.comm.Split(job.rank // 2)
+    if job.rank < 2:
+        rolemaker.MPIRoleMaker(comm=half, on_failure="continue").connect()
+    time.sleep(600)
+    """)
+    assert (outcome.status, "only 2 of the job's 3 processes" in outcome.stderr) == (1, True)
 
 
 def test_mpi4py_may_not_finalize(tmp_path):
