@@ -7,18 +7,68 @@ import select
 import stat
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING
 
 from rolemaker.settings import variable
 
+if TYPE_CHECKING:
+    import psutil
+
 OPTIONS = ("--with-ft", "ulfm")
+GRACE = 10.0  # seconds between SIGTERM and SIGKILL, as by default in rolemaker launch
+# Seconds for a rank that ends the job to exit. If all died of SIGTERM, mpirun would give status 0.
+_TIME_TO_EXIT = 1.0
 
 _held: list[int] = []  # other ranks' stderr
+_reapers: list[object] = []  # Python warns if the handle of a running child is dropped
 
 
 def is_on() -> bool:
     """Whether mpirun was given ``OPTIONS``."""
     return (variable("OMPI_MCA_mpi_ft_enable") or "").lower() in ("1", "true")
+
+
+def stop_others() -> bool:
+    """Have the job's other processes ended soon. Returns False if they are out of reach.
+
+    This stands in for MPI_Abort, after which mpirun often hangs or gives status 0.
+    """
+    import psutil
+
+    size = variable("OMPI_COMM_WORLD_SIZE")
+    if not size or size != variable("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return False
+    try:
+        own = [psutil.Process(), *psutil.Process().parents()]  # this process and its wrappers
+        mpirun = next(process for process in own[1:] if not _is_of_this_job(process))
+        pidfds = []
+        for process in mpirun.children(recursive=True):
+            if process not in own and _is_of_this_job(process):
+                with contextlib.suppress(ProcessLookupError):
+                    pidfds.append(_pidfd(process.pid))
+        _start_reaper(pidfds, _TIME_TO_EXIT, _TIME_TO_EXIT + GRACE)
+    except (OSError, StopIteration, psutil.Error):
+        return False
+    return True
+
+
+def _is_of_this_job(process: "psutil.Process") -> bool:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return process.environ().get("PMIX_NAMESPACE", "") == variable("PMIX_NAMESPACE")
+    return False
+
+
+def _start_reaper(pidfds: Collection[int], term_after: float, kill_after: float) -> None:
+    """Start a process that signals those still running at these times. It outlives this one."""
+    import subprocess
+
+    program = os.path.join(os.path.dirname(__file__), "reaper.py")
+    arguments = map(str, (term_after, kill_after, *pidfds))
+    command = [sys.executable, "-I", "-S", program, *arguments]
+    _reapers.append(subprocess.Popen(command, pass_fds=list(pidfds)))
 
 
 class LocalRanks:
@@ -33,12 +83,7 @@ class LocalRanks:
         return {self._ranks[pidfd] for pidfd, _ in self._poller().poll(0)}
 
     def kill_after(self, seconds: float) -> None:
-        """Start a process that kills those still running by then. It outlives this one."""
-        import subprocess
-
-        reaper = os.path.join(os.path.dirname(__file__), "reaper.py")
-        command = [sys.executable, "-I", "-S", reaper, str(seconds), *map(str, self._ranks)]
-        self._reaper = subprocess.Popen(command, pass_fds=list(self._ranks))
+        _start_reaper(self._ranks, seconds, seconds)
 
     def watch_exits(self, on_exit: Callable[[int], None]) -> None:
         """Call ``on_exit`` from a thread, with the rank, as each process exits.

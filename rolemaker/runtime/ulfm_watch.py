@@ -15,7 +15,6 @@ from rolemaker.runtime.context import Context
 
 # Seconds for all to hear that the job ends, or they would log the first exit as a loss.
 _TIME_TO_HEAR = 0.25
-_GRACE = 10.0  # between SIGTERM and SIGKILL, as by default in rolemaker launch
 
 
 class UlfmWatch:
@@ -62,7 +61,7 @@ class UlfmWatch:
                     self._end_status = status
                     self._stops.tell(set(range(self.context.size)) - {self.context.rank}, status)
                     with contextlib.suppress(OSError):  # the failure may be a lack of descriptors
-                        self._local.kill_after(_GRACE)  # for those stopped, or stuck with the GIL
+                        self._local.kill_after(ulfm.GRACE)  # they may be stopped, or stuck
             abort.listen_for(self.context, 2 * _TIME_TO_HEAR)
         finally:
             os._exit(self._end_status or status)
@@ -73,7 +72,7 @@ class UlfmWatch:
         if self._is_ending:
             return
         self._end_status = status
-        for delay, number in ((_TIME_TO_HEAR, signal.SIGTERM), (_GRACE, signal.SIGKILL)):
+        for delay, number in ((_TIME_TO_HEAR, signal.SIGTERM), (ulfm.GRACE, signal.SIGKILL)):
             timer = threading.Timer(delay, os.kill, (os.getpid(), number))
             timer.daemon = True
             with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread as it exits

@@ -373,6 +373,33 @@ def test_a_role_maker_for_part_of_the_job_is_refused(under_ulfm):
     assert (outcome.status, "only 2 of the job's 3 processes" in outcome.stderr) == (1, True)
 
 
+@pytest.mark.parametrize(
+    ("choice", "source", "status", "are_others_stopped"),
+    [
+        ("continue", 'rolemaker.init(on_failure="abort")', 1, False),
+        ("continue", 'rolemaker.init(on_failure="abort" if is_first else None)', 1, True),
+        ("abort", "rolemaker.init().barrier() or is_first and sys.exit(3)", 3, True),
+    ],
+    ids=["all before connecting", "one before connecting", "one in abort mode"],
+)
+def test_ulfm_does_without_mpi_abort(tmp_path, choice, source, status, are_others_stopped):
+    """When ranks call it together, mpirun often hangs or gives status 0."""
+    if is_mpich():
+        pytest.skip("needs Open MPI")
+    source = f"""
+    import signal
+    signal.signal(signal.SIGTERM, lambda *_: os.write(1, b"stopped") and die())
+    is_first = os.environ["OMPI_COMM_WORLD_RANK"] == "0"
+    {source}
+    time.sleep(600)
+    """
+    command = [launcher.find_mpirun(), "-n", 3, *ulfm.OPTIONS, sys.executable]
+    outcome = execute([*command, script_of(tmp_path, source)], {"ROLEMAKER_ON_FAILURE": choice})
+    assert outcome.status == status
+    assert "MPI_ABORT" not in outcome.stderr
+    assert "stopped" in outcome.stdout or not are_others_stopped
+
+
 def test_mpi4py_may_not_finalize(tmp_path):
     if is_mpich():
         pytest.skip("needs Open MPI")
