@@ -208,7 +208,10 @@ def training(run):
 
 @contextlib.contextmanager
 def interrupted(run):
-    """A timer raises once, somewhere inside rolemaker, and the block's end catches that."""
+    """A timer raises once, somewhere inside rolemaker, and the block's end catches that.
+
+    Until then, code between two blocks must not enter rolemaker, not even to read ``job.rank``.
+    """
 
     def on_alarm(_, frame):
         if frame.f_globals["__name__"].startswith("rolemaker") and not run.is_interrupted:
@@ -230,13 +233,13 @@ def interrupted(run):
 def interrupted_collective(run):
     job = run.connect(on_failure="abort")
     group, x = job.world, np.ones(run.random.choice(SIZES))
-    total = x * 0
-    while total[0] != job.size - 1:  # the culprit gives 0 once it has been interrupted
+    total, last_sum = x * 0, job.size - 1
+    while total[0] != last_sum:  # the culprit gives 0 once it has been interrupted
         try:
             with interrupted(run):
                 x[:] = not run.is_interrupted
                 total = group.all_reduce(x)
-                run.check((total == total[0]).all() and total[0] >= job.size - 1, "a wrong sum")
+                run.check((total == total[0]).all() and total[0] >= last_sum, "a wrong sum")
         except rolemaker.PeerError as error:
             run.check(error.missing == run.victims, f"blamed: {error}")
             group = group.shrink()
@@ -252,7 +255,8 @@ def interrupted_receive(run):
         count += 1
     if job.rank == sender:
         job.world.send(np.full(size, -1.0), receiver)
-    while job.rank == receiver and (not count or out[0] >= 0):
+    is_receiver = job.rank == receiver
+    while is_receiver and (not count or out[0] >= 0):
         with interrupted(run):
             job.world.recv(sender, out=out)
             run.check((out == out[0]).all() and out[0] in (count, -1), f"message {count}")
@@ -272,11 +276,11 @@ def interrupted_push(run):
         return
     pushes = dict.fromkeys(tables, np.full(size, 2.0 ** (16 * job.role_rank)))
     with ps.connect(job, tables) as client:
-        remaining = CALLS_AFTER
+        remaining, is_spared = CALLS_AFTER, job.rank not in run.victims
         while remaining:
             with interrupted(run):
                 client.push_pull(pushes, step=True)
-            remaining -= run.is_interrupted or job.rank not in run.victims
+            remaining -= run.is_interrupted or is_spared
         own = digits(np.stack(client.pull(["a", "b"])))[..., job.role_rank]
         run.check((own == client.steps).all(), "a push did not count everywhere once")
         client.save(run.folder / "saved")
