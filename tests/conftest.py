@@ -65,6 +65,12 @@ def mpich():
 
 
 @pytest.fixture
+def open_mpi():
+    if is_mpich():
+        pytest.skip("needs Open MPI")
+
+
+@pytest.fixture
 def in_tmp_path(tmp_path, monkeypatch):
     """Paddle writes a log into the current folder."""
     monkeypatch.chdir(tmp_path)

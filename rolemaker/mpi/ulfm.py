@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 OPTIONS = ("--with-ft", "ulfm")
 GRACE = 10.0  # seconds between SIGTERM and SIGKILL, as by default in rolemaker launch
-# Seconds for a rank that ends the job to exit. If all died of SIGTERM, mpirun would give status 0.
+# Seconds before the others get SIGTERM. Ranks that fail together need this time to exit with their
+# status: if all died of the signal, mpirun would give status 0.
 _TIME_TO_EXIT = 1.0
 
 _held: list[int] = []  # other ranks' stderr
@@ -30,7 +31,7 @@ def is_on() -> bool:
 
 
 def stop_others() -> bool:
-    """Have the job's other processes ended soon. Returns False if they are out of reach.
+    """Start a reaper for the job's other processes. Returns False if it cannot reach them all.
 
     This stands in for MPI_Abort, after which mpirun often hangs or gives status 0.
     """
@@ -83,6 +84,7 @@ class LocalRanks:
         return {self._ranks[pidfd] for pidfd, _ in self._poller().poll(0)}
 
     def kill_after(self, seconds: float) -> None:
+        """Start a reaper that kills those still running by then."""
         _start_reaper(self._ranks, seconds, seconds)
 
     def watch_exits(self, on_exit: Callable[[int], None]) -> None:

@@ -255,10 +255,7 @@ CAPTURED = ("bash", "-c", 'exec "$@" 9>&2 2>/dev/null', "bash")  # as pytest doe
 
 
 @pytest.fixture
-def under_ulfm(tmp_path):
-    if is_mpich():
-        pytest.skip("needs Open MPI")
-
+def under_ulfm(open_mpi, tmp_path):
     def run(source, wrapper=()):
         head = """
     import ctypes, resource, signal, threading
@@ -382,10 +379,10 @@ def test_a_role_maker_for_part_of_the_job_is_refused(under_ulfm):
     ],
     ids=["all before connecting", "one before connecting", "one in abort mode"],
 )
-def test_ulfm_does_without_mpi_abort(tmp_path, choice, source, status, are_others_stopped):
-    """When ranks call it together, mpirun often hangs or gives status 0."""
-    if is_mpich():
-        pytest.skip("needs Open MPI")
+def test_ulfm_does_without_mpi_abort(
+    open_mpi, tmp_path, choice, source, status, are_others_stopped
+):
+    """When several ranks call MPI_Abort at once, mpirun often hangs or gives status 0."""
     source = f"""
     import signal
     signal.signal(signal.SIGTERM, lambda *_: os.write(1, b"stopped") and die())
@@ -400,9 +397,7 @@ def test_ulfm_does_without_mpi_abort(tmp_path, choice, source, status, are_other
     assert "stopped" in outcome.stdout or not are_others_stopped
 
 
-def test_mpi4py_may_not_finalize(tmp_path):
-    if is_mpich():
-        pytest.skip("needs Open MPI")
+def test_mpi4py_may_not_finalize(open_mpi, tmp_path):
     source = """
     from mpi4py import MPI
     rolemaker.init(on_failure="continue").rank and os._exit(3)
@@ -471,9 +466,7 @@ def test_a_true_crash_is_still_one(mpich, tmp_path, fault):
     assert losses(outcome) == [("worker 1", "was killed by SIGSEGV.")]
 
 
-def test_open_mpi_is_refused_on_several_hosts(hosts, tmp_path):
-    if is_mpich():
-        pytest.skip("needs Open MPI")
+def test_open_mpi_is_refused_on_several_hosts(open_mpi, hosts, tmp_path):
     env = hosts.mpirun_env(tmp_path, launcher.find_mpirun())
     script = write_script(tmp_path, "rolemaker.init(on_failure='continue')")
     command = [launcher.find_mpirun(environment(env)), "-n", 4, *ulfm.OPTIONS]
