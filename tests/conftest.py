@@ -1,3 +1,5 @@
+import tempfile
+
 import namespaces
 import pytest
 import servers
@@ -21,6 +23,17 @@ def pytest_generate_tests(metafunc):
         if metafunc.definition.get_closest_marker("one_path"):
             paths = paths[-1:]
         metafunc.parametrize("path", paths, indirect=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def own_tmpdir():
+    """What killed jobs have left in /tmp can keep Open MPI from starting: see docs/mpi.md."""
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("TMPDIR", folder)
+        yield
 
 
 @pytest.fixture(scope="session")
