@@ -142,6 +142,8 @@ def finalize() -> None:
 
 def abort(status: int) -> NoReturn:
     """End every process of the job."""
-    if is_running() and not (ulfm.is_on() and ulfm.stop_others()):
-        sys.modules["mpi4py.MPI"].COMM_WORLD.Abort(status)
-    os._exit(status)
+    try:
+        if is_running() and not (ulfm.is_on() and ulfm.stop_others()):
+            sys.modules["mpi4py.MPI"].COMM_WORLD.Abort(status)
+    finally:
+        os._exit(status)

@@ -4,10 +4,12 @@ import contextlib
 import functools
 import os
 import select
+import signal
 import stat
 import sys
 import threading
-from collections.abc import Callable, Collection, Mapping
+import time
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from rolemaker.settings import variable
@@ -17,12 +19,12 @@ if TYPE_CHECKING:
 
 OPTIONS = ("--with-ft", "ulfm")
 GRACE = 10.0  # seconds between SIGTERM and SIGKILL, as by default in rolemaker launch
-# Seconds before the others get SIGTERM. Ranks that fail together need this time to exit with their
-# status: if all died of the signal, mpirun would give status 0.
-_TIME_TO_EXIT = 1.0
+# Seconds that a failing rank waits to be stopped along with its wrapper. If it died alone, the
+# wrapper would exit with 137.
+_TIME_TO_BE_STOPPED = 1.0
 
 _held: list[int] = []  # other ranks' stderr
-_reapers: list[object] = []  # Python warns if the handle of a running child is dropped
+_stop_lock = threading.RLock()
 
 
 def is_on() -> bool:
@@ -31,45 +33,55 @@ def is_on() -> bool:
 
 
 def stop_others() -> bool:
-    """Start a reaper for the job's other processes. Returns False if it cannot reach them all.
+    """End the job's other processes, and wait for that. Returns False if it cannot reach them.
 
-    This stands in for MPI_Abort, after which mpirun often hangs or gives status 0.
+    This stands in for MPI_Abort, which leaves them running, and often hangs mpirun if two ranks
+    call it. Of ranks that fail together only the first returns, to give the job its status.
     """
-    import psutil
-
     size = variable("OMPI_COMM_WORLD_SIZE")
     if not size or size != variable("OMPI_COMM_WORLD_LOCAL_SIZE"):
         return False
+    _stop_lock.acquire()  # any other thread waits here for good
     try:
-        own = [psutil.Process(), *psutil.Process().parents()]  # this process and its wrappers
-        mpirun = next(process for process in own[1:] if not _is_of_this_job(process))
-        pidfds = []
-        for process in mpirun.children(recursive=True):
-            if process not in own and _is_of_this_job(process):
-                with contextlib.suppress(ProcessLookupError):
-                    pidfds.append(_pidfd(process.pid))
-        _start_reaper(pidfds, _TIME_TO_EXIT, _TIME_TO_EXIT + GRACE)
-    except (OSError, StopIteration, psutil.Error):
+        if not _is_first_to_stop():
+            time.sleep(_TIME_TO_BE_STOPPED)
+            os.kill(os.getpid(), signal.SIGKILL)  # mpirun takes no status from a killed process
+        import psutil
+
+        from rolemaker._util import descendants
+
+        own = [psutil.Process(), *psutil.Process().parents()]
+        mpirun = next(process for process in own if process.name().endswith("prterun"))
+        ranks = [child for child in mpirun.children() if child not in own and _is_rank(child)]
+        for rank in ranks:
+            _hold_stderr(rank.pid)
+        roots = ranks + own[0].children()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # other threads would report the deaths
+        descendants.end(lambda: descendants.trees_of(roots), GRACE)
+    except Exception:  # as when descriptors have run out, or mpirun is on another host
         return False
     return True
 
 
-def _is_of_this_job(process: "psutil.Process") -> bool:
+@functools.cache
+def _is_first_to_stop() -> bool:
+    """Elects one rank. Two could stop each other, and mpirun would then give status 0."""
+    folder = os.environ["PMIX_SERVER_TMPDIR"]  # which mpirun removes
+    try:
+        os.mkdir(os.path.join(folder, f"rolemaker-stop.{variable('PMIX_NAMESPACE')}"))
+    except FileExistsError:
+        return False
+    return True
+
+
+def _is_rank(child: "psutil.Process") -> bool:
+    """Whether a child of mpirun is a rank or its wrapper, and not the ssh to an idle host."""
     import psutil
 
     with contextlib.suppress(psutil.Error):
-        return process.environ().get("PMIX_NAMESPACE", "") == variable("PMIX_NAMESPACE")
-    return False
-
-
-def _start_reaper(pidfds: Collection[int], term_after: float, kill_after: float) -> None:
-    """Start a process that signals those still running at these times. It outlives this one."""
-    import subprocess
-
-    program = os.path.join(os.path.dirname(__file__), "reaper.py")
-    arguments = map(str, (term_after, kill_after, *pidfds))
-    command = [sys.executable, "-I", "-S", program, *arguments]
-    _reapers.append(subprocess.Popen(command, pass_fds=list(pidfds)))
+        names = child.environ()
+        return "PMIX_NAMESPACE" in names or "PATH" not in names  # setproctitle blanks them all
+    return True
 
 
 class LocalRanks:
@@ -84,8 +96,12 @@ class LocalRanks:
         return {self._ranks[pidfd] for pidfd, _ in self._poller().poll(0)}
 
     def kill_after(self, seconds: float) -> None:
-        """Start a reaper that kills those still running by then."""
-        _start_reaper(self._ranks, seconds, seconds)
+        """Start a process that kills those still running by then. It outlives this one."""
+        import subprocess
+
+        reaper = os.path.join(os.path.dirname(__file__), "reaper.py")
+        command = [sys.executable, "-I", "-S", reaper, str(seconds), *map(str, self._ranks)]
+        self._reaper = subprocess.Popen(command, pass_fds=list(self._ranks))
 
     def watch_exits(self, on_exit: Callable[[int], None]) -> None:
         """Call ``on_exit`` from a thread, with the rank, as each process exits.

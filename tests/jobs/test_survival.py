@@ -370,31 +370,75 @@ def test_a_role_maker_for_part_of_the_job_is_refused(under_ulfm):
     assert (outcome.status, "only 2 of the job's 3 processes" in outcome.stderr) == (1, True)
 
 
-@pytest.mark.parametrize(
-    ("choice", "source", "status", "are_others_stopped"),
-    [
-        ("continue", 'rolemaker.init(on_failure="abort")', 1, False),
-        ("continue", 'rolemaker.init(on_failure="abort" if is_first else None)', 1, True),
-        ("abort", "rolemaker.init().barrier() or is_first and sys.exit(3)", 3, True),
-    ],
-    ids=["all before connecting", "one before connecting", "one in abort mode"],
-)
-def test_ulfm_does_without_mpi_abort(
-    open_mpi, tmp_path, choice, source, status, are_others_stopped
-):
-    """When several ranks call MPI_Abort at once, mpirun often hangs or gives status 0."""
-    source = f"""
-    import signal
-    signal.signal(signal.SIGTERM, lambda *_: os.write(1, b"stopped") and die())
+@pytest.fixture
+def aborting_under_ulfm(open_mpi, tmp_path):
+    """Runs a job that must end although no role maker has connected in order to continue."""
+
+    def run(source, wrapper=(), env=None):
+        head = """
+    import ctypes, resource, signal, threading
     is_first = os.environ["OMPI_COMM_WORLD_RANK"] == "0"
-    {source}
+    """
+        script = script_of(tmp_path, f"{head}{source}\n    time.sleep(600)")
+        start = [launcher.find_mpirun(), "-n", 3, *ulfm.OPTIONS]
+        return execute([*start, *wrapper, sys.executable, script], env)
+
+    return run
+
+
+@pytest.mark.parametrize("is_refused", ["True", "is_first"])
+def test_a_refusal_ends_the_job_without_mpi_abort(aborting_under_ulfm, is_refused):
+    """That call leaves the others running. If several make it, mpirun often hangs."""
+    source = f'rolemaker.init(on_failure="abort" if {is_refused} else None)'
+    outcome = aborting_under_ulfm(source, env={"ROLEMAKER_ON_FAILURE": "continue"})
+    assert (outcome.status, "MPI_ABORT" in outcome.stderr) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("before", "ending"),
+    [
+        ("signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))", "sys.exit(3)"),
+        ("is_first or blank_environment()", "sys.exit(3)"),
+        ("pass", "threading.Thread(target=job.abort, args=('enough', 3)).start()"),
+    ],
+    ids=["others fail on SIGTERM", "others set their title", "from a thread"],
+)
+def test_the_first_failure_gives_its_status_in_abort_mode(aborting_under_ulfm, before, ending):
+    outcome = aborting_under_ulfm(f"""
+    def blank_environment():  # as setproctitle does
+        start, end = map(int, open("/proc/self/stat").read().split()[49:51])
+        ctypes.memset(start, 0, end - start)
+
+    job = rolemaker.init()
+    {before}
+    job.barrier()
+    is_first and {ending}
+    """)
+    assert outcome.status == 3
+
+
+def test_a_rank_without_descriptors_ends_the_job_in_abort_mode(open_mpi, tmp_path):
+    source = """
+    import resource
+    job = rolemaker.init()
+    job.barrier()
+    if job.rank == 0:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        sys.exit(3)
     time.sleep(600)
     """
-    command = [launcher.find_mpirun(), "-n", 3, *ulfm.OPTIONS, sys.executable]
-    outcome = execute([*command, script_of(tmp_path, source)], {"ROLEMAKER_ON_FAILURE": choice})
-    assert outcome.status == status
-    assert "MPI_ABORT" not in outcome.stderr
-    assert "stopped" in outcome.stdout or not are_others_stopped
+    start = [launcher.find_mpirun(), "-n", "2", *ulfm.OPTIONS, sys.executable]
+    # MPI_Abort is all that is left, and the other rank ends only some time after mpirun.
+    with ProcessSet() as crew:
+        started = crew.start([*start, str(script_of(tmp_path, source))], environment())
+        assert started.outcome(60).status == 3
+        eventually(lambda: not crew.alive())
+
+
+def test_the_report_gets_through_a_filter_that_buffers_it(aborting_under_ulfm):
+    buffered = ("bash", "-o", "pipefail", "-c", '"$@" 2>&1 | tac', "bash")
+    outcome = aborting_under_ulfm("rolemaker.init().barrier() or is_first and 1 / 0", buffered)
+    assert (outcome.status, "ZeroDivisionError" in outcome.stdout) == (1, True)
 
 
 def test_mpi4py_may_not_finalize(open_mpi, tmp_path):
