@@ -56,15 +56,6 @@ def find(marks: Collection[str], sessions: Collection[int] = ()) -> set[psutil.P
     return found
 
 
-def trees_of(roots: Collection[psutil.Process]) -> set[psutil.Process]:
-    """The live processes among ``roots`` and their descendants."""
-    found = set(roots)
-    for root in roots:
-        with contextlib.suppress(psutil.Error):
-            found.update(root.children(recursive=True))
-    return {process for process in found if _live(process.pid) == process}
-
-
 def _live(pid: int) -> psutil.Process | None:
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)

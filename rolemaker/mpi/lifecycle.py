@@ -143,7 +143,11 @@ def finalize() -> None:
 def abort(status: int) -> NoReturn:
     """End every process of the job."""
     try:
-        if is_running() and not (ulfm.is_on() and ulfm.stop_others()):
+        if is_running():
+            if ulfm.is_on():
+                status = ulfm.first_status(status)
+                if ulfm.stop_others():
+                    os._exit(status)
             sys.modules["mpi4py.MPI"].COMM_WORLD.Abort(status)
     finally:
         os._exit(status)

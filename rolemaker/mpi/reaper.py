@@ -1,4 +1,7 @@
-"""A program that kills the processes which have not exited in time: reaper.py SECONDS PIDFD..."""
+"""A program that ends the processes which have not exited in time.
+
+Usage: reaper.py SECONDS_TO_SIGTERM SECONDS_TO_SIGKILL PIDFD...
+"""
 
 import contextlib
 import select
@@ -7,22 +10,22 @@ import sys
 import time
 
 
-def reap(seconds: float, pidfds: set[int]) -> None:
-    def send(number: int) -> None:
+def reap(schedule: dict[int, float], pidfds: list[int]) -> None:
+    """Send each signal, at its time from now, to those that still run."""
+    poller, began = select.poll(), time.monotonic()
+    for pidfd in pidfds:
+        poller.register(pidfd, select.POLLIN)
+    for number, seconds in schedule.items():
+        while pidfds and (left := began + seconds - time.monotonic()) > 0:
+            for pidfd, _ in poller.poll(1000 * left):
+                poller.unregister(pidfd)
+                pidfds.remove(pidfd)
         for pidfd in pidfds:
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(pidfd, number)
 
-    send(signal.SIGCONT)  # a stopped process gets its chance too
-    poller, until = select.poll(), time.monotonic() + seconds
-    for pidfd in pidfds:
-        poller.register(pidfd, select.POLLIN)
-    while pidfds and (left := until - time.monotonic()) > 0:
-        for pidfd, _ in poller.poll(1000 * left):
-            poller.unregister(pidfd)
-            pidfds.remove(pidfd)
-    send(signal.SIGKILL)
-
 
 if __name__ == "__main__":
-    reap(float(sys.argv[1]), set(map(int, sys.argv[2:])))
+    term, kill = map(float, sys.argv[1:3])
+    # A stopped process gets its chance too.
+    reap({signal.SIGCONT: 0, signal.SIGTERM: term, signal.SIGKILL: kill}, [*map(int, sys.argv[3:])])

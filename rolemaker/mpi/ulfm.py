@@ -4,12 +4,10 @@ import contextlib
 import functools
 import os
 import select
-import signal
 import stat
 import sys
 import threading
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
 from rolemaker.settings import variable
@@ -19,12 +17,12 @@ if TYPE_CHECKING:
 
 OPTIONS = ("--with-ft", "ulfm")
 GRACE = 10.0  # seconds between SIGTERM and SIGKILL, as by default in rolemaker launch
-# Seconds that a failing rank waits to be stopped along with its wrapper. If it died alone, the
-# wrapper would exit with 137.
-_TIME_TO_BE_STOPPED = 1.0
+# Seconds before the others get SIGTERM. Ranks that fail together need this time to exit with their
+# status: if all died of the signal, mpirun would give status 0.
+_TIME_TO_EXIT = 1.0
 
-_held: list[int] = []  # other ranks' stderr
-_stop_lock = threading.RLock()
+_held: list[int] = []  # ranks' stderr
+_reapers: list[object] = []  # Python warns if the handle of a running child is dropped
 
 
 def is_on() -> bool:
@@ -32,44 +30,42 @@ def is_on() -> bool:
     return (variable("OMPI_MCA_mpi_ft_enable") or "").lower() in ("1", "true")
 
 
-def stop_others() -> bool:
-    """End the job's other processes, and wait for that. Returns False if it cannot reach them.
+def first_status(status: int) -> int:
+    """The status of this host's first rank to end the job. mpirun would keep the last one's."""
+    with contextlib.suppress(KeyError, OSError):
+        folder, job = os.environ["PMIX_SERVER_TMPDIR"], os.environ["PMIX_NAMESPACE"]
+        link = os.path.join(folder, f"rolemaker-status.{job}")  # mpirun removes its folder
+        with contextlib.suppress(FileExistsError):
+            os.symlink(str(status), link)  # atomic, and needs no descriptor
+        return int(os.readlink(link))
+    return status
 
-    This stands in for MPI_Abort, which leaves them running, and often hangs mpirun if two ranks
-    call it. Of ranks that fail together only the first returns, to give the job its status.
+
+def stop_others() -> bool:
+    """Start a reaper for the job's other processes. Returns False if it cannot reach them all.
+
+    This stands in for MPI_Abort, which leaves them running, and after which mpirun often hangs or
+    gives status 0.
     """
     size = variable("OMPI_COMM_WORLD_SIZE")
     if not size or size != variable("OMPI_COMM_WORLD_LOCAL_SIZE"):
         return False
-    _stop_lock.acquire()  # any other thread waits here for good
     try:
-        if not _is_first_to_stop():
-            time.sleep(_TIME_TO_BE_STOPPED)
-            os.kill(os.getpid(), signal.SIGKILL)  # mpirun takes no status from a killed process
         import psutil
 
-        from rolemaker._util import descendants
-
-        own = [psutil.Process(), *psutil.Process().parents()]
-        mpirun = next(process for process in own if process.name().endswith("prterun"))
-        ranks = [child for child in mpirun.children() if child not in own and _is_rank(child)]
-        for rank in ranks:
-            _hold_stderr(rank.pid)
-        roots = ranks + own[0].children()
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # other threads would report the deaths
-        descendants.end(lambda: descendants.trees_of(roots), GRACE)
+        own = [psutil.Process(), *psutil.Process().parents()]  # this process and its wrappers
+        at = next(at for at, process in enumerate(own) if process.name().endswith("prterun"))
+        ranks = {child.pid for child in own[at].children() if _is_rank(child)}
+        pidfds = []
+        for process in set(psutil.process_iter()).difference(own):
+            with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
+                # An orphan is known by its process group, which has its rank's id.
+                above = (os.getpgid(process.pid), *(parent.pid for parent in process.parents()))
+                if ranks.intersection((process.pid, *above)):
+                    pidfds.append(_pidfd(process.pid))
+        _hold_stderr(own[at - 1].pid)  # the reaper goes on holding it
+        _start_reaper(pidfds, _TIME_TO_EXIT, _TIME_TO_EXIT + GRACE)
     except Exception:  # as when descriptors have run out, or mpirun is on another host
-        return False
-    return True
-
-
-@functools.cache
-def _is_first_to_stop() -> bool:
-    """Elects one rank. Two could stop each other, and mpirun would then give status 0."""
-    folder = os.environ["PMIX_SERVER_TMPDIR"]  # which mpirun removes
-    try:
-        os.mkdir(os.path.join(folder, f"rolemaker-stop.{variable('PMIX_NAMESPACE')}"))
-    except FileExistsError:
         return False
     return True
 
@@ -84,6 +80,17 @@ def _is_rank(child: "psutil.Process") -> bool:
     return True
 
 
+def _start_reaper(pidfds: Collection[int], term_after: float, kill_after: float) -> None:
+    """Start a process that signals those still running at these times. It outlives this one."""
+    import subprocess
+
+    program = os.path.join(os.path.dirname(__file__), "reaper.py")
+    arguments = map(str, (term_after, kill_after, *pidfds))
+    command = [sys.executable, "-I", "-S", program, *arguments]
+    null = subprocess.DEVNULL  # so that a filter on this rank's output ends, and writes it out
+    _reapers.append(subprocess.Popen(command, pass_fds=[*pidfds, *_held], stdout=null, stderr=null))
+
+
 class LocalRanks:
     """The other ranks of this host, as processes. A pidfd stays right if a pid is used again."""
 
@@ -96,12 +103,8 @@ class LocalRanks:
         return {self._ranks[pidfd] for pidfd, _ in self._poller().poll(0)}
 
     def kill_after(self, seconds: float) -> None:
-        """Start a process that kills those still running by then. It outlives this one."""
-        import subprocess
-
-        reaper = os.path.join(os.path.dirname(__file__), "reaper.py")
-        command = [sys.executable, "-I", "-S", reaper, str(seconds), *map(str, self._ranks)]
-        self._reaper = subprocess.Popen(command, pass_fds=list(self._ranks))
+        """Start a reaper that kills those still running by then."""
+        _start_reaper(self._ranks, seconds, seconds)
 
     def watch_exits(self, on_exit: Callable[[int], None]) -> None:
         """Call ``on_exit`` from a thread, with the rank, as each process exits.

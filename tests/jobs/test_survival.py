@@ -376,7 +376,7 @@ def aborting_under_ulfm(open_mpi, tmp_path):
 
     def run(source, wrapper=(), env=None):
         head = """
-    import ctypes, resource, signal, threading
+    import ctypes, multiprocessing, signal, threading
     is_first = os.environ["OMPI_COMM_WORLD_RANK"] == "0"
     """
         script = script_of(tmp_path, f"{head}{source}\n    time.sleep(600)")
@@ -399,9 +399,14 @@ def test_a_refusal_ends_the_job_without_mpi_abort(aborting_under_ulfm, is_refuse
     [
         ("signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))", "sys.exit(3)"),
         ("is_first or blank_environment()", "sys.exit(3)"),
-        ("pass", "threading.Thread(target=job.abort, args=('enough', 3)).start()"),
+        ("os.system('sleep 600 &')", "sys.exit(3)"),
+        ("pool = multiprocessing.Pool(2)", "sys.exit(3)"),
+        (
+            "watchdog = threading.Timer(0.2, job.abort, ('enough', 3))",
+            "(watchdog.start(), os.system('sleep 600'), sys.exit(0))",
+        ),
     ],
-    ids=["others fail on SIGTERM", "others set their title", "from a thread"],
+    ids=["others fail on SIGTERM", "others set their title", "orphans", "pools", "from a thread"],
 )
 def test_the_first_failure_gives_its_status_in_abort_mode(aborting_under_ulfm, before, ending):
     outcome = aborting_under_ulfm(f"""
